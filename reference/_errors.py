@@ -1,0 +1,14 @@
+"""The error for input that the user can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
+    near = get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {near[0]}?" if near else ""

@@ -1,0 +1,52 @@
+"""Weights that are read a few rows at a time, so that a large model is never widened whole."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Floats = NDArray[np.float32]
+
+TILE_ELEMENTS = 1 << 19
+"""4 MB in fp64: stays in the last-level cache, and still keeps a matrix product efficient."""
+
+
+class Tensor(ABC):
+    """A checkpoint tensor. Values come as fp32, which holds fp16 and bf16 exactly."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Floats:
+        """A range of the first axis. The caller must not write to it."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Floats:
+        return self.rows(0, self.shape[0])
+
+    def tiles(self) -> Iterator[Floats]:
+        count = self.shape[0]
+        step = max(1, TILE_ELEMENTS * count // self.size)
+        for start in range(0, count, step):
+            yield self.rows(start, min(start + step, count))
+
+
+class Stored(Tensor):
+    """An array in memory or mapped from a file. NumPy has no bf16, so uint16 stands for it."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+        self.shape = array.shape
+
+    def rows(self, start: int, stop: int) -> Floats:
+        part = self.array[start:stop]
+        if part.dtype == np.uint16:
+            return np.left_shift(part, 16, dtype=np.uint32).view(np.float32)
+        return np.asarray(part, dtype=np.float32)

@@ -1,0 +1,8 @@
+"""How a version lists its tensors."""
+
+Layout = dict[str, tuple[str, ...]]
+"""Each tensor's name, and the names of its axes. Axes of one name have one size."""
+
+
+def named(pattern: str, parts: str, *axes: str) -> Layout:
+    return {pattern.format(part): axes for part in parts.split()}
