@@ -77,7 +77,13 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
     att = shape.att or shape.width
     w, a, v, g = shape.ranks
     sizes = {"vocab": shape.vocab, "width": shape.width, "att": att, "ffn": shape.ffn or 4 * shape.width}
-    sizes |= {"heads": att // shape.head, "head": shape.head, "mixes": 5, "mix_rank": v, "all_mix_ranks": 5 * v}
+    sizes |= {
+        "heads": att // shape.head,
+        "head": shape.head,
+        "mixes": 5,
+        "mix_rank": v,
+        "all_mix_ranks": 5 * v,
+    }
     sizes |= {"w_rank": w, "a_rank": a, "v_rank": v, "g_rank": g}
 
     outliers = np.ones(shape.width, np.float32)

@@ -75,7 +75,9 @@ class Steps:
         return self(site, ops.lerp, start, end, self.weight(site))
 
     def norm(self, site: str, x: Array, groups: int = 1, eps: float = ops.LAYER_NORM_EPS) -> Array:
-        return self(site, ops.norm, x, self.weight(site + ".weight"), self.weight(site + ".bias"), groups, eps)
+        return self(
+            site, ops.norm, x, self.weight(site + ".weight"), self.weight(site + ".bias"), groups, eps
+        )
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
         return op(*args)

@@ -1,0 +1,1 @@
+"""The `crosscheck` command, which joins the harness to the reports. Nothing here is public."""

@@ -1,0 +1,89 @@
+"""Reads the command line, and turns what goes wrong into an exit status."""
+
+import argparse
+import io
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from harness._options import OPTIONS
+from harness._safe_text import printable
+
+_STATUSES = """exit status:
+  0  no errors found
+  1  an error finding, a crash or a timeout
+  2  bad input
+  3  a named device is unavailable, or nothing could be checked
+  4  a fault in Crosscheck itself"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"crosscheck: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later release adds a similar option.
+    parser = _Parser(
+        prog="crosscheck",
+        description="Checks an accelerator against an fp64 RWKV, and names the first wrong step.",
+        epilog=_STATUSES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="check devices against the reference", allow_abbrev=False)
+    for flag, settings in OPTIONS.items():
+        run.add_argument(flag, **settings)
+    run.add_argument(
+        "--out", metavar="DIR", help="where results go (default: a new folder in crosscheck-out)"
+    )
+    devices = commands.add_parser(
+        "devices", help="list devices, and say why one is absent", allow_abbrev=False
+    )
+    devices.add_argument("--json", action="store_true", help="print JSON")
+    commands.add_parser("suite", help="run the pytest suites; all further arguments go to pytest")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = None if arguments[:1] == ["suite"] else _parser().parse_args(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(options, arguments)
+    except KeyboardInterrupt:
+        return _complain("interrupted.", 130)
+    except MemoryError:
+        return _complain("the reference ran out of memory. Free some, or try a smaller model.", 3)
+    except Exception:
+        traceback.print_exc()
+        return _complain("this is a fault in Crosscheck, not in your device. Please report the above.", 4)
+
+
+def _dispatch(options: argparse.Namespace | None, arguments: list[str]) -> int:
+    from crosscheck import _commands
+    from reference import InputError
+
+    if options is None:
+        return _commands.suite(arguments[1:])
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            return _commands.run(options) if options.command == "run" else _commands.devices(options)
+    except InputError as error:
+        return _complain(str(error), 2)
+
+
+def _say(message: str) -> None:
+    print(f"crosscheck: {printable(message)}", file=sys.stderr)
+
+
+def _complain(message: str, status: int) -> int:
+    _say(message)
+    return status

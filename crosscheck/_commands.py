@@ -1,0 +1,104 @@
+"""What each command does."""
+
+import dataclasses
+import itertools
+import json
+import os
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from rich.console import Console
+
+import suites
+from harness._devices import list_devices
+from harness._environment import describe
+from harness._matrix import exit_status, make_plan, run_matrix
+from harness._request import build_request
+from harness._results import SCHEMA_VERSION
+from harness._run import Case, RunProgress
+from harness._store import FILE_NAME, save_results
+from reference import InputError
+from reports._progress import MatrixProgress
+from reports._terminal import print_devices, print_summary
+
+
+def run(options: Namespace) -> int:
+    request = build_request(options)
+    plan = make_plan(request)
+    results = plan.blank
+    try:
+        out = _new_folder() if options.out is None else Path(os.path.expanduser(options.out))  # noqa: PTH111
+        out.mkdir(parents=True, exist_ok=True)
+        if (out / FILE_NAME).exists():
+            (out / FILE_NAME).replace(out / "results.previous.json")
+        save_results(results, out)
+    except OSError as error:
+        raise _unwritable(error) from error
+
+    progress = MatrixProgress(Console(stderr=True, highlight=False, emoji=False), len(plan.cases))
+
+    def watch(case: Case) -> RunProgress:
+        return progress.begin(f"{case.subject.info.name} {case.candidate.device} {case.candidate.dtype}")
+
+    try:
+        with progress:
+            for results in run_matrix(request, plan, out, watch):  # noqa: B007 - The summary needs the last.
+                pass
+    except OSError as error:
+        raise _unwritable(error) from error
+    finally:
+        if results.runs:
+            print_summary(Console(highlight=False), results, out)
+    return exit_status(results.runs, request.devices)
+
+
+def _unwritable(error: OSError) -> InputError:
+    return InputError(
+        f"Results cannot be written ({error}). Free some space, or give another folder with --out."
+    )
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = Path("crosscheck-out", stamp if number == 1 else f"{stamp}-{number}")
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def devices(options: Namespace) -> int:
+    version, found = list_devices("torch")
+    environment = describe(version, None)
+    if options.json:
+        listing = {
+            "schema_version": SCHEMA_VERSION,
+            "environment": dataclasses.asdict(environment),
+            "devices": [dataclasses.asdict(device) for device in found],
+        }
+        print(json.dumps(listing, indent=1))
+    else:
+        print_devices(Console(highlight=False), environment, found)
+    return 0 if any(device.available for device in found) else 3
+
+
+def suite(arguments: list[str]) -> int:
+    """Runs the installed suites, whatever pytest settings the current folder has."""
+    import pytest
+
+    folder = Path(suites.__file__).parent
+    settings = ["-c", str(folder / "suite.ini"), f"--rootdir={folder}", f"--confcutdir={folder}"]
+    status = pytest.main([str(folder), *settings, "-p", "suites._plugin", *arguments])
+    statuses = {
+        pytest.ExitCode.OK: 0,
+        pytest.ExitCode.TESTS_FAILED: 1,
+        pytest.ExitCode.INTERRUPTED: 130,
+        pytest.ExitCode.USAGE_ERROR: 2,
+        pytest.ExitCode.NO_TESTS_COLLECTED: 3,
+    }
+    return statuses.get(pytest.ExitCode(status), 4)

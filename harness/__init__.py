@@ -1,0 +1,8 @@
+"""Runs candidates and judges them.
+
+The names in `__all__` are public. Modules that start with an underscore are private.
+"""
+
+from harness._store import load_results
+
+__all__ = ["load_results"]

@@ -1,0 +1,140 @@
+"""Judges one step at every position of a window, and names the cause where it is out of bounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness._checks.allowance import allowance, shortcuts_in
+from harness._checks.rounding import Rounding
+from harness._checks.thresholds import GAIN_SHARE, NOISE_ELEMENTS, NOISE_SHARE, OWN_ERROR_LIMIT
+from harness._engines.base import Shortcut
+from harness._formats import FP16
+from reference._steps import Op
+from reference._tensors import Array
+
+Mask = NDArray[np.bool_]
+Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "flush"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The first axis of `exact` and `got` is the position."""
+
+    rounding: Rounding
+    op: Op
+    args: tuple[Any, ...]
+    exact: Array
+    got: Array
+    finite: Mask
+    """Whether each position's recorded values are finite, before any restating."""
+
+    def ratios(self, rounding: Rounding) -> Array:
+        ratios = np.abs(self.got - self.exact) / allowance(rounding, self.op, self.exact, *self.args)
+        ratios[np.isnan(ratios)] = np.inf
+        return _rows(ratios)
+
+
+@dataclass(frozen=True)
+class Excess:
+    """The positions of a step that are out of bounds for one cause, and the first one's worst element."""
+
+    cause: Cause
+    allowed: bool
+    count: int
+    row: int
+    own_error: float
+    element: int
+    elements_out: int
+    elements: int
+    got: float
+    exact: float
+    gain: float | None
+
+
+def diagnose(
+    step: Step, judged: Mask, flags: Sequence[frozenset[Shortcut]], weight_overflows: bool
+) -> tuple[Array, list[Excess]]:
+    """Returns each position's own error, NaN where not `judged`, and what is out of bounds."""
+    ratios = step.ratios(step.rounding)
+    own = np.where(judged, ratios.max(-1), np.nan)
+    left = own > OWN_ERROR_LIMIT
+    if not left.any():
+        return own, []
+    excesses = []
+
+    def settle(cause: Cause, rows: Mask, allowed: bool = False) -> None:
+        rows = rows & left
+        if rows.any():
+            excesses.append(_excess(step, ratios, rows, cause, allowed))
+            left[rows] = False
+
+    brink = step.rounding.out.largest * (1 - OWN_ERROR_LIMIT * step.rounding.u)
+    beyond = ~(np.abs(_rows(step.exact)) < brink)
+    settle("overflow", (beyond & (ratios > OWN_ERROR_LIMIT)).any(-1) | (weight_overflows & ~step.finite))
+    settle("non_finite", ~step.finite)
+
+    flushing = _flushing(step)
+    flushed = step.ratios(flushing).max(-1)
+    if step.rounding.dtype == FP16:
+        settle("flush", flushed <= OWN_ERROR_LIMIT, allowed=True)
+    else:
+        own = np.where(left & (flushed <= OWN_ERROR_LIMIT), flushed, own)
+        left &= flushed > OWN_ERROR_LIMIT
+
+    if left.any() and _gain(step, left) is None:
+        for shortcut in shortcuts_in(step.rounding, step.op):
+            fits = step.ratios(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
+            allowed = np.array([shortcut in each for each in flags])
+            settle(shortcut, fits & allowed, allowed=True)
+            # Where a coarser shortcut is allowed, that one is the explanation.
+            coarser = np.array([shortcut == "TF32" and "bf16 products" in each for each in flags])
+            settle(shortcut, fits & _noisy(ratios) & ~coarser)
+    settle("mismatch", left.copy())
+    return own, excesses
+
+
+def _rows(values: Array) -> Array:
+    return values.reshape(len(values), -1)
+
+
+def _flushing(step: Step) -> Rounding:
+    """A step that gave a subnormal result does not flush its results."""
+    sizes = np.abs(step.got)
+    gave_one = bool(((sizes > 0) & (sizes < step.rounding.out.smallest_normal)).any())
+    return replace(step.rounding, flushes_inputs=True, flushes_outputs=not gave_one)
+
+
+def _noisy(ratios: Array) -> Mask:
+    return (ratios > 1).sum(-1) >= max(NOISE_ELEMENTS, NOISE_SHARE * ratios.shape[-1])
+
+
+def _gain(step: Step, rows: Mask) -> float | None:
+    """The factor between result and exact value, if that is all that is wrong."""
+    exact = step.exact[rows].reshape(-1)
+    error = step.got[rows].reshape(-1) - exact
+    along = error @ exact
+    if exact.size < NOISE_ELEMENTS or not along**2 > GAIN_SHARE * (error @ error) * (exact @ exact):
+        return None
+    return float(1 + along / (exact @ exact))
+
+
+def _excess(step: Step, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> Excess:
+    row = int(rows.argmax())
+    element = int(ratios[row].argmax())
+    elements_out = int((ratios[row] > OWN_ERROR_LIMIT).sum())
+    return Excess(
+        cause=cause,
+        allowed=allowed,
+        count=int(rows.sum()),
+        row=row,
+        own_error=float(ratios[row, element]),
+        element=element,
+        elements_out=elements_out,
+        elements=ratios.shape[-1],
+        got=float(_rows(step.got)[row, element]),
+        exact=float(_rows(step.exact)[row, element]),
+        gain=_gain(step, rows) if elements_out > 1 else None,
+    )

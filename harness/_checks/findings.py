@@ -1,0 +1,86 @@
+"""Turns the faults of a replay into findings: the root cause first, and nothing that only inherits."""
+
+from collections.abc import Iterable
+
+from harness._checks.diagnosis import Cause, Excess
+from harness._checks.replay import Fault
+from harness._checks.series import figure
+from harness._engines.base import layer_of
+from harness._formats import Format
+from harness._results import Finding, Kind
+
+_KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite", "overflow": "overflow"}
+
+WIDER_RANGE = "The dtype is at fault, not the backend: use bf16 or fp32."
+FLUSH_ADVICE = "This backend flushes fp16 subnormals to zero. If small values matter, use bf16 or fp32."
+
+
+def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) -> list[Finding]:
+    ordered = sorted(
+        faults, key=lambda fault: (fault.excess.allowed, fault.call, fault.order, fault.position)
+    )
+    errors = [fault for fault in ordered if not fault.excess.allowed]
+
+    # Cheaper arithmetic is one cause however many sites it touches; any other fault stands alone.
+    groups: dict[tuple[Cause, bool, str], list[Fault]] = {}
+    for fault in ordered:
+        cause = fault.excess.cause
+        if not (cause == "overflow" and _follows_an_error(fault, errors)):
+            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "")
+            groups.setdefault(key, []).append(fault)
+    return [
+        _finding(
+            group[0], len(group) - 1, dtype, prompt_length, first=not _follows_an_error(group[0], errors)
+        )
+        for group in groups.values()
+    ]
+
+
+def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:
+    """Whether a wrong value could have reached this step."""
+    return any(other.order < fault.order and other.position <= fault.position for other in errors)
+
+
+def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, first: bool) -> Finding:
+    excess = fault.excess
+    phase = "prefill" if fault.position < prompt_length else "decode"
+    message = f"{fault.site}, token {fault.position}: {_describe(excess, dtype, first)}"
+    if other_sites:
+        message += f" The same goes for {other_sites} more sites."
+    return Finding(
+        kind=_KINDS.get(excess.cause, "precision"),
+        severity="warning" if excess.allowed else "error",
+        message=message,
+        layer=layer_of(fault.site),
+        site=fault.site,
+        position=fault.position,
+        phase=phase,
+        own_error=figure(excess.own_error),
+    )
+
+
+def _describe(excess: Excess, dtype: Format, first: bool) -> str:
+    element = f"element {excess.element} is {excess.got:.7g} and should be {excess.exact:.7g}"
+    inputs = (
+        "Its inputs were correct." if first else "It is judged on its own inputs, so this is a fault too."
+    )
+    if excess.cause == "overflow":
+        return f"a value or weight is beyond the range of {dtype.name}: {element}. {WIDER_RANGE}"
+    if excess.cause == "non_finite":
+        return f"finite inputs gave a result that is not finite: {element}. {inputs}"
+
+    times = f"{excess.own_error:,.0f}" if 10 <= excess.own_error < 1e9 else f"{excess.own_error:.2g}"
+    size = f"error is {times} × what {dtype.name} rounding allows."
+    if excess.cause == "flush":
+        return f"{size} {FLUSH_ADVICE}"
+    if excess.cause != "mismatch":
+        if excess.allowed:
+            return f"{size} It is within the error of {excess.cause}, which the backend's flags allowed."
+        return f"{size} It has the size and spread of {excess.cause}, though no flag allowed that."
+
+    if excess.gain is not None:
+        detail = f"The result is {excess.gain:.5g} × what it should be"
+    else:
+        detail = f"{excess.elements_out} of {excess.elements} elements are off; {element}"
+    tokens = "this token only" if excess.count == 1 else f"{excess.count} tokens"
+    return f"{size} {inputs} {detail}. Seen at {tokens}."

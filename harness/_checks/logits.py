@@ -1,0 +1,143 @@
+"""Judges runs that show only logits, against the reference fed the same tokens."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness._checks.findings import FLUSH_ADVICE, WIDER_RANGE
+from harness._checks.simulation import Simulation
+from harness._checks.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
+from harness._engines.base import Arithmetic, Shortcut, layer_of
+from harness._formats import FP16
+from harness._results import Finding
+from reference._forward import State, run
+from reference._model import Model
+from reference._steps import Steps
+from reference._tensors import Array, Floats
+
+
+@dataclass(frozen=True)
+class Judgement:
+    right: bool | None
+    """None if rounding alone moves the logits too far to tell."""
+    ratio: float
+    """The worst distance from the reference, as a multiple of the simulated drift."""
+    finding: Finding | None = None
+
+
+def distances(logits: Array | Floats, exact: Array | Floats) -> Array:
+    """For each position, the RMS and the largest difference: infinite if anything is not finite."""
+    with np.errstate(all="ignore"):
+        difference = np.abs(np.subtract(logits, exact, dtype=np.float64))
+        both = np.stack([np.sqrt(np.square(difference).mean(-1)), difference.max(-1)], axis=-1)
+    return np.where(np.isnan(both), np.inf, both)
+
+
+class LogitJudge:
+    """Follows one sequence of tokens, a window at a time, for any number of named runs on it."""
+
+    def __init__(self, model: Model, arithmetic: Arithmetic, exact: Steps | None = None) -> None:
+        self._model, self._arithmetic = model, arithmetic
+        self._exact = exact or Steps(model)
+        self._state: State | None = None
+        self._simulation = Simulation(model, arithmetic, draw=0)
+        self._draws = 1
+        self._windows: list[tuple[Sequence[int], frozenset[Shortcut]]] = []
+        self._simulated: list[Array] = []
+        self._spreads: list[Array] = []
+        self._distances: dict[str, list[Array]] = defaultdict(list)
+
+    def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> tuple[Array, Array]:
+        """Returns the true logits, and for each position how far any one of them may honestly be off."""
+        exact, self._state = run(self._exact, tokens, self._state)
+        simulated = distances(self._simulation.advance(tokens, shortcuts), exact)
+        self._windows.append((tokens, shortcuts))
+        self._simulated.append(simulated)
+        self._spreads.append(exact.std(-1))
+        return exact, DRIFT_LIMIT * _pooled(simulated)[:, 1]
+
+    def record(self, name: str, apart: Array) -> None:
+        """Takes the `distances` of the latest window."""
+        self._distances[name].append(apart)
+
+    def judge(self, name: str, thorough: bool = True) -> Judgement:
+        """`name` starts the finding's message. A run that is known to be wrong needs no `thorough` look."""
+        apart = np.concatenate(self._distances[name])
+        simulated = np.concatenate(self._simulated)
+        while (
+            thorough
+            and self._draws < SIMULATIONS
+            and DRIFT_LIMIT < _ratios(apart, simulated).max() < BEYOND_LUCK
+        ):
+            simulated = np.maximum(simulated, self._simulate_again(flushes=False))
+            self._simulated = [simulated]
+        ratios = _ratios(apart, simulated)
+        worst = float(ratios.max())
+
+        if worst <= DRIFT_LIMIT:
+            if (
+                np.median(
+                    DRIFT_LIMIT * _pooled(simulated)[:, 0] - DECISIVE_SHARE * np.concatenate(self._spreads)
+                )
+                > 0
+            ):
+                return Judgement(None, worst, self._undecided())
+            return Judgement(True, worst)
+        if (
+            thorough
+            and self._arithmetic.dtype == FP16
+            and np.isfinite(worst)
+            and self._has_flushed(apart, simulated)
+        ):
+            return Judgement(True, worst, Finding("precision", "warning", FLUSH_ADVICE))
+        position = int((ratios > DRIFT_LIMIT).argmax())
+        return Judgement(False, worst, self._wrong(name, position, float(ratios[position])))
+
+    def _has_flushed(self, apart: Array, simulated: Array) -> bool:
+        return bool(
+            _ratios(apart, np.maximum(simulated, self._simulate_again(flushes=True))).max() <= DRIFT_LIMIT
+        )
+
+    def _simulate_again(self, flushes: bool) -> Array:
+        simulation = Simulation(self._model, self._arithmetic, self._draws, flushes)
+        self._draws += 1
+        state, parts = None, []
+        for tokens, shortcuts in self._windows:
+            exact, state = run(Steps(self._model), tokens, state)
+            parts.append(distances(simulation.advance(tokens, shortcuts), exact))
+        return np.concatenate(parts)
+
+    def _undecided(self) -> Finding:
+        message = (
+            f"Honest {self._arithmetic.dtype.name} rounding moves this model's logits so far that runs which "
+            "show only logits cannot be judged. Use a dtype with more digits."
+        )
+        return Finding("precision", "warning", message)
+
+    def _wrong(self, name: str, position: int, ratio: float) -> Finding:
+        dtype = self._arithmetic.dtype.name
+        overflow = self._simulation.overflow
+        if overflow and overflow[0] <= position:
+            position, site = overflow
+            message = f"{site}, token {position}: the reference is beyond the range of {dtype}. {WIDER_RANGE}"
+            return Finding("overflow", "error", message, layer_of(site), site, position)
+        if not np.isfinite(ratio):
+            message = f"{name}, token {position}: the logits are not finite, though the reference's are."
+            return Finding("non_finite", "error", message, position=position)
+        message = (
+            f"{name}, token {position}: the logits are {ratio:.3g} × as far from the reference as "
+            f"simulated {dtype} rounding takes them; the limit is {DRIFT_LIMIT:g} ×."
+        )
+        return Finding("mismatch", "error", message, position=position)
+
+
+def _pooled(simulated: Array) -> Array:
+    """No position is held to less than the run's typical drift."""
+    return np.maximum(simulated, np.sqrt(np.square(simulated).mean(0))) + np.finfo(np.float32).tiny
+
+
+def _ratios(apart: Array, simulated: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num((apart / _pooled(simulated)).max(-1), nan=np.inf, posinf=np.inf)

@@ -1,0 +1,116 @@
+"""Recomputes every step in fp64 from the candidate's own recorded inputs, so that no error is inherited."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from harness._checks.diagnosis import Cause, Excess, Step, diagnose
+from harness._checks.rounding import AsCandidate
+from harness._checks.series import Worst
+from harness._checks.thresholds import OWN_ERROR_LIMIT, WILD_VALUE
+from harness._engines.base import Arithmetic, Shortcut
+from reference._forward import State, run
+from reference._model import Model, largest_weight
+from reference._steps import Op, Recurrence
+from reference._tensors import Array, Floats
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a traced run. Every field has one entry per position."""
+
+    tokens: Sequence[int]
+    sites: Mapping[str, Floats]
+    calls: Sequence[int]
+    flags: Sequence[frozenset[Shortcut]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    site: str
+    order: int
+    """The site's place in the forward pass."""
+    call: int
+    position: int
+    excess: Excess
+
+
+class Replay(AsCandidate):
+    def __init__(self, model: Model, arithmetic: Arithmetic, positions: int) -> None:
+        super().__init__(model, arithmetic)
+        self.faults: dict[tuple[str, Cause, bool], Fault] = {}
+        self.own_error: dict[str, float] = {}
+        self.largest: dict[str, float] = {}
+        self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
+        """Keyed by layer, and by whether it is the state's own error."""
+        self.judged = self.not_judged = 0
+        self._state: State | None = None
+        self._start = 0
+        self._wrecked_from: dict[str, int] = {}
+
+    def judge(self, window: Window) -> None:
+        self._window = window
+        self._order = 0
+        self._sound_until = np.inf
+        _, self._state = run(self, window.tokens, self._state)
+        self._start += len(window.tokens)
+        del self._window
+
+    def compute(self, site: str, op: Op, *args: Any) -> Array:
+        exact = op(*args)
+        got = self._recorded(site, exact.shape)
+        self._judge(site, op, args, exact, got, got)
+        return got
+
+    def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
+        site = self.name("att.state")
+        after = self._recorded(site, (-1, *state.shape))
+        before = np.concatenate([state[None], after[:-1]])
+        exact = recurrence.update(before, *inputs)
+        pair = (recurrence.comparable(exact, exact), recurrence.comparable(after, exact))
+        self._judge(site, recurrence.update, (before, *inputs), *pair, after)
+        wkv = self("att.wkv", recurrence.read, before, after, *inputs)
+        return wkv.reshape(len(wkv), -1), after[-1].copy()
+
+    def _recorded(self, site: str, shape: tuple[int, ...]) -> Array:
+        return self._window.sites[site].astype(np.float64).reshape(shape)
+
+    def _judge(self, site: str, op: Op, args: tuple[Any, ...], exact: Array, got: Array, raw: Array) -> None:
+        # NaN and wild values spread to every later step and position, where nothing can be judged.
+        positions = self._start + np.arange(len(got))
+        self._sound_until = min(self._sound_until, self._wrecked_from.get(site, np.inf))
+        sizes = np.abs(raw).reshape(len(raw), -1).max(-1)
+        rounding = self.rounding(site)
+        step = Step(rounding, op, args, exact, got, np.isfinite(sizes))
+        weight_overflows = largest_weight(self.model, site) > rounding.out.largest
+        own, excesses = diagnose(step, positions < self._sound_until, self._window.flags, weight_overflows)
+
+        wrecked = (own > OWN_ERROR_LIMIT) & ~(sizes < WILD_VALUE)
+        if wrecked.any():
+            row = int(wrecked.argmax())
+            self._sound_until = self._wrecked_from[site] = self._start + row
+            own[row + 1 :] = np.nan
+            excesses = [replace(each, count=1) for each in excesses if each.row <= row]
+        for excess in excesses:
+            self._add(
+                Fault(site, self._order, self._window.calls[excess.row], self._start + excess.row, excess)
+            )
+
+        judged = int((~np.isnan(own)).sum())
+        self.judged += judged
+        self.not_judged += len(own) - judged
+        self.own_error[site] = np.fmax.reduce(own, initial=self.own_error.get(site, np.nan))
+        self.largest[site] = np.max(sizes, initial=self.largest.get(site, 0.0))
+        self.by_layer[self.layer, site.endswith("att.state")].add(self._start, own)
+        self._order += 1
+
+    def _add(self, fault: Fault) -> None:
+        key = (fault.site, fault.excess.cause, fault.excess.allowed)
+        if first := self.faults.get(key):
+            fault = replace(
+                first, excess=replace(first.excess, count=first.excess.count + fault.excess.count)
+            )
+        self.faults[key] = fault

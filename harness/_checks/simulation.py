@@ -1,0 +1,87 @@
+"""The reference with simulated rounding: how far an honest backend's logits may be expected to drift."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness._checks.allowance import shortcuts_in
+from harness._checks.rounding import A, AsCandidate, Rounding
+from harness._checks.thresholds import EXP_ULPS
+from harness._engines.base import Arithmetic, Shortcut
+from harness._formats import FP16
+from reference import _ops as ops
+from reference._forward import State, run
+from reference._model import Model, largest_weight
+from reference._steps import Op, Recurrence
+from reference._tensors import Array, Floats
+
+
+class Simulation(AsCandidate):
+    """Rounds every site as the candidate does, and adds noise for the roundings inside each step."""
+
+    def __init__(self, model: Model, arithmetic: Arithmetic, draw: int, flushes: bool = False) -> None:
+        super().__init__(model, arithmetic)
+        self.overflow: tuple[int, str] | None = None
+        """The first position, and its site, where a value left the dtype's range."""
+        self._flushes = flushes
+        self._rng = np.random.default_rng(draw)
+        self._bias: dict[str, Array] = {}
+        self._state: State | None = None
+        self._start = 0
+
+    def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Array:
+        self._shortcuts = shortcuts
+        logits, self._state = run(self, tokens, self._state)
+        self._start += len(tokens)
+        return logits
+
+    def widen(self, tensor: str, values: Floats) -> Array:
+        rounded = super().widen(tensor, values)
+        return (
+            _flushed(rounded) if self._flushes and self.arithmetic.weight_format(tensor) == FP16 else rounded
+        )
+
+    def compute(self, site: str, op: Op, *args: Any) -> Array:
+        return self._rounded(site, op, op(*args), args[0].shape[-1] if op is ops.linear else 0)
+
+    def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
+        wkv, state = super().scan(recurrence, state, *inputs)
+        terms = state.shape[-1] if state.ndim == 3 else 0
+        return self._rounded(self.name("att.wkv"), recurrence.read, wkv, terms), state
+
+    def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
+        return state.astype(np.float32).astype(np.float64)
+
+    def _noise(self, shape: tuple[int, ...]) -> Floats:
+        return 2 * self._rng.random(shape, dtype=np.float32) - 1
+
+    def _rounded(self, site: str, op: Op, y: Array, terms: int) -> Array:
+        """`terms` is the length of the step's sums, if it is a product."""
+        r = self.rounding(site)
+        if terms:
+            size = np.sqrt(np.square(y).mean(-1, keepdims=True))
+            y = y + self._with_shortcuts(r, op).product(terms) * size * self._noise(y.shape)
+        if op is not ops.copy:
+            # `exp` makes the same error on the same decay at every position, and the state adds those up.
+            if site not in self._bias:
+                self._bias[site] = 1 + EXP_ULPS * A * self._noise(y.shape[1:]).astype(np.float64)
+            y = y * (self._bias[site] + r.u * self._noise(y.shape))
+        y = r.out.round(y)
+
+        beyond = np.abs(y).reshape(len(y), -1).max(-1) > r.out.largest
+        if op is not ops.copy and largest_weight(self.model, site) > r.out.largest:
+            beyond[:] = True
+        if beyond.any() and (self.overflow is None or self._start + beyond.argmax() < self.overflow[0]):
+            self.overflow = (self._start + int(beyond.argmax()), site)
+        return _flushed(y) if self._flushes and r.out == FP16 else y
+
+    def _with_shortcuts(self, r: Rounding, op: Op) -> Rounding:
+        for shortcut in shortcuts_in(r, op):
+            if shortcut in self._shortcuts:
+                r = r.taking(shortcut)
+        return r if op is ops.linear else r.of_fp32()
+
+
+def _flushed(values: Array) -> Array:
+    return np.where(np.abs(values) < FP16.smallest_normal, 0.0, values)

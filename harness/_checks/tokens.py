@@ -1,0 +1,159 @@
+"""The token check: generate on the device, greedy and sampled, and vet each token before it is fed back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness._checks.logits import LogitJudge, distances
+from harness._checks.plausibility import Plausibility
+from harness._checks.sampling import apply_filters, objection
+from harness._checks.thresholds import FALSE_ALARM_RATE
+from harness._engines.base import EngineFailure, Output
+from harness._results import Finding, Generation, Sampling
+
+
+@dataclass(frozen=True)
+class _Call:
+    tokens: Sequence[int]
+    output: Output
+    chosen: int | None = None
+    """The valid token that the device picked from this call's last logits."""
+
+
+def check_tokens(trial: Trial) -> Outcome:
+    findings: list[Finding] = []
+    generations = []
+    failure, decided, wrong = None, True, False
+    for sampling in (None, trial.sampling):
+        writer = _Writer(trial, sampling)
+        failure = writer.run()
+        findings += writer.findings(known_wrong=trial.known_wrong or wrong)
+        generations.append(writer.generation())
+        decided &= writer.logits_right is not None and not failure
+        wrong |= writer.logits_right is False
+        if failure:
+            break
+    return Outcome(
+        "fail" if wrong else status_of(findings, decided), tuple(findings), failure, None, tuple(generations)
+    )
+
+
+class _Writer:
+    """One generation. Positions count from the start of the prompt."""
+
+    def __init__(self, trial: Trial, sampling: Sampling | None) -> None:
+        self.trial, self.sampling = trial, sampling
+        self.name = "sampled" if sampling else "greedy"
+        self.judge = LogitJudge(trial.model, trial.arithmetic)
+        self.plausibility = Plausibility()
+        self.written: list[int] = []
+        self.judged = 0
+        self.judged_tokens: set[int] = set()
+        self.invalid: tuple[int, str] | None = None
+        self.logits_finite = True
+        self.implausible_at: int | None = None
+        self.logits_right: bool | None = None
+
+    def run(self) -> EngineFailure | None:
+        try:
+            for calls in windows(self._calls(), LONGEST_CALL):
+                self._judge(calls)
+        except EngineFailure as failure:
+            return failure
+        return None
+
+    def _phase(self, doing: str) -> None:
+        share = (bool(self.sampling) + len(self.written) / self.trial.tokens) / 2
+        self.trial.progress(
+            f"{self.name} {doing} at token {len(self.trial.prompt) + len(self.written)}", share
+        )
+
+    def _calls(self) -> Iterator[_Call]:
+        trial, engine = self.trial, self.trial.engine
+        *earlier, tokens = chunks(trial.prompt, LONGEST_CALL)
+        for chunk in earlier:
+            self._phase("prefill")
+            yield _Call(chunk, engine.forward(self.name, chunk, False))
+
+        seeds = np.random.default_rng([trial.seed, 2])
+        seen = set(trial.prompt)
+        while len(self.written) < trial.tokens:
+            self._phase("decode" if self.written else "prefill")
+            output = engine.forward(self.name, tokens, False)
+            logits = output.logits[-1]
+            self.logits_finite = bool(np.isfinite(logits).all())
+            if self.sampling and not self.logits_finite:
+                # `multinomial` would raise or abort, and hide the cause behind a crash.
+                yield _Call(tokens, output)
+                return
+            self._phase("choice")
+            try:
+                token = engine.choose(self.name, self.sampling, sorted(seen), int(seeds.integers(1 << 31)))
+            except EngineFailure:
+                yield _Call(tokens, output)
+                raise
+            if reason := objection(token, logits, self.sampling, sorted(seen)):
+                self.invalid = (token, reason)
+                yield _Call(tokens, output)
+                return
+            self.written.append(token)
+            yield _Call(tokens, output, token)
+            tokens = [token]
+            seen.add(token)
+
+    def _judge(self, calls: list[_Call]) -> None:
+        logits = np.concatenate([call.output.logits for call in calls])
+        shortcuts = frozenset().union(*(call.output.shortcuts for call in calls))
+        exact, leeway = self.judge.advance([token for call in calls for token in call.tokens], shortcuts)
+        self.judge.record(self._title, distances(logits, exact))
+        row = -1
+        for call in calls:
+            row += len(call.tokens)
+            self.judged_tokens.update(call.tokens)
+            if self.sampling and call.chosen is not None and self.implausible_at is None:
+                # The reference's logits, moved toward the candidate's as far as rounding allows.
+                honest = np.clip(logits[row], exact[row] - leeway[row], exact[row] + leeway[row])
+                self.plausibility.add(
+                    call.chosen, apply_filters(honest, self.sampling, sorted(self.judged_tokens))
+                )
+                if not self.plausibility.plausible:
+                    self.implausible_at = self.judged + row + 1
+        self.judged += len(logits)
+
+    @property
+    def _title(self) -> str:
+        return f"{self.name.capitalize()} generation"
+
+    def findings(self, known_wrong: bool) -> list[Finding]:
+        if not self.judged:
+            return []
+        judgement = self.judge.judge(self._title, thorough=not known_wrong)
+        self.logits_right = judgement.right
+        inherited = known_wrong and judgement.right is False
+        findings = [judgement.finding] if judgement.finding and not inherited else []
+
+        if self.invalid and (self.logits_finite or not inherited):
+            token, reason = self.invalid
+            position = len(self.trial.prompt) + len(self.written)
+            blame = " The logits were right, so the sampler's ops are at fault." if judgement.right else ""
+            message = f"{self._title}, token {position}: id {token} {reason}. It was not fed back.{blame}"
+            findings.append(Finding("invalid_token", "error", message, position=position))
+        if self.implausible_at is not None and not (self.trial.known_wrong and inherited):
+            blame = " The logits were right, so the sampler is biased." if judgement.right else ""
+            message = (
+                f"{self._title}, token {self.implausible_at}: the reference finds the text so far implausible. "
+                f"An honest run does this at most once in {1 / FALSE_ALARM_RATE:,.0f}.{blame}"
+            )
+            findings.append(Finding("invalid_token", "error", message, position=self.implausible_at))
+        return findings
+
+    def generation(self) -> Generation:
+        return Generation(
+            sampling=self.sampling,
+            tokens=tuple(self.written),
+            text=self.trial.decode(self.written) if self.trial.decode else None,
+            invalid_token=self.invalid[0] if self.invalid else None,
+            plausible=self.implausible_at is None if self.sampling and self.written else None,
+        )

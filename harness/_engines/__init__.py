@@ -1,0 +1,3 @@
+"""The engines. Each is imported only inside a worker."""
+
+ENGINES = {"torch": "harness._engines.pytorch.engine:TorchEngine"}

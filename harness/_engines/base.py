@@ -1,0 +1,113 @@
+"""What the checks need from an engine. Everything here crosses the pipe to the worker."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from harness._formats import FP32, Format
+from harness._results import Device, Kind, Sampling, Setting, Verdict
+from reference._model import Model
+from reference._tensors import Floats
+
+Shortcut = Literal["TF32", "bf16 products", "16-bit sums"]
+"""Cheaper arithmetic that a backend's flag can allow."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    device: str
+    dtype: str
+    mode: str = "eager"
+    engine: str = "torch"
+    allow_tf32: bool = False
+    allow_reduced_sums: bool = False
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What an engine promises about its rounding. It is declared, never measured from a run."""
+
+    dtype: Format
+    wide_sites: frozenset[str]
+    """Sites of a block that are kept in fp32 whatever the dtype."""
+    wide_weights: frozenset[str]
+    fused: bool = False
+    """Whether a step may get its inputs unrounded, and not as they were recorded."""
+    rescale_every: int = 0
+
+    def site_format(self, site: str) -> Format:
+        return FP32 if within_block(site) in self.wide_sites else self.dtype
+
+    def weight_format(self, tensor: str) -> Format:
+        return FP32 if within_block(tensor) in self.wide_weights else self.dtype
+
+
+def layer_of(name: str) -> int | None:
+    match = re.match(r"blocks\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+def within_block(name: str) -> str:
+    return name.split(".", 2)[2] if name.startswith("blocks.") else name
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Floats
+    shortcuts: frozenset[Shortcut]
+    """What the backend's flags allowed while this ran, whoever set them."""
+    sites: dict[str, Floats] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best rates seen with right results; 0 where no probe was right."""
+
+    bytes_per_second: float
+    operations_per_second: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    version: str | None
+    devices: tuple[str, ...]
+    """Those worth a trial."""
+    absent: tuple[Device, ...]
+
+
+class EngineFailure(Exception):
+    """The candidate could not go on. This is a verdict on it, not a fault in Crosscheck."""
+
+    def __init__(self, verdict: Verdict, kind: Kind, detail: str, op: str | None = None) -> None:
+        super().__init__(verdict, kind, detail, op)
+        self.verdict, self.kind, self.detail, self.op = verdict, kind, detail, op
+
+
+class Engine(Protocol):
+    """A stream is one sequence of tokens with a state of its own. It begins when first named."""
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        """Lists the devices. Raises `InputError` if one of `named` can be no device at all."""
+
+    def start(self, candidate: Candidate) -> Device:
+        """Sets the backend's flags and runs a trial op."""
+
+    def load(self, model: Model) -> Arithmetic: ...
+
+    def flags(self) -> dict[str, Setting]: ...
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        """One call: the logits of every token, and every site if traced."""
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+        """Picks the next token on the device, greedily if `sampling` is None. It is not fed back."""
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+        """Makes the calls untraced, and waits for each before the next."""
+
+    def ceilings(self, working_set: int) -> Ceilings: ...
+
+    def explain(self, error: Exception) -> EngineFailure:
+        """The verdict on an exception that one of the other methods raised."""

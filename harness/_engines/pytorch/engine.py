@@ -1,0 +1,82 @@
+"""RWKV on any torch device, behind the `Engine` interface."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Survey
+from harness._engines.pytorch import ceilings, devices, errors, flags, sampler
+from harness._engines.pytorch.network import Memory, Network
+from harness._formats import FORMATS
+from harness._results import Device, Sampling, Setting
+from reference._model import Model
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class TorchEngine:
+    def __init__(self) -> None:
+        self._states: dict[str, list[Memory]] = {}
+        self._last_logits: dict[str, torch.Tensor] = {}
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        return devices.survey(named)
+
+    def start(self, candidate: Candidate) -> Device:
+        self._candidate = candidate
+        self._device = torch.device(candidate.device)
+        flags.apply(candidate)
+        return devices.try_out(candidate.device)
+
+    def load(self, model: Model) -> Arithmetic:
+        dtype, mode = self._candidate.dtype, self._candidate.mode
+        self._network = network = Network(model, self._device, DTYPES[dtype], mode)
+        version = network.version
+        return Arithmetic(
+            FORMATS[dtype], version.WIDE_SITES, version.WIDE_WEIGHTS, mode != "eager", network.rescale_every
+        )
+
+    def flags(self) -> dict[str, Setting]:
+        return flags.current() | {"rescale_every": self._network.rescale_every or None}
+
+    def _state(self, stream: str) -> list[Memory]:
+        if stream not in self._states:
+            self._states[stream] = self._network.new_state()
+        return self._states[stream]
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        sites: dict[str, torch.Tensor] = {}
+        logits = self._network.forward(tokens, self._state(stream), sites if trace else None)
+        self._last_logits[stream] = logits[-1]
+        return Output(
+            devices.read_back(logits),
+            flags.shortcuts(self._device, self._candidate.dtype),
+            {site: devices.read_back(value) for site, value in sites.items()},
+        )
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+        torch.manual_seed(seed)
+        return sampler.choose(self._last_logits[stream], sampling, seen)
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+        state = self._state(stream)
+        devices.wait_for(state[-1].ffn_x)
+        logits = []
+        start = time.perf_counter()
+        for tokens in calls:
+            logits.append(self._network.forward(tokens, state))
+            devices.wait_for(logits[-1])
+        seconds = time.perf_counter() - start
+        return Output(
+            np.concatenate([devices.read_back(part) for part in logits]),
+            flags.shortcuts(self._device, self._candidate.dtype),
+            seconds=seconds,
+        )
+
+    def ceilings(self, working_set: int) -> Ceilings:
+        return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)
+
+    def explain(self, error: Exception) -> EngineFailure:
+        return errors.explain(error)

@@ -1,0 +1,44 @@
+"""Turns a stage into what `--mode` asks for."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Stage = Callable[..., Any]
+
+_GRAPHS_PER_STAGE = 64
+"""A stage is compiled for prefill and decode, traced and untraced, and first and later layers."""
+
+
+def prepare(stage: Stage, mode: str, by_position: bool = True) -> Stage:
+    """`by_position` says that the first axis of the stage's first argument is the position."""
+    if mode == "jit":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return torch.jit.script(stage)
+    if mode == "compile":
+        return _compiled(stage, by_position)
+    return stage
+
+
+def _compiled(stage: Stage, by_position: bool) -> Stage:
+    import torch._dynamo as dynamo
+
+    # Otherwise torch may fall back to eager without a word, and a pass would say nothing of the compiler.
+    dynamo.config.cache_size_limit = max(dynamo.config.cache_size_limit, _GRAPHS_PER_STAGE)
+    dynamo.config.suppress_errors = False
+    compiled = torch.compile(stage, fullgraph=True)
+    mark_dynamic = getattr(dynamo, "maybe_mark_dynamic", None)
+    if not by_position or mark_dynamic is None:
+        return compiled
+
+    @functools.wraps(stage)
+    def for_any_length(x: torch.Tensor, *args: Any) -> Any:
+        if len(x) > 1:
+            mark_dynamic(x, 0)
+        return compiled(x, *args)
+
+    return for_any_length

@@ -1,0 +1,31 @@
+"""Picks a token on the device, with the ops that real samplers use."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from harness._results import Sampling
+
+
+def choose(logits: Tensor, sampling: Sampling | None, seen: Sequence[int]) -> int:
+    if sampling is None:
+        return int(torch.argmax(logits).cpu())
+    scores = logits.float()
+    if sampling.repetition_penalty != 1 and seen:
+        ids = torch.tensor(seen).to(scores.device)
+        old = scores.gather(0, ids)
+        penalty = sampling.repetition_penalty
+        scores = scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
+    scores = scores / sampling.temperature
+
+    if 0 < sampling.top_k < len(scores):
+        ranked, ids = torch.topk(scores, sampling.top_k)
+    else:
+        ranked, ids = torch.sort(scores, descending=True)
+    probabilities = torch.softmax(ranked, 0)
+    if sampling.top_p < 1:
+        ahead = torch.cumsum(probabilities, 0) - probabilities
+        probabilities = probabilities.masked_fill(ahead >= sampling.top_p, 0)
+    # The draw is over the whole vocabulary: some backends go wrong only on a long tail of zeros.
+    return int(torch.multinomial(torch.zeros_like(scores).scatter(0, ids, probabilities), 1).cpu())

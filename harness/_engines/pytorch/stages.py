@@ -1,0 +1,77 @@
+"""The stages that all versions share.
+
+A forward pass is a chain of stages: pure functions that TorchScript and `torch.compile` both take, and
+that serve every layer, since the weights `w` are an argument. A version module adds `project` (up to the
+recurrence), `step` (one position of it), `attend` (after it) and `channel_mix`. A stage records its sites
+in `t` unless that is None.
+"""
+
+from typing import Optional
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+Trace = Optional[dict[str, Tensor]]  # noqa: UP045 - TorchScript in torch 2.0 cannot read `|`.
+Projected = tuple[Tensor, list[Tensor], list[Tensor], Tensor]
+"""The next token shift, the recurrence's inputs, what `attend` needs, and the first layer's value."""
+
+
+def keep(site: str, value: Tensor, t: Trace) -> Tensor:
+    if t is not None:
+        t[site] = value
+    return value
+
+
+def linear(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+    return keep(site, F.linear(x, w[site + ".weight"]), t)
+
+
+def low_rank(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+    return keep(site, x @ w[site], t)
+
+
+def layer_norm(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+    return keep(site, F.layer_norm(x, [x.size(1)], w[site + ".weight"], w[site + ".bias"], 1e-5), t)
+
+
+def group_norm(x: Tensor, heads: int, eps: float, w: Weights) -> Tensor:
+    # F.group_norm refuses one position with heads of size 1.
+    return torch.group_norm(x, heads, w["att.ln_x.weight"], w["att.ln_x.bias"], eps)
+
+
+def shift(site: str, x: Tensor, carried: Tensor, t: Trace) -> Tensor:
+    return keep(site, carried if x.size(0) == 1 else torch.cat([carried, x[:-1]]), t)
+
+
+def blend(site: str, x: Tensor, last: Tensor, w: Weights, t: Trace) -> Tensor:
+    """RWKV-4 and 5 store the share of the present token."""
+    return keep(site, x * w[site] + last * (1 - w[site]), t)
+
+
+def nudge(site: str, x: Tensor, change: Tensor, w: Weights, t: Trace) -> Tensor:
+    """RWKV-6 and 7 store the share of the previous one."""
+    return keep(site, x + change * w[site], t)
+
+
+def feed_forward(x: Tensor, w: Weights, t: Trace) -> Tensor:
+    hidden = torch.relu(linear("ffn.key", x, w, t)) ** 2
+    return linear("ffn.value", keep("ffn.key.relu2", hidden, t), w, t)
+
+
+def gated_feed_forward(xk: Tensor, xr: Tensor, w: Weights, t: Trace) -> Tensor:
+    gate = keep("ffn.receptance.sigmoid", torch.sigmoid(linear("ffn.receptance", xr, w, t)), t)
+    return keep("ffn.gated", gate * feed_forward(xk, w, t), t)
+
+
+def add_attention(x: Tensor, attended: Tensor, w: Weights, t: Trace) -> Tensor:
+    return keep("att.residual", x + linear("att.output", attended, w, t), t)
+
+
+def embed(tokens: Tensor, w: Weights, t: Trace) -> Tensor:
+    return layer_norm("blocks.0.ln0", keep("emb", F.embedding(tokens, w["emb.weight"]), t), w, t)
+
+
+def head(x: Tensor, w: Weights, t: Trace) -> Tensor:
+    return linear("head", layer_norm("ln_out", x, w, t), w, t)

@@ -1,0 +1,65 @@
+"""Runs every model on every device in every dtype, saving the results after each run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness._checks.speed import flag_fast_and_wrong
+from harness._devices import survey
+from harness._engines.base import Candidate
+from harness._environment import describe
+from harness._request import Request
+from harness._results import SCHEMA_VERSION, Results, Run
+from harness._run import Case, RunProgress, run_case
+from harness._store import save_results
+
+
+@dataclass(frozen=True)
+class Plan:
+    cases: tuple[Case, ...]
+    blank: Results
+
+
+def make_plan(request: Request) -> Plan:
+    found = survey(request.engine, request.devices)
+    absent = {device.device: device.reason for device in found.absent}
+    cases = tuple(
+        Case(
+            subject,
+            Candidate(
+                device, dtype, request.mode, request.engine, request.allow_tf32, request.allow_reduced_sums
+            ),
+            absent.get(device),
+        )
+        for device in request.devices or found.devices or ("cpu",)
+        for subject in request.subjects
+        for dtype in request.dtypes
+    )
+    environment = describe(found.version, request.seed)
+    return Plan(
+        cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else found.absent)
+    )
+
+
+def run_matrix(
+    request: Request, plan: Plan, out: Path, watch: Callable[[Case], RunProgress]
+) -> Iterator[Results]:
+    """Yields the results so far after each run, once they are saved."""
+    runs: list[Run] = []
+    unavailable: dict[str, str | None] = {}
+    for number, case in enumerate(plan.cases, 1):
+        case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
+        runs.append(run := run_case(request, case, out, f"logs/{number}.log", watch(case)))
+        if run.verdict == "unavailable":
+            unavailable[run.device] = run.reason
+        runs = [flag_fast_and_wrong(each, runs) for each in runs]
+        results = replace(plan.blank, runs=tuple(runs), complete=number == len(plan.cases))
+        save_results(results, out)
+        yield results
+
+
+def exit_status(runs: Sequence[Run], named_devices: Sequence[str]) -> int:
+    if any(run.verdict in ("fail", "crash", "timeout") for run in runs):
+        return 1
+    checked = {run.device for run in runs if run.verdict == "pass"}
+    return 0 if checked and checked.issuperset(named_devices) else 3

@@ -1,0 +1,53 @@
+"""The options that the command line and the suites share. This imports nothing heavy, so `--help` is quick."""
+
+from typing import Any
+
+from harness._results import Sampling
+
+DEFAULT_MODELS = ("rwkv7-tiny", "rwkv4-wide")
+"""The newest architecture, and a real width and vocabulary, which many backend bugs need."""
+DEFAULT_DTYPES = ("fp32", "fp16")
+DEFAULT_TOKENS = 32
+DEFAULT_TIMEOUT = 300.0
+MODES = ("eager", "jit", "compile")
+MOST_TOKENS = 1_000_000
+
+
+def _option(metavar: str, text: str, **more: Any) -> dict[str, Any]:
+    default = f" (default: {more['default']})" if "default" in more else ""
+    return {"metavar": metavar, "help": text + default, **more}
+
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "--model": _option(
+        "NAME_OR_PATH",
+        f"a preset, or a .pth or .safetensors file; repeatable (default: {' and '.join(DEFAULT_MODELS)})",
+        action="append",
+    ),
+    "--device": _option(
+        "D", "cpu, cuda[:N], mps or another torch device; repeatable (default: all present)", action="append"
+    ),
+    "--dtype": _option("T", "fp32, fp16 or bf16; repeatable (default: fp32 and fp16)", action="append"),
+    "--mode": _option("M", "eager, jit or compile", default="eager"),
+    "--engine": _option("E", "what runs the model", default="torch"),
+    "--strategy": _option("S", "a ChatRWKV strategy, which the torch engine does not take"),
+    "--prompt": _option("TEXT", "the text to start from"),
+    "--prompt-file": _option("F", "a UTF-8 file that holds the prompt"),
+    "--prompt-tokens": _option("N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}", type=int),
+    "--tokenizer": _option("NAME_OR_PATH", "bytes, world, 20b, a tokenizers JSON file or a World vocabulary"),
+    "--tokens": _option(
+        "N", f"tokens to generate, at most {MOST_TOKENS:,}", type=int, default=DEFAULT_TOKENS
+    ),
+    "--seed": _option("N", "seeds presets, random prompts and sampling", type=int, default=0),
+    "--temperature": _option("X", "of the sampled generation", type=float, default=Sampling.temperature),
+    "--top-k": _option("N", "0 turns it off", type=int, default=Sampling.top_k),
+    "--top-p": _option("X", "1 turns it off", type=float, default=Sampling.top_p),
+    "--repetition-penalty": _option("X", "1 turns it off", type=float, default=Sampling.repetition_penalty),
+    "--checks": _option("LIST", "a comma-separated choice", default="layers,tokens,speed"),
+    "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
+    "--allow-reduced-sums": {"action": "store_true", "help": "let CUDA sum 16-bit products in 16 bits"},
+    "--fault": _option("NAME", "plant a fault, to see what a failure looks like; try projection-gain"),
+    "--timeout": _option(
+        "SECONDS", "the longest wait for one call on the device", type=float, default=DEFAULT_TIMEOUT
+    ),
+}

@@ -1,0 +1,151 @@
+"""One run: one model on one candidate, in a worker of its own, through the chosen checks."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness._checks import CHECKS
+from harness._checks.base import Outcome, Trial
+from harness._engines.base import Candidate, EngineFailure
+from harness._request import Request
+from harness._results import Finding, Run, Verdict
+from harness._subjects import Subject
+from harness._worker.client import Worker
+
+RunProgress = Callable[[str, float], None]
+"""Told the phase, and the share of the run that is done."""
+
+_FORWARD_KINDS = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
+"""Errors of these kinds make the logits wrong, so later checks would only find them again."""
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Subject
+    candidate: Candidate
+    absent_because: str | None = None
+
+
+def run_case(request: Request, case: Case, folder: Path, log: str, progress: RunProgress) -> Run:
+    """The worker's output goes to `log`, which is relative to `folder` and is kept unless empty."""
+    runner = _Runner(request, case, progress)
+    if case.absent_because:
+        return replace(runner.run, verdict="unavailable", reason=case.absent_because)
+    start = time.monotonic()
+    path = folder / log
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with Worker(path, request.timeout) as worker:
+        try:
+            runner.work(worker)
+        except EngineFailure as failure:
+            runner.stop(failure, None)
+    if not (said_something := path.stat().st_size > 0):
+        path.unlink()
+    return replace(
+        runner.finish(), log=log if said_something else None, seconds=round(time.monotonic() - start, 2)
+    )
+
+
+class _Runner:
+    def __init__(self, request: Request, case: Case, progress: RunProgress) -> None:
+        self.request, self.case, self.progress = request, case, progress
+        self.phase = "start-up"
+        self.checks_done = 0
+        self.stopped: Verdict | None = None
+        candidate, subject = case.candidate, case.subject
+        self.run = Run(
+            candidate.engine,
+            candidate.device,
+            candidate.dtype,
+            candidate.mode,
+            verdict="unavailable",
+            model=subject.info,
+            checks=dict.fromkeys(request.checks, "unchecked"),
+            fault=request.fault,
+            seed=request.seed,
+            prompt=subject.prompt_text,
+            prompt_tokens=len(subject.prompt),
+            tokens=request.tokens,
+        )
+
+    def enter(self, phase: str, share: float = 0.0) -> None:
+        self.phase = phase
+        self.progress(phase, (self.checks_done + share) / len(self.request.checks))
+
+    def work(self, worker: Worker) -> None:
+        request, subject = self.request, self.case.subject
+        self.enter("start-up")
+        engine = worker.open(self.case.candidate.engine, request.fault)
+        self.enter("trial op")
+        device = engine.start(self.case.candidate)
+        if not device.available:
+            raise EngineFailure("unavailable", "crash", device.reason or "")
+        self.run = replace(self.run, device_name=device.name, driver=device.driver)
+        self.enter("weight upload")
+        arithmetic = worker.call("load_from", subject.source, request.seed)
+        self.run = replace(self.run, flags=engine.flags())
+
+        decode = subject.tokenizer.decode if subject.tokenizer else None
+        trial = Trial(
+            engine,
+            subject.model,
+            arithmetic,
+            subject.prompt,
+            request.tokens,
+            request.seed,
+            request.sampling,
+            decode,
+            self.enter,
+        )
+        for name in request.checks:
+            known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
+            outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
+            self._add(name, outcome)
+            self.checks_done += 1
+            if outcome.failure:
+                self.stop(outcome.failure, name)
+                # After a refusal the worker is sound, and the next check may not need what was refused.
+                if outcome.failure.verdict != "unsupported":
+                    return
+
+    def _add(self, name: str, outcome: Outcome) -> None:
+        run = self.run
+        self.run = replace(
+            run,
+            checks=run.checks | {name: outcome.status},
+            layers=outcome.layers or run.layers,
+            generations=outcome.generations or run.generations,
+            speed=outcome.speed or run.speed,
+        )
+        for finding in outcome.findings:
+            if not any(finding.message in earlier.message for earlier in self.run.findings):
+                self.run = replace(self.run, findings=(*self.run.findings, replace(finding, check=name)))
+
+    def stop(self, failure: EngineFailure, check: str | None) -> None:
+        self.stopped = failure.verdict
+        run = self.run
+        if failure.verdict == "unavailable":
+            self.run = replace(run, reason=failure.detail)
+            return
+        refused = failure.verdict == "unsupported"
+        if check and run.checks[check] != "fail":
+            run = replace(run, checks=run.checks | {check: "unsupported" if refused else "fail"})
+        message = f"In {self.phase}, {run.device} {run.dtype} {failure.detail}"
+        if not any(earlier.message.endswith(failure.detail) for earlier in run.findings):
+            severity = "warning" if refused else "error"
+            finding = Finding(failure.kind, severity, message, op=failure.op, check=check, phase=self.phase)
+            run = replace(run, findings=(*run.findings, finding), reason=message)
+        self.run = run
+
+    def finish(self) -> Run:
+        run = replace(
+            self.run, findings=tuple(sorted(self.run.findings, key=lambda f: f.severity != "error"))
+        )
+        if self.stopped and self.stopped != "unsupported":
+            return replace(run, verdict=self.stopped)
+        if run.errors:
+            return replace(run, verdict="fail")
+        if self.stopped or "pass" not in run.checks.values():
+            return replace(run, verdict="unsupported", reason=run.reason or "No check could reach a verdict.")
+        return replace(run, verdict="pass")

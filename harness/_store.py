@@ -1,0 +1,66 @@
+"""Writes and reads `results.json`."""
+
+import dataclasses
+import json
+import math
+import os
+import typing
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any
+
+from harness._results import SCHEMA_VERSION, Results
+
+FILE_NAME = "results.json"
+
+
+def save_results(results: Results, folder: Path) -> None:
+    """Replaces the file in one step, so that a reader or a kill never meets half of it."""
+    text = json.dumps(_strict(dataclasses.asdict(results)), indent=1, allow_nan=False)
+    partial = folder / f".{FILE_NAME}.{os.getpid()}"
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / FILE_NAME)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def load_results(path: str | os.PathLike[str]) -> Results:
+    """Reads a results folder, or the file in it. Attributes are named as the file's keys are.
+
+    Raises `ValueError` for a file that is not Crosscheck's, or is from a later release.
+    """
+    file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    try:
+        data = json.loads(file.read_bytes())
+        if data["schema_version"] <= SCHEMA_VERSION:
+            return _build(Results, data)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(
+            f"{file} is damaged or is not Crosscheck's {FILE_NAME} ({error}). Give the file that a run wrote."
+        ) from error
+    raise ValueError(f"{file} has schema version {data['schema_version']}. Upgrade Crosscheck to read it.")
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if typing.get_origin(kind) in (UnionType, typing.Union):
+        kind = next(option for option in typing.get_args(kind) if option is not NoneType)
+    if typing.get_origin(kind) is tuple:
+        return tuple(_build(typing.get_args(kind)[0], item) for item in value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+        return kind(**{key: _build(fields[key], item) for key, item in value.items() if key in fields})
+    return value

@@ -1,0 +1,89 @@
+"""What is to be run: a model, with its tokenizer and its prompt."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import reference
+from harness._options import MOST_TOKENS
+from harness._results import ModelInfo
+from harness._tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
+from reference._errors import InputError
+from reference._model import Model, fingerprint
+from reference._presets import PRESETS
+
+DEFAULT_PROMPT = "The rain had stopped by the time"
+DEFAULT_PROMPT_TOKENS = 32
+MOST_CHARACTERS = 8 * MOST_TOKENS
+"""Refused before any tokenizing: no real text fits more characters than this into the token limit."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: str
+    model: Model
+    info: ModelInfo
+    prompt: tuple[int, ...]
+    prompt_text: str | None
+    tokenizer: Tokenizer | None
+    """None where the output cannot be shown as text."""
+
+
+def read_prompt(options: Namespace) -> str | None:
+    given = [options.prompt, options.prompt_file, options.prompt_tokens]
+    if len(given) - given.count(None) > 1:
+        raise InputError("Give only one of --prompt, --prompt-file and --prompt-tokens.")
+    text: str | None = options.prompt
+    name = "The prompt"
+    if options.prompt_file is not None:
+        name = f"The prompt file {options.prompt_file}"
+        try:
+            with Path(options.prompt_file).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+                text = file.read(MOST_CHARACTERS + 1)
+        except OSError as error:
+            raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
+    if text is None:
+        return None
+    if not text:
+        raise InputError(f"{name} is empty. Give some text, or use --prompt-tokens N for random tokens.")
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"{name} has over {MOST_CHARACTERS:,} characters, which is the limit. Shorten it.")
+    if "\0" in text or text != text.encode(errors="replace").decode():
+        raise InputError(
+            f"{name} is not UTF-8 text; it may be UTF-16 or a legacy encoding. Save it as UTF-8."
+        )
+    return text
+
+
+def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
+    model = reference.load(source, seed=options.seed)
+    preset = source.lower() in PRESETS
+    # A preset is untrained, so no text is its own: bytes will do for a prompt, and its output is shown as ids.
+    tokenizer = None if preset and options.tokenizer is None else choose_tokenizer(options.tokenizer, model)
+    encoder = tokenizer or (plain_bytes() if preset else None)
+    if text is None and tokenizer and options.prompt_tokens is None:
+        text = DEFAULT_PROMPT
+
+    if text is None:
+        count = options.prompt_tokens or DEFAULT_PROMPT_TOKENS
+        prompt = np.random.default_rng([options.seed, 0]).integers(model.vocab, size=count).tolist()
+    elif encoder is None:
+        raise InputError(
+            f"A text prompt needs the tokenizer of {model.name}. {how_to_get(usual_tokenizer(model))} "
+            "Or use --prompt-tokens N for random tokens."
+        )
+    else:
+        prompt = encoder.encode(text)
+    if not 0 < len(prompt) <= MOST_TOKENS:
+        raise InputError(
+            f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
+        )
+
+    parameters = sum(tensor.size for tensor in model._tensors.values())
+    name = Path(model.name).name
+    info = ModelInfo(
+        name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset
+    )
+    return Subject(source, model, info, tuple(prompt), text, tokenizer)

@@ -1,0 +1,156 @@
+"""The summary that ends a run, and the table of devices."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from harness._results import Device, Environment, Finding, Generation, Results, Run
+from harness._safe_text import printable
+
+_STYLES = {"pass": "green", "unsupported": "yellow", "unavailable": "yellow", "warning": "yellow"}
+_FINDINGS_IN_ALL = 4
+_TEXT_LENGTH = 160
+
+
+def _text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style=style)
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    return table
+
+
+def _machine(environment: Environment) -> Text:
+    process = f"{environment.process_arch}{' under Rosetta' if environment.rosetta else ''}"
+    return _text(f"torch {environment.torch or 'not usable'} on {environment.chip} ({process})", "bold")
+
+
+def print_devices(console: Console, environment: Environment, devices: Sequence[Device]) -> None:
+    table = _table("device", "available", "details")
+    for device in devices:
+        details = device.reason or ", ".join(part for part in (device.name, device.driver) if part)
+        available = _text("yes", "green") if device.available else _text("no", "yellow")
+        table.add_row(_text(device.device), available, _text(details))
+    console.print(_machine(environment), table)
+
+
+def print_summary(console: Console, results: Results, folder: Path) -> None:
+    table = _table("model", "device", "dtype", "verdict", "own error", "drift", "prefill/s", "decode/s")
+    for run in results.runs:
+        verdict = _text(run.verdict.upper(), _STYLES.get(run.verdict, "bold red"))
+        table.add_row(_text(_model(run)), _text(run.device), run.dtype, verdict, *_errors(run), *_speeds(run))
+    console.print(_machine(results.environment))
+    console.print(table)
+    for paragraph in (_findings(results.runs, folder), _texts(results.runs), _closing(results, folder)):
+        if lines := list(paragraph):
+            console.print()
+            # Left to the terminal to wrap, so that paths and site names can be copied whole.
+            console.print(*lines, sep="\n", soft_wrap=True)
+
+
+def _model(run: Run) -> str:
+    return run.model.name.removesuffix(".safetensors").removesuffix(".pth") if run.model else "-"
+
+
+def _label(run: Run) -> str:
+    return f"{_model(run)} {run.device} {run.dtype}"
+
+
+def _errors(run: Run) -> tuple[str, str]:
+    if run.layers is None:
+        return "-", "-"
+    own, drifts = run.layers.own_error, run.layers.logit_drift
+    drift = "inf" if None in drifts else f"{max(each or 0 for each in drifts):.0e}"
+    return "inf" if own is None else f"{own:.3g}", drift
+
+
+def _speeds(run: Run) -> list[Text]:
+    if run.speed is None:
+        return [_text("-"), _text("-")]
+    rates = [run.speed.prefill_tok_s or 0, run.speed.decode_tok_s or 0]
+    shown = [f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates]
+    return [_text(rate) if run.speed.valid else _text(f"({rate})", "strike") for rate in shown]
+
+
+def _findings(runs: Sequence[Run], folder: Path) -> Iterator[Text]:
+    """Each run's root cause, errors before warnings, for as many runs as fit."""
+    reasons = {run.device: run.reason for run in runs if run.verdict == "unavailable"}
+    for device, reason in reasons.items():
+        yield _text(f"{device} is unavailable: ", "yellow") + _text(reason or "")
+
+    troubled = sorted((run for run in runs if run.findings), key=lambda run: not run.errors)
+    left = sum(len(run.findings) for run in troubled)
+    for run in troubled[:_FINDINGS_IN_ALL]:
+        for finding in _chosen(run, _FINDINGS_IN_ALL // len(troubled)):
+            heading = f"{_label(run)}: {finding.kind} ({finding.severity})"
+            yield _text(heading, _STYLES.get(finding.severity, "bold red"))
+            yield _text(f"  {finding.message}")
+            left -= 1
+        if run.log and run.verdict != "pass":
+            yield _text(f"  The worker's output: {folder / run.log}")
+    if left:
+        yield _text(f"{left} more {'findings are' if left > 1 else 'finding is'} in results.json.")
+
+    doubts = dict.fromkeys(run.speed.invalid_because for run in runs if run.speed and not run.speed.valid)
+    if doubts:
+        yield _text(f"A speed in brackets is not valid: {'; '.join(map(str, doubts))}.")
+
+
+def _chosen(run: Run, room: int) -> list[Finding]:
+    """The first finding of each kind, which tells more than the first few of one kind."""
+    firsts: dict[str, Finding] = {}
+    for finding in run.findings:
+        firsts.setdefault(finding.kind, finding)
+    return list(firsts.values())[: max(1, room)]
+
+
+def _texts(runs: Sequence[Run]) -> Iterator[Text]:
+    """What each model wrote, on the last runs: the devices other than the CPU come last."""
+    readable = [(run, each) for run in runs for each in run.generations if each.text]
+    for run, generation in readable[-4:]:
+        yield _text(f"{_label(run)}, {_how(generation)}: ", "bold") + _continuation(run, generation)
+
+
+def _how(generation: Generation) -> str:
+    return "sampled" if generation.sampling else "greedy"
+
+
+def _continuation(run: Run, generation: Generation) -> Text:
+    prompt, text = run.prompt or "", generation.text or ""
+    start = prompt if len(prompt) <= 32 else "…" + prompt[-31:]
+    return _text(start, "dim") + _text(text if len(text) <= _TEXT_LENGTH else text[:_TEXT_LENGTH] + "…")
+
+
+def _closing(results: Results, folder: Path) -> Iterator[Text]:
+    runs = results.runs
+    passed = [run for run in runs if run.verdict == "pass"]
+    if faults := {run.fault for run in runs if run.fault}:
+        yield _text(f"The fault {', '.join(faults)} was planted: this is no verdict on the device.", "yellow")
+    if not results.complete:
+        yield _text("Interrupted: the runs not listed were not checked.", "yellow")
+    if passed:
+        first = passed[0]
+        checks = [name for name in first.checks if all(run.checks[name] == "pass" for run in passed)]
+        yield _text(
+            f"{len(passed)} of {len(runs)} runs passed ({', '.join(checks) or 'in part'}), in {first.mode} mode, "
+            f"on {first.prompt_tokens:,} + {first.tokens:,} tokens."
+        )
+        if any(run.checks[name] != "pass" for run in passed for name in run.checks):
+            yield _text("Not every check reached a verdict: see `checks` in results.json.", "yellow")
+    if limit := next((run.layers.own_error_limit for run in runs if run.layers), None):
+        yield _text(
+            f"Own error is in units of honest rounding; over {limit:g} is a fault. Speeds are in tokens."
+        )
+    if results.absent_devices:
+        absent = ", ".join(device.device for device in results.absent_devices)
+        yield _text(f"Not checked, as absent: {absent}. `crosscheck devices` says why.")
+    if len(passed) == len(runs) and passed and all(run.model and run.model.preset for run in runs):
+        yield _text("This covers those presets on this torch. Bugs depend on size, so check your own model:")
+        yield _text(f"  crosscheck run --model MODEL.pth --device {passed[-1].device}")
+    yield _text(f"Results: {folder / 'results.json'}")

@@ -1,0 +1,50 @@
+"""RWKV on a device against the fp64 reference: one test for each model, device, dtype and check."""
+
+import warnings
+
+import pytest
+
+from harness._results import Run
+from harness._safe_text import printable
+
+_MOST_FINDINGS = 8
+
+
+def test_check(run: Run, check: str, pytestconfig: pytest.Config) -> None:
+    if run.verdict == "unavailable":
+        _not_checked(
+            f"{run.device} is unavailable: {run.reason}", pytestconfig.getoption("crosscheck_device")
+        )
+    for finding in run.findings:
+        if finding.check == check and finding.severity == "warning":
+            warnings.warn(printable(f"{finding.kind}: {finding.message}"), stacklevel=1)
+
+    status = run.checks[check]
+    if status == "pass":
+        return
+    if run.errors:
+        pytest.fail(_diagnosis(run, check), pytrace=False)
+    reason = (
+        run.reason or (run.speed and run.speed.invalid_because) or "rounding alone moves the logits too far"
+    )
+    # fp32 is always asked for, so that a device which can do nothing is never green.
+    asked_for = run.dtype == "fp32" or pytestconfig.getoption("crosscheck_dtype")
+    _not_checked(f"The {check} check is {status}: {reason}", asked_for)
+
+
+def _not_checked(reason: str, asked_for: object) -> None:
+    if asked_for:
+        pytest.fail(printable(reason), pytrace=False)
+    pytest.skip(printable(reason))
+
+
+def _diagnosis(run: Run, check: str) -> str:
+    own = [finding for finding in run.errors if finding.check == check]
+    lines = [f"{finding.kind}: {finding.message}" for finding in own[:_MOST_FINDINGS]]
+    if len(own) > _MOST_FINDINGS:
+        lines.append(f"There are {len(own) - _MOST_FINDINGS} more; `crosscheck run` saves them all.")
+    if (root := run.errors[0]) not in own:
+        lines.insert(0, f"Root cause, {root.kind}: {root.message}")
+    if run.log:
+        lines.append(f"The worker's output: {run.log}")
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,42 @@
+"""Runs checks on the torch engine in this process, which is much quicker than through a worker."""
+
+from pathlib import Path
+
+import numpy as np
+
+from harness._checks.base import Trial
+from harness._engines.base import Candidate
+from harness._engines.pytorch.engine import TorchEngine
+from harness._results import Sampling
+from reference._model import assemble
+from reference._presets import Shape, make_tensors
+from reference._tensors import Stored
+
+ROOT = Path(__file__).parent.parent
+VERSIONS = ("4", "5.0", "5.1", "5.2", "6", "7")
+TINY = ("rwkv4-tiny", "rwkv5.0-tiny", "rwkv5.1-tiny", "rwkv5-tiny", "rwkv6-tiny", "rwkv7-tiny")
+CHECKPOINTS = ("rwkv4", "rwkv5.0", "rwkv5.2", "rwkv6", "rwkv7")
+
+
+def small(version, layers=2, width=64, vocab=131, head=16, seed=0, **shape):
+    shape.setdefault("ranks", (12, 10, 8, 20))
+    return assemble("small", make_tensors(Shape(version, layers, width, vocab, head, **shape), seed))
+
+
+def arrays(model):
+    return {name: tensor.read().copy() for name, tensor in model._tensors.items()}
+
+
+def from_arrays(weights):
+    return assemble("edited", {name: Stored(values) for name, values in weights.items()})
+
+
+def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
+    engine = engine or TorchEngine()
+    sampling = options.pop("sampling", Sampling())
+    engine.start(Candidate("cpu", dtype, mode, **options))
+    if isinstance(prompt, int):
+        prompt = np.random.default_rng(seed).integers(model.vocab, size=prompt).tolist()
+    return Trial(
+        engine, model, engine.load(model), tuple(prompt), tokens, seed, sampling, None, lambda *_: None
+    )
