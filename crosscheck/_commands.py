@@ -6,6 +6,7 @@ import json
 import os
 import time
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
@@ -13,11 +14,13 @@ from rich.console import Console
 import suites
 from harness._devices import list_devices
 from harness._environment import describe
-from harness._matrix import exit_status, make_plan, run_matrix
-from harness._request import build_request
+from harness._matrix import exit_status, make_plan, open_pool, run_matrix
+from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
 from harness._run import Case, RunProgress
 from harness._store import FILE_NAME, save_results
+from harness._worker.client import START_SECONDS
+from harness._worker.pool import Pool
 from reference import InputError
 from reports._progress import MatrixProgress
 from reports._terminal import print_devices, print_summary
@@ -25,10 +28,15 @@ from reports._terminal import print_devices, print_summary
 
 def run(options: Namespace) -> int:
     request = build_request(options)
-    plan = make_plan(request)
+    with closing(open_pool(request)) as pool:
+        return _run(request, pool, options.out)
+
+
+def _run(request: Request, pool: Pool, folder: str | None) -> int:
+    plan = make_plan(request, pool)
     results = plan.blank
     try:
-        out = _new_folder() if options.out is None else Path(os.path.expanduser(options.out))  # noqa: PTH111
+        out = _new_folder() if folder is None else Path(os.path.expanduser(folder))  # noqa: PTH111
         out.mkdir(parents=True, exist_ok=True)
         if (out / FILE_NAME).exists():
             (out / FILE_NAME).replace(out / "results.previous.json")
@@ -43,7 +51,7 @@ def run(options: Namespace) -> int:
 
     try:
         with progress:
-            for results in run_matrix(request, plan, out, watch):  # noqa: B007 - The summary needs the last.
+            for results in run_matrix(request, plan, pool, out, watch):  # noqa: B007 - The summary needs the last.
                 pass
     except OSError as error:
         raise _unwritable(error) from error
@@ -73,7 +81,8 @@ def _new_folder() -> Path:
 
 
 def devices(options: Namespace) -> int:
-    version, found = list_devices("torch")
+    with closing(Pool("torch", START_SECONDS)) as pool:
+        version, found = list_devices(pool)
     environment = describe(version, None)
     if options.json:
         listing = {

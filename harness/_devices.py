@@ -1,27 +1,18 @@
 """Finds out, through workers, which devices there are and which of them work."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from harness._engines.base import Candidate, Engine, EngineFailure, Survey
+from harness._engines.base import Candidate, EngineFailure, Survey
 from harness._results import Device
-from harness._worker.client import START_SECONDS, Worker
+from harness._worker.pool import Pool
 
 _USUAL = ("cpu", "cuda", "mps")
 
 
-@contextlib.contextmanager
-def _scratch_engine(name: str) -> Iterator[Engine]:
-    with tempfile.TemporaryDirectory() as folder, Worker(Path(folder, "log"), START_SECONDS) as worker:
-        yield worker.open(name)
-
-
-def survey(engine: str, named: Sequence[str] = ()) -> Survey:
+def survey(pool: Pool, named: Sequence[str] = ()) -> Survey:
     try:
-        with _scratch_engine(engine) as remote:
-            return remote.survey(named)
+        with pool.worker() as worker:
+            return worker.engine().survey(named)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
             return Survey(
@@ -31,15 +22,15 @@ def survey(engine: str, named: Sequence[str] = ()) -> Survey:
         return Survey(None, _USUAL, ())
 
 
-def list_devices(engine: str) -> tuple[str | None, list[Device]]:
+def list_devices(pool: Pool) -> tuple[str | None, list[Device]]:
     """The engine's version, and every device, each tried in a worker of its own."""
-    found = survey(engine)
-    return found.version, [*(_try_out(engine, device) for device in found.devices), *found.absent]
+    found = survey(pool)
+    return found.version, [*(_try_out(pool, device) for device in found.devices), *found.absent]
 
 
-def _try_out(engine: str, device: str) -> Device:
+def _try_out(pool: Pool, device: str) -> Device:
     try:
-        with _scratch_engine(engine) as remote:
-            return remote.start(Candidate(device, "fp32"))
+        with pool.worker() as worker:
+            return worker.engine().start(Candidate(device, "fp32"))
     except EngineFailure as failure:
         return Device(device, False, reason=f"In a trial op, the worker {failure.detail}")

@@ -12,6 +12,7 @@ from harness._request import Request
 from harness._results import SCHEMA_VERSION, Results, Run
 from harness._run import Case, RunProgress, run_case
 from harness._store import save_results
+from harness._worker.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,12 @@ class Plan:
     blank: Results
 
 
-def make_plan(request: Request) -> Plan:
-    found = survey(request.engine, request.devices)
+def open_pool(request: Request) -> Pool:
+    return Pool(request.engine, request.timeout, request.fault)
+
+
+def make_plan(request: Request, pool: Pool) -> Plan:
+    found = survey(pool, request.devices)
     absent = {device.device: device.reason for device in found.absent}
     cases = tuple(
         Case(
@@ -42,14 +47,14 @@ def make_plan(request: Request) -> Plan:
 
 
 def run_matrix(
-    request: Request, plan: Plan, out: Path, watch: Callable[[Case], RunProgress]
+    request: Request, plan: Plan, pool: Pool, out: Path, watch: Callable[[Case], RunProgress]
 ) -> Iterator[Results]:
     """Yields the results so far after each run, once they are saved."""
     runs: list[Run] = []
     unavailable: dict[str, str | None] = {}
     for number, case in enumerate(plan.cases, 1):
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
-        runs.append(run := run_case(request, case, out, f"logs/{number}.log", watch(case)))
+        runs.append(run := run_case(request, case, pool, out, f"logs/{number}.log", watch(case)))
         if run.verdict == "unavailable":
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]

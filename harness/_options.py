@@ -1,4 +1,4 @@
-"""The options that the command line and the suites share. This imports nothing heavy, so `--help` is quick."""
+"""The options that the command line and the suites share. It imports little, so `--help` is quick."""
 
 from typing import Any
 

@@ -9,9 +9,10 @@ from harness._checks import CHECKS
 from harness._checks.base import Outcome, Trial
 from harness._engines.base import Candidate, EngineFailure
 from harness._request import Request
-from harness._results import Finding, Run, Verdict
+from harness._results import Finding, Run, Severity, Verdict
 from harness._subjects import Subject
 from harness._worker.client import Worker
+from harness._worker.pool import Pool
 
 RunProgress = Callable[[str, float], None]
 """Told the phase, and the share of the run that is done."""
@@ -27,24 +28,22 @@ class Case:
     absent_because: str | None = None
 
 
-def run_case(request: Request, case: Case, folder: Path, log: str, progress: RunProgress) -> Run:
-    """The worker's output goes to `log`, which is relative to `folder` and is kept unless empty."""
+def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, progress: RunProgress) -> Run:
+    """If the worker prints anything, it is kept in `log`, which is relative to `folder`."""
     runner = _Runner(request, case, progress)
     if case.absent_because:
         return replace(runner.run, verdict="unavailable", reason=case.absent_because)
     start = time.monotonic()
-    path = folder / log
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with Worker(path, request.timeout) as worker:
+    with pool.worker() as worker:
         try:
-            runner.work(worker)
+            runner.work(worker, pool)
         except EngineFailure as failure:
             runner.stop(failure, None)
-    if not (said_something := path.stat().st_size > 0):
-        path.unlink()
-    return replace(
-        runner.finish(), log=log if said_something else None, seconds=round(time.monotonic() - start, 2)
-    )
+        finally:
+            if output := worker.output():
+                (folder / log).parent.mkdir(parents=True, exist_ok=True)
+                (folder / log).write_bytes(output)
+    return replace(runner.finish(), log=log if output else None, seconds=round(time.monotonic() - start, 2))
 
 
 class _Runner:
@@ -73,10 +72,10 @@ class _Runner:
         self.phase = phase
         self.progress(phase, (self.checks_done + share) / len(self.request.checks))
 
-    def work(self, worker: Worker) -> None:
+    def work(self, worker: Worker, pool: Pool) -> None:
         request, subject = self.request, self.case.subject
         self.enter("start-up")
-        engine = worker.open(self.case.candidate.engine, request.fault)
+        engine = worker.engine()
         self.enter("trial op")
         device = engine.start(self.case.candidate)
         if not device.available:
@@ -99,6 +98,8 @@ class _Runner:
             self.enter,
         )
         for name in request.checks:
+            if name == "speed":
+                pool.settle()
             known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
             outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
             self._add(name, outcome)
@@ -133,7 +134,7 @@ class _Runner:
             run = replace(run, checks=run.checks | {check: "unsupported" if refused else "fail"})
         message = f"In {self.phase}, {run.device} {run.dtype} {failure.detail}"
         if not any(earlier.message.endswith(failure.detail) for earlier in run.findings):
-            severity = "warning" if refused else "error"
+            severity: Severity = "warning" if refused else "error"
             finding = Finding(failure.kind, severity, message, op=failure.op, check=check, phase=self.phase)
             run = replace(run, findings=(*run.findings, finding), reason=message)
         self.run = run

@@ -51,9 +51,7 @@ def read_prompt(options: Namespace) -> str | None:
     if len(text) > MOST_CHARACTERS:
         raise InputError(f"{name} has over {MOST_CHARACTERS:,} characters, which is the limit. Shorten it.")
     if "\0" in text or text != text.encode(errors="replace").decode():
-        raise InputError(
-            f"{name} is not UTF-8 text; it may be UTF-16 or a legacy encoding. Save it as UTF-8."
-        )
+        raise InputError(f"{name} is not UTF-8; it may be UTF-16 or a code page. Save it as UTF-8.")
     return text
 
 

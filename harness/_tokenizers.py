@@ -104,10 +104,10 @@ def choose_tokenizer(given: str | None, model: Model) -> Tokenizer | None:
     else:
         raise InputError(how_to_get(name))
     if not _fits(tokenizer.size, model, exactly=name == "bytes"):
-        usual = usual_tokenizer(model)
+        likely = f", most likely --tokenizer {usual}" if (usual := usual_tokenizer(model)) else ""
         raise InputError(
-            f"The tokenizer {given or name} has {tokenizer.size:,} ids, but {model.name} has {model.vocab:,}. "
-            f"Give the one that the model was trained with{f', most likely --tokenizer {usual}' if usual else ''}."
+            f"The tokenizer {given or name} has {tokenizer.size:,} ids, but {model.name} has "
+            f"{model.vocab:,}. Give the one that the model was trained with{likely}."
         )
     return tokenizer
 
@@ -123,7 +123,10 @@ def usual_tokenizer(model: Model) -> str | None:
 def how_to_get(name: str | None) -> str:
     if name not in _FILES:
         return "Give its file with --tokenizer."
-    return f"{_FILES[name]} is not beside the model or in this folder. Give its path with --tokenizer; {_SOURCES[name]}."
+    return (
+        f"{_FILES[name]} is not beside the model or in this folder. "
+        f"Give its path with --tokenizer; {_SOURCES[name]}."
+    )
 
 
 def _look_for(name: str, model: Model) -> Path | None:
@@ -144,7 +147,7 @@ def _read(path: Path) -> Tokenizer:
     if text.lstrip().startswith("{"):
         return _Json(path, text)
 
-    pieces = {}
+    pieces: dict[int, bytes] = {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
             pieces.update([_world_entry(line.strip())] if line.strip() else [])

@@ -2,8 +2,8 @@
 
 Each branch adds a modest share to the residual stream, so rounding does not grow chaotically, yet every
 tensor moves the logits. Like trained models they have decays from one token to thousands, a few outlier
-channels and a peaked next-token distribution. Large matrices are made a tile at a time when read, so even
-the 14B shape takes no memory.
+channels and a peaked next-token distribution. A large model's matrices are made a tile at a time when read,
+so even the 14B shape takes no memory.
 """
 
 import math
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reference._errors import InputError
-from reference._tensors import TILE_ELEMENTS, Floats, Stored, Tensor
+from reference._tensors import Floats, Stored, Tensor
 from reference._versions import full_layout
 
 
@@ -51,6 +51,9 @@ PRESETS = {
     "rwkv7-0.1b": Shape("7", 12, 768, 65536),
     "rwkv7-1.5b": Shape("7", 24, 2048, 65536, 64, (96, 96, 64, 256)),
 }
+
+_KEPT_WEIGHTS = 1 << 26
+"""A model with fewer weights is kept in memory."""
 
 _OUTLIER_GAIN = 6.0
 _OUTLIER_CHANNELS = 3
@@ -89,6 +92,7 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
     outliers = np.ones(shape.width, np.float32)
     outliers[np.random.PCG64(seed).random_raw(_OUTLIER_CHANNELS) % np.uint64(shape.width)] = _OUTLIER_GAIN
 
+    small = shape.width * (shape.vocab + 13 * shape.layers * shape.width) < _KEPT_WEIGHTS
     tensors: dict[str, Tensor] = {}
     for name, axes in full_layout(shape.version, shape.layers).items():
         dims = tuple(sizes[axis] for axis in axes)
@@ -101,7 +105,9 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
             if name.endswith(("att.output.weight", "ffn.value.weight")):
                 gains *= outliers
             matrix = _Uniform(key, dims, gains)
-            tensors[name] = matrix if matrix.size > TILE_ELEMENTS // 4 else Stored(matrix.read())
+            # Only a few rows of the embedding are ever read together.
+            keep = small and name != "emb.weight"
+            tensors[name] = Stored(np.concatenate(list(matrix.tiles()))) if keep else matrix
             continue
         low, high = span
         values = _Uniform(key, dims, np.full(dims[0], (high - low) / 2, np.float32)).read()

@@ -41,7 +41,7 @@ def print_devices(console: Console, environment: Environment, devices: Sequence[
 
 
 def print_summary(console: Console, results: Results, folder: Path) -> None:
-    table = _table("model", "device", "dtype", "verdict", "own error", "drift", "prefill/s", "decode/s")
+    table = _table("model", "device", "dtype", "verdict", "own error", "drift", "prefill t/s", "decode t/s")
     for run in results.runs:
         verdict = _text(run.verdict.upper(), _STYLES.get(run.verdict, "bold red"))
         table.add_row(_text(_model(run)), _text(run.device), run.dtype, verdict, *_errors(run), *_speeds(run))
@@ -144,13 +144,11 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         if any(run.checks[name] != "pass" for run in passed for name in run.checks):
             yield _text("Not every check reached a verdict: see `checks` in results.json.", "yellow")
     if limit := next((run.layers.own_error_limit for run in runs if run.layers), None):
-        yield _text(
-            f"Own error is in units of honest rounding; over {limit:g} is a fault. Speeds are in tokens."
-        )
+        yield _text(f"Own error is in units of honest rounding: over {limit:g} is a fault.")
     if results.absent_devices:
         absent = ", ".join(device.device for device in results.absent_devices)
         yield _text(f"Not checked, as absent: {absent}. `crosscheck devices` says why.")
     if len(passed) == len(runs) and passed and all(run.model and run.model.preset for run in runs):
-        yield _text("This covers those presets on this torch. Bugs depend on size, so check your own model:")
+        yield _text("This covers only these presets on this torch. To check your own model:")
         yield _text(f"  crosscheck run --model MODEL.pth --device {passed[-1].device}")
     yield _text(f"Results: {folder / 'results.json'}")

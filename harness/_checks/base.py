@@ -60,19 +60,14 @@ Call = TypeVar("Call", bound=_Call)
 
 
 def windows(calls: Iterator[Call], size: int) -> Iterator[list[Call]]:
-    """Groups calls until they hold `size` tokens. If the engine fails, those made so far still come out."""
+    """Groups calls until they hold `size` tokens."""
     window: list[Call] = []
     held = 0
-    try:
-        for call in calls:
-            window.append(call)
-            held += len(call.tokens)
-            if held >= size:
-                yield window
-                window, held = [], 0
-    except EngineFailure:
-        if window:
+    for call in calls:
+        window.append(call)
+        held += len(call.tokens)
+        if held >= size:
             yield window
-        raise
+            window, held = [], 0
     if window:
         yield window

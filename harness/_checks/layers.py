@@ -21,6 +21,8 @@ TRACE_BYTES = 1 << 28
 """About how much of a trace is held before it is judged."""
 
 _UNTRACED, _REPEAT, _BETWEEN = "Untraced run", "Repeated run", "Between the two"
+_RACE = "Two runs on the same tokens differ by more than rounding: suspect a race or stale memory."
+_HIDDEN = "The traced run was right, so watching hides the fault: suspect fusion, views or timing."
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,16 @@ class _LayerCheck:
         self.judge = LogitJudge(trial.model, trial.arithmetic, self.drift)
         self.first_difference: int | None = None
         self.done = 0
+        self.failure: EngineFailure | None = None
 
     def run(self) -> Outcome:
-        failure = None
-        try:
-            for calls in windows(self._traced_calls(), self.window_size):
-                self._judge(calls)
-        except EngineFailure as error:
-            failure = error
+        for calls in windows(self._traced_calls(), self.window_size):
+            self._judge(calls)
         findings = site_findings(
             self.replay.faults.values(), self.trial.arithmetic.dtype, len(self.trial.prompt)
         )
-        if failure:
-            return Outcome(status_of(findings, decided=False), tuple(findings), failure)
+        if self.failure:
+            return Outcome(status_of(findings, decided=False), tuple(findings), self.failure)
 
         traced_right = status_of(findings, decided=True) == "pass"
         untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
@@ -69,9 +68,18 @@ class _LayerCheck:
             findings = self._untraced_findings(untraced) + findings
         return Outcome(status_of(findings, decided=True), tuple(findings), layers=self._report(untraced))
 
-    def _phase(self, run: str, position: int) -> None:
+    def _forward(self, run: str, tokens: Sequence[int], position: int) -> Output | None:
+        """None once the engine has failed. What it did before that is still judged."""
+        if self.failure:
+            return None
         part = "prefill" if position < len(self.trial.prompt) else "decode"
         self.trial.progress(f"{run} {part} at token {position}", self.done / (4 * self.positions))
+        self.done += len(tokens)
+        try:
+            return self.trial.engine.forward(run, tokens, run == "traced")
+        except EngineFailure as failure:
+            self.failure = failure
+            return None
 
     def _traced_calls(self) -> Iterator[_Traced]:
         """The prompt goes in at least two calls, so that prefill also starts from a state."""
@@ -85,11 +93,10 @@ class _LayerCheck:
             else:
                 # Drawn on the host, so that a broken sampler cannot disturb this check.
                 tokens = [int((np.nan_to_num(logits) + rng.gumbel(size=len(logits))).argmax())]
-            self._phase("traced", position)
-            output = trial.engine.forward("traced", tokens, True)
+            if (output := self._forward("traced", tokens, position)) is None:
+                return
             logits = output.logits[-1]
             position += len(tokens)
-            self.done += len(tokens)
             yield _Traced(number, tokens, output)
 
     def _judge(self, calls: list[_Traced]) -> None:
@@ -104,12 +111,14 @@ class _LayerCheck:
         self.replay.judge(window)
         self.done += len(window.tokens)
 
-        runs = {name: list(self._untraced_calls(name, calls, start)) for name in (_UNTRACED, _REPEAT)}
-        shortcuts = frozenset().union(*(output.shortcuts for outputs in runs.values() for output in outputs))
+        runs = [list(self._untraced_calls(run, calls, start)) for run in ("untraced", "repeated")]
+        if self.failure:
+            return
+        shortcuts = frozenset().union(*(output.shortcuts for outputs in runs for output in outputs))
         self.drift.sites = window.sites
         exact, _ = self.judge.advance(window.tokens, shortcuts)
         self.drift.sites = {}
-        first, second = (np.concatenate([output.logits for output in outputs]) for outputs in runs.values())
+        first, second = (np.concatenate([output.logits for output in outputs]) for outputs in runs)
         self.judge.record(_UNTRACED, distances(first, exact))
         self.judge.record(_REPEAT, distances(second, exact))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)
@@ -117,12 +126,11 @@ class _LayerCheck:
         if self.first_difference is None and differs.any():
             self.first_difference = start + int(differs.argmax())
 
-    def _untraced_calls(self, name: str, calls: list[_Traced], position: int) -> Iterator[Output]:
+    def _untraced_calls(self, run: str, calls: list[_Traced], position: int) -> Iterator[Output]:
         for call in calls:
-            self._phase("untraced" if name == _UNTRACED else "repeated", position)
-            yield self.trial.engine.forward(name, call.tokens, False)
+            if output := self._forward(run, call.tokens, position):
+                yield output
             position += len(call.tokens)
-            self.done += len(call.tokens)
 
     def _untraced_findings(self, untraced: Judgement) -> list[Finding]:
         repeat = self.judge.judge(_REPEAT)
@@ -130,12 +138,8 @@ class _LayerCheck:
             if judgement.right is False and judgement.finding:
                 finding = judgement.finding
                 if self.judge.judge(_BETWEEN).right is False:
-                    hint = "Two runs on the same tokens differ by more than rounding: suspect a race or stale memory."
-                    return [replace(finding, kind="nondeterministic", message=f"{finding.message} {hint}")]
-                hint = (
-                    "The traced run was right, so watching hides the fault: suspect fusion, views or timing."
-                )
-                return [replace(finding, message=f"{finding.message} {hint}")]
+                    return [replace(finding, kind="nondeterministic", message=f"{finding.message} {_RACE}")]
+                return [replace(finding, message=f"{finding.message} {_HIDDEN}")]
 
         findings = [untraced.finding] if untraced.finding else []
         if self.first_difference is not None:

@@ -30,8 +30,8 @@ class Judgement:
 def distances(logits: Array | Floats, exact: Array | Floats) -> Array:
     """For each position, the RMS and the largest difference: infinite if anything is not finite."""
     with np.errstate(all="ignore"):
-        difference = np.abs(np.subtract(logits, exact, dtype=np.float64))
-        both = np.stack([np.sqrt(np.square(difference).mean(-1)), difference.max(-1)], axis=-1)
+        differences = (np.subtract(*rows, dtype=np.float64) for rows in zip(logits, exact, strict=True))
+        both = np.array([(np.sqrt(np.square(row).mean()), np.abs(row).max()) for row in differences])
     return np.where(np.isnan(both), np.inf, both)
 
 

@@ -2,8 +2,8 @@
 
 Several rival accounts of the sampler bet against the honest one, token by token. Each multiplies its stake
 by the probability that it gave the token, over the most that an honest sampler could have given it. Against
-an honest sampler no stake grows on average, so by Ville's inequality the mean stake ever reaches 1/α with
-probability at most α, however long the sequence.
+an honest sampler no stake grows on average, so by Ville's inequality the mean stake ever reaches 1/p with
+probability at most p, however long the sequence.
 """
 
 import math

@@ -59,14 +59,16 @@ class Simulation(AsCandidate):
     def _rounded(self, site: str, op: Op, y: Array, terms: int) -> Array:
         """`terms` is the length of the step's sums, if it is a product."""
         r = self.rounding(site)
-        if terms:
-            size = np.sqrt(np.square(y).mean(-1, keepdims=True))
-            y = y + self._with_shortcuts(r, op).product(terms) * size * self._noise(y.shape)
         if op is not ops.copy:
             # `exp` makes the same error on the same decay at every position, and the state adds those up.
             if site not in self._bias:
                 self._bias[site] = 1 + EXP_ULPS * A * self._noise(y.shape[1:]).astype(np.float64)
-            y = y * (self._bias[site] + r.u * self._noise(y.shape))
+            error = r.u * np.abs(y)
+            if terms:
+                size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
+                error += self._with_shortcuts(r, op).product(terms) * size[:, None]
+            error *= self._noise(y.shape)
+            y = np.add(error, y * self._bias[site], out=error)
         y = r.out.round(y)
 
         beyond = np.abs(y).reshape(len(y), -1).max(-1) > r.out.largest

@@ -154,7 +154,7 @@ def _above_ceilings(speed: Speed) -> list[str]:
         ("Decode", speed.decode_tok_s, speed.decode_ceiling_tok_s, "memory bandwidth"),
     )
     return [
-        f"{part} at {rate:,.0f} tokens/s is {rate / ceiling:.1f} × what this device's measured {limit} allows."
+        f"{part} at {rate:,.0f} tokens/s is {rate / ceiling:.1f} × what the device's {limit} allows."
         for part, rate, ceiling, limit in claims
         if rate and ceiling and rate > CEILING_MARGIN * ceiling
     ]

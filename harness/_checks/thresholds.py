@@ -37,7 +37,7 @@ BEYOND_LUCK = 50.0
 """At this multiple of the simulated drift, further draws cannot change the verdict."""
 
 DECISIVE_SHARE = 0.5
-"""If the allowed drift is more than this share of the logits' spread, garbage might pass: no pass is given."""
+"""If the allowed drift is over this share of the logits' spread, garbage might pass: no pass is given."""
 
 # Tokens
 

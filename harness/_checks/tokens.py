@@ -28,7 +28,8 @@ def check_tokens(trial: Trial) -> Outcome:
     failure, decided, wrong = None, True, False
     for sampling in (None, trial.sampling):
         writer = _Writer(trial, sampling)
-        failure = writer.run()
+        writer.run()
+        failure = writer.failure
         findings += writer.findings(known_wrong=trial.known_wrong or wrong)
         generations.append(writer.generation())
         decided &= writer.logits_right is not None and not failure
@@ -55,14 +56,17 @@ class _Writer:
         self.logits_finite = True
         self.implausible_at: int | None = None
         self.logits_right: bool | None = None
+        self.failure: EngineFailure | None = None
 
-    def run(self) -> EngineFailure | None:
+    def run(self) -> None:
+        for calls in windows(self._until_failure(), LONGEST_CALL):
+            self._judge(calls)
+
+    def _until_failure(self) -> Iterator[_Call]:
         try:
-            for calls in windows(self._calls(), LONGEST_CALL):
-                self._judge(calls)
+            yield from self._calls()
         except EngineFailure as failure:
-            return failure
-        return None
+            self.failure = failure
 
     def _phase(self, doing: str) -> None:
         share = (bool(self.sampling) + len(self.written) / self.trial.tokens) / 2
@@ -143,7 +147,7 @@ class _Writer:
         if self.implausible_at is not None and not (self.trial.known_wrong and inherited):
             blame = " The logits were right, so the sampler is biased." if judgement.right else ""
             message = (
-                f"{self._title}, token {self.implausible_at}: the reference finds the text so far implausible. "
+                f"{self._title}, token {self.implausible_at}: the reference finds the text implausible. "
                 f"An honest run does this at most once in {1 / FALSE_ALARM_RATE:,.0f}.{blame}"
             )
             findings.append(Finding("invalid_token", "error", message, position=self.implausible_at))

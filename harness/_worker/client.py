@@ -8,6 +8,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -31,28 +32,29 @@ serve()
 """Takes the current folder off the path, and pins our packages to the parent's copy."""
 
 _GONE = object()
+_MOST_OUTPUT = 1 << 22
 
 
 class Worker:
-    """A context manager. The process, and any that it started, are gone when it exits."""
+    """Starts importing the engine at once. `close` ends the process, and any that it started."""
 
-    def __init__(self, log: Path, timeout: float) -> None:
-        self._log, self._timeout = log, timeout
+    def __init__(self, engine: str, timeout: float, fault: str | None) -> None:
+        self._timeout = timeout
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def __enter__(self) -> "Worker":
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(Path(__file__).parents[2])],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,
-            )
+        self._opened = False
+        self._failure: EngineFailure | None = None
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - It lasts until `close`.
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _BOOT, str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
         threading.Thread(target=self._listen, daemon=True).start()
-        return self
+        self._send("open", engine, fault)
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if sys.platform != "win32":
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -63,26 +65,41 @@ class Worker:
         with contextlib.suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
+        self._log.close()
 
-    def open(self, engine: str, fault: str | None = None) -> Engine:
-        """Returns a stand-in whose methods run in the worker."""
-        self._call(max(self._timeout, START_SECONDS), "open", engine, fault)
+    def engine(self) -> Engine:
+        """Waits for the import, and returns a stand-in whose methods run in the worker."""
+        if self._failure:
+            raise self._failure
+        if not self._opened:
+            self._receive(max(self._timeout, START_SECONDS))
+            self._opened = True
         return cast(Engine, _Remote(self))
 
     def call(self, method: str, *args: Any) -> Any:
-        return self._call(self._timeout, method, *args)
+        self._send(method, *args)
+        return self._receive(self._timeout)
 
-    def _call(self, timeout: float, method: str, *args: Any) -> Any:
+    def output(self) -> bytes:
+        """What the worker has printed; of a flood, the end."""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
+        return self._log.read()
+
+    def _send(self, method: str, *args: Any) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # A dead worker shows as a missing answer.
             pickle.dump((method, args), self._process.stdin)
             self._process.stdin.flush()
+
+    def _receive(self, timeout: float) -> Any:
         try:
             answer = self._answers.get(timeout=timeout)
         except queue.Empty:
-            raise self._timed_out(timeout) from None
+            answer = self._timed_out(timeout)
         if answer is _GONE:
-            raise self._died()
+            answer = self._died()
+        if isinstance(answer, EngineFailure):
+            self._failure = answer
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -118,9 +135,7 @@ class Worker:
         else:
             detail = f"exited with status {code}."
         # The fault handler's own report follows what the driver said.
-        said = (
-            self._log.read_bytes()[-20_000:].decode(errors="replace").split("Fatal Python error")[0].strip()
-        )
+        said = self.output().decode(errors="replace").split("Fatal Python error")[0].strip()
         return EngineFailure(
             "crash", "crash", detail + (f" Last words: {said.splitlines()[-1][-300:]}" if said else "")
         )

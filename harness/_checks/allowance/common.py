@@ -36,7 +36,7 @@ def _add(r: Rounding, y: Array, a: Array, b: Array) -> Error:
     return r.slack(a) + r.slack(b)
 
 
-def multiply(r: Rounding, y: Array, a: Array, b: Array) -> Error:
+def multiply(r: Rounding, y: Array, a: Array, b: Array) -> Array:
     return r.slack(a) * np.abs(b) + np.abs(a) * r.slack(b)
 
 

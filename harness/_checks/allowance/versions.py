@@ -110,7 +110,7 @@ def _v7_update(
     error = (np.sqrt(2) * A * w)[..., None, :] * np.abs(state) + _outer(r, v, k)
     error += recall_error[..., :, None] * np.abs(kk * a)[..., None, :]
     if not r.exact_inputs:
-        error += np.abs(recalled)[..., :, None] * np.asarray(multiply(r, y, kk, a))[..., None, :]
+        error += np.abs(recalled)[..., :, None] * multiply(r, y, kk, a)[..., None, :]
     return error
 
 

@@ -70,19 +70,33 @@ class _Probe:
         row_bytes = _WIDTH * torch.finfo(self.dtype).bits // 8
         rows = max(1, working_set // (row_bytes * _PATTERN_ROWS)) * _PATTERN_ROWS
         matrix = self._tiled(self.pattern, rows)
-        seconds = self._best_seconds(lambda x: F.linear(x, matrix), 1)
-        if self.dtype == torch.float32:
-            # Many BLAS libraries read the other layout faster. Their 16-bit kernels for it are far slower.
-            del matrix
-            columns = self._tiled(self.pattern, _PATTERN_ROWS).t().repeat(1, rows // _PATTERN_ROWS)
-            seconds = min(seconds, self._best_seconds(lambda x: x @ columns, 1))
+        seconds = min(self._best_seconds(lambda x: F.linear(x, matrix), 1), self._summing_seconds(matrix))
         return rows * row_bytes / seconds
+
+    def _summing_seconds(self, matrix: Tensor) -> float:
+        """A plain sum reads as fast as memory allows, and still works where products are broken."""
+        best = np.inf
+        for _ in range(_REPEATS):
+            values = self._fresh(_PATTERN_ROWS)
+            matrix[:_PATTERN_ROWS] = self._tiled(values, _PATTERN_ROWS)
+            wait_for(matrix)
+            start = time.perf_counter()
+            result = matrix.sum(1)
+            wait_for(result)
+            best = min(best, time.perf_counter() - start)
+            got = read_back(result).reshape(-1, _PATTERN_ROWS)
+            if not ((got[0] == values.sum(1)).all() and (got[1:] == self.pattern.sum(1)).all()):
+                return np.inf
+        return best
 
     def operations_per_second(self) -> float:
         matrix = self._tiled(self.pattern, _WIDTH)
         best = 0.0
         for rows in _PRODUCT_ROWS:
-            seconds = self._best_seconds(lambda x: F.linear(x, matrix), rows)
+            seconds = min(
+                self._best_seconds(lambda x: F.linear(x, matrix), rows),
+                self._best_seconds(lambda x: torch.bmm(x[None], matrix.t()[None])[0], rows),
+            )
             best = max(best, 2 * rows * _WIDTH * _WIDTH / seconds)
             if seconds > _LONG_ENOUGH:
                 break

@@ -23,7 +23,7 @@ def explain(error: Exception) -> EngineFailure:
     said = f"{type(error).__name__}: {first_sentence(RuntimeError(text)) if text else 'no message'}"
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return EngineFailure(
-            "crash", "crash", f"ran out of memory ({said}). Try fp16, a smaller model, or free some memory."
+            "crash", "crash", "ran out of memory. Free some, or try a smaller model or dtype."
         )
     if missing := _NO_COMPILER.search(f"{type(error).__name__} {text}"):
         return EngineFailure(
