@@ -14,8 +14,8 @@ from reference._errors import InputError
 from reference._model import Model, fingerprint
 from reference._presets import PRESETS
 
-DEFAULT_PROMPT = "The rain had stopped by the time"
-DEFAULT_PROMPT_TOKENS = 32
+DEFAULT_PROMPT = "The rain had stopped, and"
+DEFAULT_PROMPT_TOKENS = 24
 MOST_CHARACTERS = 8 * MOST_TOKENS
 """Refused before any tokenizing: no real text fits more characters than this into the token limit."""
 
@@ -58,7 +58,7 @@ def read_prompt(options: Namespace) -> str | None:
 def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
     model = reference.load(source, seed=options.seed)
     preset = source.lower() in PRESETS
-    # A preset is untrained, so no text is its own: bytes will do for a prompt, and its output is shown as ids.
+    # A preset is untrained, so no text is its own: bytes will do for a prompt, and its output stays ids.
     tokenizer = None if preset and options.tokenizer is None else choose_tokenizer(options.tokenizer, model)
     encoder = tokenizer or (plain_bytes() if preset else None)
     if text is None and tokenizer and options.prompt_tokens is None:

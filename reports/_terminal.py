@@ -138,8 +138,8 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         first = passed[0]
         checks = [name for name in first.checks if all(run.checks[name] == "pass" for run in passed)]
         yield _text(
-            f"{len(passed)} of {len(runs)} runs passed ({', '.join(checks) or 'in part'}), in {first.mode} mode, "
-            f"on {first.prompt_tokens:,} + {first.tokens:,} tokens."
+            f"{len(passed)} of {len(runs)} runs passed ({', '.join(checks) or 'in part'}), "
+            f"in {first.mode} mode, on {first.prompt_tokens:,} + {first.tokens:,} tokens."
         )
         if any(run.checks[name] != "pass" for run in passed for name in run.checks):
             yield _text("Not every check reached a verdict: see `checks` in results.json.", "yellow")

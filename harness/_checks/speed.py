@@ -20,10 +20,10 @@ from harness._formats import FORMATS
 from harness._results import Finding, Run, Speed
 
 REPEATS = 5
-SHORTEST_PREFILL = 32
+SHORTEST_PREFILL = 24
 DECODE_TOKENS = 8
 _GROWTH_CALLS = (2, 8)
-_GROWTH_CALL_SIZES = {"prefill": 4, "decode": 1}
+_GROWTH_CALL_SIZES = {"prefill": 2, "decode": 1}
 _TITLE = "Timed run"
 
 

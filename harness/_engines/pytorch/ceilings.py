@@ -93,10 +93,9 @@ class _Probe:
         matrix = self._tiled(self.pattern, _WIDTH)
         best = 0.0
         for rows in _PRODUCT_ROWS:
-            seconds = min(
-                self._best_seconds(lambda x: F.linear(x, matrix), rows),
-                self._best_seconds(lambda x: torch.bmm(x[None], matrix.t()[None])[0], rows),
-            )
+            seconds = self._best_seconds(lambda x: F.linear(x, matrix), rows)
+            if seconds == np.inf:
+                seconds = self._best_seconds(lambda x: torch.bmm(x[None], matrix.t()[None])[0], rows)
             best = max(best, 2 * rows * _WIDTH * _WIDTH / seconds)
             if seconds > _LONG_ENOUGH:
                 break

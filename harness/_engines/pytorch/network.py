@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness._engines.base import layer_of, within_block
 from harness._engines.pytorch import stages, v4, v5, v6, v7
-from harness._engines.pytorch.modes import prepare
-from harness._engines.pytorch.stages import Trace, Weights
+from harness._engines.pytorch.modes import Stage, prepare
+from harness._engines.pytorch.stages import Passed, Trace, Weights
 from reference._model import Model
 
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
@@ -48,17 +49,12 @@ class Network:
         self.channel_mix = prepare(self.version.channel_mix, mode)
 
     def _upload(self, name: str, layer: int) -> Tensor:
-        """Rounds on the host, a tile at a time, and only then moves."""
-        source = self.model._tensors[name]
+        """Rounds on the host, and only then moves."""
+        values = self.model._tensors[name].read()
+        if self.rescale_every and name.endswith(("att.output.weight", "ffn.value.weight")):
+            values = values / 2 ** (layer // self.rescale_every)
         wide = within_block(name) in self.version.WIDE_WEIGHTS
-        host = torch.empty(source.shape, dtype=torch.float32 if wide else self.dtype)
-        writes_residual = name.endswith(("att.output.weight", "ffn.value.weight"))
-        halvings = layer // self.rescale_every if self.rescale_every and writes_residual else 0
-        start = 0
-        for tile in source.tiles():
-            host[start : start + len(tile)] = torch.from_numpy(tile / 2**halvings)
-            start += len(tile)
-        return host.to(self.device)
+        return torch.tensor(values).to(torch.float32 if wide else self.dtype).to(self.device)
 
     def new_state(self) -> list[Memory]:
         def no_token() -> Tensor:
@@ -74,33 +70,27 @@ class Network:
     def forward(self, tokens: Sequence[int], state: list[Memory], sites: Trace = None) -> Tensor:
         """Updates `state`, and fills `sites` if given. Nothing is read back, so nothing synchronises."""
 
-        def new_trace() -> Trace:
-            return None if sites is None else {}
-
-        def record(prefix: str, t: Trace) -> None:
-            if sites is not None and t is not None:
+        def call(stage: Stage, prefix: str, *args: Any) -> Any:
+            *results, t = stage(*args, None if sites is None else {})
+            if sites is not None:
                 sites.update({prefix + site: value for site, value in t.items()})
+            return results
 
-        t = new_trace()
-        x = self.embed(torch.tensor(tokens).to(self.device), self.ends, t)
-        record("", t)
+        (x,) = call(self.embed, "", torch.tensor(tokens).to(self.device), self.ends)
         first = torch.empty_like(x)
         for layer, (w, memory) in enumerate(zip(self.blocks, state, strict=True)):
-            before, during, middle, after = (new_trace() for _ in range(4))
-            memory.att_x, inputs, kept, first = self.project(x, memory.att_x, first, self.heads, w, before)
-            wkv = self._scan(inputs, memory, during)
-            x = self.attend(x, wkv, kept, self.heads, self.model.group_norm_eps, w, middle)
-            x, memory.ffn_x = self.channel_mix(x, memory.ffn_x, w, after)
+            block = f"blocks.{layer}."
+            memory.att_x, inputs, kept, first = call(
+                self.project, block, x, memory.att_x, first, self.heads, w
+            )
+            (wkv,) = call(self._scan, block, inputs, memory)
+            (x,) = call(self.attend, block, x, wkv, kept, self.heads, self.model.group_norm_eps, w)
+            x, memory.ffn_x = call(self.channel_mix, block, x, memory.ffn_x, w)
             if self.rescale_every and (layer + 1) % self.rescale_every == 0:
-                x = stages.keep("rescale", x / 2, after)
-            for t in (before, during, middle, after):
-                record(f"blocks.{layer}.", t)
-        t = new_trace()
-        logits = self.head(x, self.ends, t)
-        record("", t)
-        return logits
+                x = stages.keep(block + "rescale", x / 2, sites)
+        return call(self.head, "", x, self.ends)[0]
 
-    def _scan(self, inputs: list[Tensor], memory: Memory, t: Trace) -> Tensor:
+    def _scan(self, inputs: list[Tensor], memory: Memory, t: Trace) -> Passed:
         outputs, states = [], []
         for row in zip(*(part.unbind() for part in inputs), strict=True):
             output, memory.wkv = self.step(list(row), memory.wkv)
@@ -109,4 +99,4 @@ class Network:
                 states.append(torch.stack(memory.wkv))
         if t is not None:
             t["att.state"] = torch.stack(states)
-        return torch.stack(outputs)
+        return torch.stack(outputs), t

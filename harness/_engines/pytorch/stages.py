@@ -3,7 +3,7 @@
 A forward pass is a chain of stages: pure functions that TorchScript and `torch.compile` both take, and
 that serve every layer, since the weights `w` are an argument. A version module adds `project` (up to the
 recurrence), `step` (one position of it), `attend` (after it) and `channel_mix`. A stage records its sites
-in `t` unless that is None.
+in `t` unless that is None, and returns `t` last, since TorchScript works on a copy of it.
 """
 
 from typing import Optional
@@ -14,8 +14,9 @@ from torch import Tensor
 
 Weights = dict[str, Tensor]
 Trace = Optional[dict[str, Tensor]]  # noqa: UP045 - TorchScript in torch 2.0 cannot read `|`.
-Projected = tuple[Tensor, list[Tensor], list[Tensor], Tensor]
-"""The next token shift, the recurrence's inputs, what `attend` needs, and the first layer's value."""
+Passed = tuple[Tensor, Trace]
+Projected = tuple[Tensor, list[Tensor], list[Tensor], Tensor, Trace]
+"""The next token shift, the recurrence's inputs, what `attend` needs, the first layer's value, and `t`."""
 
 
 def keep(site: str, value: Tensor, t: Trace) -> Tensor:
@@ -65,13 +66,13 @@ def gated_feed_forward(xk: Tensor, xr: Tensor, w: Weights, t: Trace) -> Tensor:
     return keep("ffn.gated", gate * feed_forward(xk, w, t), t)
 
 
-def add_attention(x: Tensor, attended: Tensor, w: Weights, t: Trace) -> Tensor:
-    return keep("att.residual", x + linear("att.output", attended, w, t), t)
+def add_attention(x: Tensor, attended: Tensor, w: Weights, t: Trace) -> Passed:
+    return keep("att.residual", x + linear("att.output", attended, w, t), t), t
 
 
-def embed(tokens: Tensor, w: Weights, t: Trace) -> Tensor:
-    return layer_norm("blocks.0.ln0", keep("emb", F.embedding(tokens, w["emb.weight"]), t), w, t)
+def embed(tokens: Tensor, w: Weights, t: Trace) -> Passed:
+    return layer_norm("blocks.0.ln0", keep("emb", F.embedding(tokens, w["emb.weight"]), t), w, t), t
 
 
-def head(x: Tensor, w: Weights, t: Trace) -> Tensor:
-    return linear("head", layer_norm("ln_out", x, w, t), w, t)
+def head(x: Tensor, w: Weights, t: Trace) -> Passed:
+    return linear("head", layer_norm("ln_out", x, w, t), w, t), t

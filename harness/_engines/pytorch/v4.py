@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from harness._engines.pytorch.stages import (
+    Passed,
     Projected,
     Trace,
     Weights,
@@ -33,7 +34,7 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
     v = linear("att.value", blend("att.time_mix_v", x, last, w, t), w, t)
     gate = keep("att.receptance.sigmoid", torch.sigmoid(r), t)
     decay = keep("att.time_decay", torch.exp(w["att.time_decay"]).expand_as(k), t)
-    return x[-1:], [k.float(), v.float(), decay, w["att.time_first"] + k.float()], [gate], first
+    return x[-1:], [k.float(), v.float(), decay, w["att.time_first"] + k.float()], [gate], first, t
 
 
 def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -50,13 +51,13 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def attend(
     x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
-) -> Tensor:
+) -> Passed:
     return add_attention(x, keep("att.gated", kept[0] * keep("att.wkv", wkv.to(x.dtype), t), t), w, t)
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
     normed = layer_norm("ln2", x, w, t)
     last = shift("ffn.shift", normed, carried, t)
     xk = blend("ffn.time_mix_k", normed, last, w, t)
     xr = blend("ffn.time_mix_r", normed, last, w, t)
-    return keep("ffn.residual", x + gated_feed_forward(xk, xr, w, t), t), normed[-1:]
+    return keep("ffn.residual", x + gated_feed_forward(xk, xr, w, t), t), normed[-1:], t

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from harness._engines.pytorch import v4
 from harness._engines.pytorch.stages import (
+    Passed,
     Projected,
     Trace,
     Weights,
@@ -60,7 +61,7 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
         bonus = each_position(w["att.time_faaaa"], x)
     else:
         bonus = keep("att.time_first", each_position(torch.exp(w["att.time_first"]), x), t)
-    return x[-1:], recurrence_inputs(r, k, v, decay, bonus, heads), gate, first
+    return x[-1:], recurrence_inputs(r, k, v, decay, bonus, heads), gate, first, t
 
 
 def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -71,7 +72,7 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def attend(
     x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
-) -> Tensor:
+) -> Passed:
     out = keep("att.ln_x", group_norm(keep("att.wkv", wkv, t), heads, eps, w).to(x.dtype), t)
     if len(kept) > 0:
         out = keep("att.gated", kept[0] * out, t)

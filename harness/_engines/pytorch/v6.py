@@ -54,12 +54,13 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
         recurrence_inputs(r, k, v, decay, each_position(w["att.time_faaaa"], x), heads),
         [gate],
         first,
+        t,
     )
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
     normed = layer_norm("ln2", x, w, t)
     change = shift("ffn.shift", normed, carried, t) - normed
     xk = nudge("ffn.time_maa_k", normed, change, w, t)
     xr = nudge("ffn.time_maa_r", normed, change, w, t)
-    return keep("ffn.residual", x + gated_feed_forward(xk, xr, w, t), t), normed[-1:]
+    return keep("ffn.residual", x + gated_feed_forward(xk, xr, w, t), t), normed[-1:], t

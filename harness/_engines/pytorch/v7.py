@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness._engines.pytorch import v5
 from harness._engines.pytorch.stages import (
+    Passed,
     Projected,
     Trace,
     Weights,
@@ -61,7 +62,7 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
 
     columns = [part.float().reshape(x.size(0), heads, -1, 1) for part in [r, v, kk]]
     rows = [part.float().reshape(x.size(0), heads, 1, -1) for part in [k, decay, kk.float() * a.float()]]
-    return x[-1:], columns + rows, [gate, r, k, v], first
+    return x[-1:], columns + rows, [gate, r, k, v], first, t
 
 
 def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -72,7 +73,7 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def attend(
     x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
-) -> Tensor:
+) -> Passed:
     gate, r, k, v = kept
     out = keep("att.ln_x", group_norm(keep("att.wkv", wkv.to(x.dtype), t), heads, eps, w), t)
     weight = keep("att.r_k", ((r * k).view(x.size(0), heads, -1) * w["att.r_k"]).sum(-1), t)
@@ -80,9 +81,8 @@ def attend(
     return add_attention(x, keep("att.gated", gate * out, t), w, t)
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
     normed = layer_norm("ln2", x, w, t)
     change = shift("ffn.shift", normed, carried, t) - normed
-    return keep("ffn.residual", x + feed_forward(nudge("ffn.x_k", normed, change, w, t), w, t), t), normed[
-        -1:
-    ]
+    out = feed_forward(nudge("ffn.x_k", normed, change, w, t), w, t)
+    return keep("ffn.residual", x + out, t), normed[-1:], t
