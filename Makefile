@@ -1,0 +1,43 @@
+# make run ARGS="--device mps"      make test TORCH=2.9.1      make run PYTHON=python3.12
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A torch that was asked for must install. The default gives way to the newest where it has no wheel.
+ifdef TORCH
+INSTALL_TORCH := $(BIN)/pip install "torch==$(TORCH)"
+else
+INSTALL_TORCH := $(BIN)/pip install torch==2.13.0 || $(BIN)/pip install --upgrade torch
+endif
+TORCH_STAMP := $(VENV)/.torch-$(or $(TORCH),default)
+
+.PHONY: run test lint
+
+run: $(VENV)/.installed
+	$(BIN)/crosscheck run $(ARGS)
+
+# The tests run side by side, so each gets one thread.
+test: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Crosscheck needs Python 3.10 or newer. Name one, as in: make run PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(TORCH_STAMP): | $(BIN)/pip
+	$(INSTALL_TORCH)
+	rm -f $(VENV)/.torch-*
+	touch $@
+
+$(VENV)/.installed: pyproject.toml $(TORCH_STAMP)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(TORCH_STAMP)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.installed
