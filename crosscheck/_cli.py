@@ -67,11 +67,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(options: argparse.Namespace | None, arguments: list[str]) -> int:
+    if options is None:
+        from crosscheck._suite import run_suites
+
+        return run_suites(arguments[1:])
+
     from crosscheck import _commands
     from reference import InputError
 
-    if options is None:
-        return _commands.suite(arguments[1:])
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")

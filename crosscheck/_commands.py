@@ -11,14 +11,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-import suites
 from harness._devices import list_devices
 from harness._environment import describe
 from harness._matrix import exit_status, make_plan, open_pool, run_matrix
 from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
 from harness._run import Case, RunProgress
-from harness._store import FILE_NAME, save_results
+from harness._store import save_results, set_aside
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
 from reference import InputError
@@ -38,8 +37,7 @@ def _run(request: Request, pool: Pool, folder: str | None) -> int:
     try:
         out = _new_folder() if folder is None else Path(os.path.expanduser(folder))  # noqa: PTH111
         out.mkdir(parents=True, exist_ok=True)
-        if (out / FILE_NAME).exists():
-            (out / FILE_NAME).replace(out / "results.previous.json")
+        set_aside(out)
         save_results(results, out)
     except OSError as error:
         raise _unwritable(error) from error
@@ -94,20 +92,3 @@ def devices(options: Namespace) -> int:
     else:
         print_devices(Console(highlight=False), environment, found)
     return 0 if any(device.available for device in found) else 3
-
-
-def suite(arguments: list[str]) -> int:
-    """Runs the installed suites, whatever pytest settings the current folder has."""
-    import pytest
-
-    folder = Path(suites.__file__).parent
-    settings = ["-c", str(folder / "suite.ini"), f"--rootdir={folder}", f"--confcutdir={folder}"]
-    status = pytest.main([str(folder), *settings, "-p", "suites._plugin", *arguments])
-    statuses = {
-        pytest.ExitCode.OK: 0,
-        pytest.ExitCode.TESTS_FAILED: 1,
-        pytest.ExitCode.INTERRUPTED: 130,
-        pytest.ExitCode.USAGE_ERROR: 2,
-        pytest.ExitCode.NO_TESTS_COLLECTED: 3,
-    }
-    return statuses.get(pytest.ExitCode(status), 4)

@@ -1,5 +1,6 @@
 """Runs every model on every device in every dtype, saving the results after each run."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,13 +55,17 @@ def run_matrix(
     unavailable: dict[str, str | None] = {}
     for number, case in enumerate(plan.cases, 1):
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
-        runs.append(run := run_case(request, case, pool, out, f"logs/{number}.log", watch(case)))
+        runs.append(run := run_case(request, case, pool, out, _free_log(out), watch(case)))
         if run.verdict == "unavailable":
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]
         results = replace(plan.blank, runs=tuple(runs), complete=number == len(plan.cases))
         save_results(results, out)
         yield results
+
+
+def _free_log(out: Path) -> str:
+    return next(name for number in itertools.count(1) if not (out / (name := f"logs/{number}.log")).exists())
 
 
 def exit_status(runs: Sequence[Run], named_devices: Sequence[str]) -> int:

@@ -1,6 +1,7 @@
 """Writes and reads `results.json`."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -26,6 +27,13 @@ def save_results(results: Results, folder: Path) -> None:
         partial.replace(folder / FILE_NAME)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path) -> None:
+    """Renames an earlier run's results, if the folder has any, to the first free `results.N.json`."""
+    if (folder / FILE_NAME).exists():
+        names = (folder / f"results.{number}.json" for number in itertools.count(1))
+        (folder / FILE_NAME).rename(next(name for name in names if not name.exists()))
 
 
 def _strict(value: Any) -> Any:

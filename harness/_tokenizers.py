@@ -151,7 +151,7 @@ def _read(path: Path) -> Tokenizer:
     for number, line in enumerate(text.split("\n"), 1):
         try:
             pieces.update([_world_entry(line.strip())] if line.strip() else [])
-        except (ValueError, SyntaxError) as error:
+        except (ValueError, SyntaxError, TypeError) as error:
             raise InputError(f"{path}, line {number}, is not `id 'text' length`. {fix}") from error
     if not pieces:
         raise InputError(f"The tokenizer {path} is empty. {fix}")

@@ -6,15 +6,16 @@ import pytest
 
 from harness._results import Run
 from harness._safe_text import printable
+from suites import NOT_CHECKED
 
 _MOST_FINDINGS = 8
 
 
-def test_check(run: Run, check: str, pytestconfig: pytest.Config) -> None:
+def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
     if run.verdict == "unavailable":
-        _not_checked(
-            f"{run.device} is unavailable: {run.reason}", pytestconfig.getoption("crosscheck_device")
-        )
+        # The CPU is unavailable only where torch itself is broken, and then nothing else can pass.
+        asked_for = run.device == "cpu" or request.config.getoption("crosscheck_device")
+        _not_checked(request, f"{run.device} is unavailable: {run.reason}", asked_for)
     for finding in run.findings:
         if finding.check == check and finding.severity == "warning":
             warnings.warn(printable(f"{finding.kind}: {finding.message}"), stacklevel=1)
@@ -28,12 +29,13 @@ def test_check(run: Run, check: str, pytestconfig: pytest.Config) -> None:
         run.reason or (run.speed and run.speed.invalid_because) or "rounding alone moves the logits too far"
     )
     # fp32 is always asked for, so that a device which can do nothing is never green.
-    asked_for = run.dtype == "fp32" or pytestconfig.getoption("crosscheck_dtype")
-    _not_checked(f"The {check} check is {status}: {reason}", asked_for)
+    asked_for = run.dtype == "fp32" or request.config.getoption("crosscheck_dtype")
+    _not_checked(request, f"The {check} check is {status}: {reason}", asked_for)
 
 
-def _not_checked(reason: str, asked_for: object) -> None:
+def _not_checked(request: pytest.FixtureRequest, reason: str, asked_for: object) -> None:
     if asked_for:
+        request.node.user_properties.append(NOT_CHECKED)
         pytest.fail(printable(reason), pytrace=False)
     pytest.skip(printable(reason))
 

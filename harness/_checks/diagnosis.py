@@ -118,7 +118,10 @@ def _gain(step: Step, rows: Mask) -> float | None:
     along = error @ exact
     if exact.size < NOISE_ELEMENTS or not along**2 > GAIN_SHARE * (error @ error) * (exact @ exact):
         return None
-    return float(1 + along / (exact @ exact))
+    gain = float(1 + along / (exact @ exact))
+    # Truncation shrinks results too, but leaves noise that no factor removes.
+    rest = replace(step, got=step.got / gain).ratios(step.rounding)[rows] if gain else 0.0
+    return gain if np.max(rest) <= OWN_ERROR_LIMIT else None
 
 
 def _excess(step: Step, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> Excess:

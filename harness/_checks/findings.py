@@ -25,7 +25,7 @@ def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) ->
     groups: dict[tuple[Cause, bool, str], list[Fault]] = {}
     for fault in ordered:
         cause = fault.excess.cause
-        if not (cause == "overflow" and _follows_an_error(fault, errors)):
+        if not _inherits(fault, errors):
             key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "")
             groups.setdefault(key, []).append(fault)
     return [
@@ -34,6 +34,15 @@ def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) ->
         )
         for group in groups.values()
     ]
+
+
+def _inherits(fault: Fault, errors: list[Fault]) -> bool:
+    """An earlier error can push a value out of range. And the recurrence's output is made along with the
+    state, so where a state was stored wrongly, there is no telling which value the output was made from."""
+    if fault.excess.cause == "overflow":
+        return _follows_an_error(fault, errors)
+    state = fault.site.removesuffix("wkv") + "state"
+    return any((other.site, other.position) == (state, fault.position) for other in errors)
 
 
 def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:

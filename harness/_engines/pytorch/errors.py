@@ -33,7 +33,7 @@ def explain(error: Exception) -> EngineFailure:
         )
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         return EngineFailure("fail", "build_error", f"failed in torch.compile ({said}). Try --mode eager.")
-    if isinstance(error, NotImplementedError) or _LACKS.search(text):
+    if isinstance(error, NotImplementedError) or _LACKS.search(text.strip().partition("\n")[0]):
         op = re.search(r"aten::(\w+)", text)
         return EngineFailure(
             "unsupported",
