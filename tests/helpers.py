@@ -1,5 +1,8 @@
 """Runs checks on the torch engine in this process, which is much quicker than through a worker."""
 
+import json
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from reference._presets import Shape, make_tensors
 from reference._tensors import Stored
 
 ROOT = Path(__file__).parent.parent
+COMMAND = str(Path(sysconfig.get_path("scripts"), "crosscheck"))
 VERSIONS = ("4", "5.0", "5.1", "5.2", "6", "7")
 TINY = ("rwkv4-tiny", "rwkv5.0-tiny", "rwkv5.1-tiny", "rwkv5-tiny", "rwkv6-tiny", "rwkv7-tiny")
 CHECKPOINTS = ("rwkv4", "rwkv5.0", "rwkv5.2", "rwkv6", "rwkv7")
@@ -40,3 +44,19 @@ def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, en
     return Trial(
         engine, model, engine.load(model), tuple(prompt), tokens, seed, sampling, None, lambda *_: None
     )
+
+
+def crosscheck(*arguments, cwd, **popen):
+    """Runs the command as a user would."""
+    return subprocess.run([COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **popen)
+
+
+def saved(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def kinds(outcome):
+    return [(finding.kind, finding.severity) for finding in outcome.findings]

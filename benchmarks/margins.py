@@ -1,0 +1,53 @@
+"""How near do honest runs come to the limits?
+
+Runs the layer and token checks on the CPU, in every dtype, for each seed in a range. A seed sets the
+prompt, the sampling and a preset's weights.
+
+    python benchmarks/margins.py FIRST_SEED LAST_SEED MODEL...
+"""
+
+import itertools
+import sys
+
+import numpy as np
+
+import reference
+from harness._checks.base import Trial
+from harness._checks.layers import check_layers
+from harness._checks.tokens import check_tokens
+from harness._engines.base import Candidate
+from harness._engines.pytorch.engine import TorchEngine
+from harness._formats import FORMATS
+from harness._options import DEFAULT_TOKENS
+from harness._results import Sampling
+from harness._subjects import DEFAULT_PROMPT_TOKENS
+
+
+def main(seeds: range, sources: list[str]) -> None:
+    own_errors, drifts, alarms = [], [], 0
+    for seed, source, dtype in itertools.product(seeds, sources, FORMATS):
+        model = reference.load(source, seed=seed)
+        engine = TorchEngine()
+        engine.start(Candidate("cpu", dtype))
+        prompt = tuple(np.random.default_rng(seed).integers(model.vocab, size=DEFAULT_PROMPT_TOKENS).tolist())
+        trial = Trial(
+            engine, model, engine.load(model), prompt, DEFAULT_TOKENS, seed, Sampling(), None, _quiet
+        )
+        layers, tokens = check_layers(trial), check_tokens(trial)
+        assert layers.layers
+        own_errors.append(layers.layers.own_error or np.inf)
+        drifts.append(layers.layers.untraced_drift_ratio or np.inf)
+        alarms += bool(layers.findings or tokens.findings)
+        for finding in layers.findings + tokens.findings:
+            print(f"{source} {dtype} seed {seed}: {finding.severity}: {finding.message}", flush=True)
+    print(f"{alarms} of {len(drifts)} runs had a finding")
+    print(f"own error: median {np.median(own_errors):.2f}, highest {max(own_errors):.2f}")
+    print(f"untraced drift ratio: median {np.median(drifts):.2f}, highest {max(drifts):.2f}")
+
+
+def _quiet(phase: str, share: float) -> None:
+    pass
+
+
+if __name__ == "__main__":
+    main(range(int(sys.argv[1]), int(sys.argv[2]) + 1), sys.argv[3:])

@@ -1,0 +1,73 @@
+"""Where would one wrong element go unseen?
+
+For every element of every site of an honest run, works out whether adding or subtracting a share of the
+site's RMS would take its own error over the limit, and lists the kinds of site where some would not.
+
+    python benchmarks/sensitivity.py MODEL...
+"""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+import reference
+from harness._checks.allowance import allowance
+from harness._checks.replay import Replay, Window
+from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._engines.base import Candidate, within_block
+from harness._engines.pytorch.engine import TorchEngine
+from reference._steps import Op
+from reference._tensors import Array
+
+SHARES = {"fp32": 0.001, "fp16": 0.05}
+TOKENS = 32
+
+
+class Counting(Replay):
+    def count(self, window: Window) -> tuple[Counter[str], Counter[str], float]:
+        self.missed: Counter[str] = Counter()
+        self.tried: Counter[str] = Counter()
+        self.least_multiple = np.inf
+        self.judge(window)
+        return self.missed, self.tried, self.least_multiple
+
+    def _judge(self, site: str, op: Op, args: tuple[Any, ...], exact: Array, got: Array, raw: Array) -> None:
+        rms = np.sqrt(np.mean(raw**2))
+        limit = OWN_ERROR_LIMIT * allowance(self.rounding(site), op, exact, *args)
+        for sign in (1, -1):
+            wrong = self.arithmetic.site_format(site).round(
+                got + sign * SHARES[self.arithmetic.dtype.name] * rms
+            )
+            missed = np.abs(wrong - exact) <= limit
+            self.missed[within_block(site)] += int(missed.sum())
+            self.tried[within_block(site)] += missed.size
+            if missed.any():
+                self.least_multiple = min(self.least_multiple, np.abs(got[missed]).min() / (rms or 1))
+
+
+def main(sources: list[str]) -> None:
+    for source in sources:
+        model = reference.load(source)
+        tokens = np.random.default_rng(0).integers(model.vocab, size=TOKENS).tolist()
+        for dtype in SHARES:
+            engine = TorchEngine()
+            engine.start(Candidate("cpu", dtype))
+            arithmetic = engine.load(model)
+            sites = engine.forward("run", tokens, True).sites
+            window = Window(tokens, sites, [0] * TOKENS, [frozenset()] * TOKENS)
+            missed, tried, multiple = Counting(model, arithmetic, TOKENS).count(window)
+            print(f"{source} {dtype}: {missed.total() / tried.total():.4%} of {tried.total():,} unseen")
+            if missed.total():
+                print(f"  the smallest such element is {multiple:.1f} × its site's RMS")
+                print(
+                    "  "
+                    + ", ".join(
+                        f"{kind} {count / tried[kind]:.3%}" for kind, count in missed.items() if count
+                    )
+                )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

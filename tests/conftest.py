@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+from helpers import ROOT
+from hypothesis import settings
+
+from harness._engines.base import Candidate
+from harness._engines.pytorch import flags
+
+settings.register_profile("seeded", deadline=None, derandomize=True, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+# The models are tiny and the tests run side by side, so more threads would only wait for each other.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def checkpoints():
+    folder = ROOT.parent / "shared" / "checkpoints"
+    if not folder.is_dir():
+        reason = f"the trained checkpoints are not in {folder}"
+        pytest.fail(reason) if os.environ.get("CROSSCHECK_REQUIRE_CHECKPOINTS") else pytest.skip(reason)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _reset_flags():
+    yield
+    flags.apply(Candidate("cpu", "fp32"))

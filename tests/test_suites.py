@@ -1,0 +1,63 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, crosscheck
+
+QUICK = ("--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4")
+ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
+
+
+def suites(*arguments):
+    command = [sys.executable, "-m", "pytest", "suites/", "-p", "no:cacheprovider", "-v", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_an_honest_device_passes():
+    done = suites(*ON_CPU)
+    assert done.returncode == 0, done.stdout
+    for check in ("layers", "tokens", "speed"):
+        assert f"[rwkv4-tiny-cpu-fp16-{check}] PASSED" in done.stdout
+
+
+def test_a_failure_carries_the_diagnosis():
+    done = suites(*ON_CPU, "--fault", "projection-gain")
+    assert done.returncode == 1
+    assert "mismatch: blocks.1.ffn.key, token 0: error is" in done.stdout
+    assert "Root cause, mismatch: blocks.1.ffn.key" in done.stdout
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="this machine has MPS")
+def test_asking_for_an_absent_device_is_never_green():
+    done = suites("--device", "mps")
+    assert done.returncode == 1
+    assert "mps is unavailable: " in done.stdout
+    assert "PASSED" not in done.stdout
+    assert "SKIPPED" not in done.stdout
+
+
+def test_a_missing_op_is_never_green():
+    done = suites(*ON_CPU, "--fault", "no-cumsum", "-k", "tokens")
+    assert done.returncode == 1
+    assert "The tokens check is unsupported" in done.stdout
+
+
+def test_bad_input_is_a_usage_error():
+    done = suites("--model", "missing.pth")
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "no file or preset named" in done.stderr
+    assert "Traceback" not in done.stderr + done.stdout
+
+
+def test_crosscheck_suite_ignores_the_current_folders_settings(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
+    (tmp_path / "conftest.py").write_text("raise SystemExit('loaded')")
+    done = crosscheck("suite", *ON_CPU, "-k", "layers", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 passed, 2 deselected" in done.stdout
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--device meta", 3), ("--dtype fp61", 2)])
+def test_crosscheck_suite_has_crosschecks_exit_statuses(tmp_path, arguments, status):
+    assert crosscheck("suite", *QUICK, *arguments.split(), cwd=tmp_path).returncode == status
