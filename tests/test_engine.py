@@ -126,6 +126,17 @@ def test_cheaper_arithmetic_is_off_unless_asked_for():
     assert flags["allow_tf32"] is flags["allow_fp16_reduced_precision_reduction"] is True
 
 
+def test_a_flag_that_an_old_torch_lacks_is_null(monkeypatch):
+    class Old:
+        allow_tf32 = False
+
+        def __getattr__(self, name):
+            raise AssertionError(f"Unknown attribute {name}")
+
+    monkeypatch.setattr("harness._engines.pytorch.flags._MATMUL", Old())
+    assert make_trial(small("4")).engine.flags()["allow_fp16_accumulation"] is None
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_host_rounding_is_torchs(dtype):
     bits = np.random.default_rng(0).integers(1 << 32, size=200_000, dtype=np.uint32)

@@ -13,11 +13,18 @@ _REDUCED_SUMS = {
 }
 
 
+def _matmul_flag(name: str) -> Setting:
+    try:
+        return getattr(_MATMUL, name)
+    except (AttributeError, AssertionError):  # Torch 2.0 raises the second for a flag that it lacks.
+        return None
+
+
 def apply(candidate: Candidate) -> None:
     torch.set_float32_matmul_precision("high" if candidate.allow_tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = candidate.allow_tf32
     for name in _REDUCED_SUMS:
-        if hasattr(_MATMUL, name):
+        if _matmul_flag(name) is not None:
             setattr(_MATMUL, name, candidate.allow_reduced_sums)
 
 
@@ -25,7 +32,7 @@ def current() -> dict[str, Setting]:
     return {
         "float32_matmul_precision": torch.get_float32_matmul_precision(),
         "allow_tf32": _MATMUL.allow_tf32,
-        **{name: getattr(_MATMUL, name, None) for name in _REDUCED_SUMS},
+        **{name: _matmul_flag(name) for name in _REDUCED_SUMS},
         "threads": torch.get_num_threads(),
     }
 
