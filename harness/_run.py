@@ -81,7 +81,7 @@ class _Runner:
         if not device.available:
             raise EngineFailure("unavailable", "crash", device.reason or "")
         self.run = replace(self.run, device_name=device.name, driver=device.driver)
-        self.enter("weight upload")
+        self.enter("model loading")
         arithmetic = worker.call("load_from", subject.source, request.seed)
         self.run = replace(self.run, flags=engine.flags())
 

@@ -13,6 +13,7 @@ _LACKS = re.compile(
 )
 _NO_COMPILER = re.compile(
     r"InvalidCxxCompiler|No working C\+\+ compiler|TritonMissing|working triton|GPUTooOldForTriton"
+    r"|No module named '\w+'"
     r"|(Device \w+|Dynamo is|Python [\d.+]+|Windows) not (yet )?supported"
 )
 

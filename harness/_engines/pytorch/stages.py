@@ -6,16 +6,17 @@ recurrence), `step` (one position of it), `attend` (after it) and `channel_mix`.
 in `t` unless that is None, and returns `t` last, since TorchScript works on a copy of it.
 """
 
-from typing import Optional
+from typing import Dict, List, Optional, Tuple  # noqa: UP035
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Weights = dict[str, Tensor]
-Trace = Optional[dict[str, Tensor]]  # noqa: UP045 - TorchScript in torch 2.0 cannot read `|`.
-Passed = tuple[Tensor, Trace]
-Projected = tuple[Tensor, list[Tensor], list[Tensor], Tensor, Trace]
+# TorchScript in torch 2.0 follows an alias only if it is spelt the old way.
+Weights = Dict[str, Tensor]  # noqa: UP006
+Trace = Optional[Weights]  # noqa: UP045
+Passed = Tuple[Tensor, Trace]  # noqa: UP006
+Projected = Tuple[Tensor, List[Tensor], List[Tensor], Tensor, Trace]  # noqa: UP006
 """The next token shift, the recurrence's inputs, what `attend` needs, the first layer's value, and `t`."""
 
 
