@@ -60,7 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _complain("interrupted.", 130)
     except MemoryError:
-        return _complain("the reference ran out of memory. Free some, or try a smaller model.", 3)
+        return _complain(
+            "ran out of memory before anything was checked. Free some, or try a smaller model.", 3
+        )
     except Exception:
         traceback.print_exc()
         return _complain("this is a fault in Crosscheck, not in your device. Please report the above.", 4)

@@ -9,18 +9,16 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from rich.console import Console
-
 from harness._devices import list_devices
 from harness._environment import describe
 from harness._matrix import exit_status, make_plan, open_pool, run_matrix
 from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
 from harness._run import Case, RunProgress
-from harness._store import save_results, set_aside
+from harness._store import save_results, set_aside, writing_results
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
-from reference import InputError
+from reports._output import Output
 from reports._progress import MatrixProgress
 from reports._terminal import print_devices, print_summary
 
@@ -34,15 +32,13 @@ def run(options: Namespace) -> int:
 def _run(request: Request, pool: Pool, folder: str | None) -> int:
     plan = make_plan(request, pool)
     results = plan.blank
-    try:
+    with writing_results():
         out = _new_folder() if folder is None else Path(os.path.expanduser(folder))  # noqa: PTH111
         out.mkdir(parents=True, exist_ok=True)
         set_aside(out)
         save_results(results, out)
-    except OSError as error:
-        raise _unwritable(error) from error
 
-    progress = MatrixProgress(Console(stderr=True, highlight=False, emoji=False), len(plan.cases))
+    progress = MatrixProgress(Output(stderr=True), len(plan.cases))
 
     def watch(case: Case) -> RunProgress:
         return progress.begin(f"{case.subject.info.name} {case.candidate.device} {case.candidate.dtype}")
@@ -51,18 +47,10 @@ def _run(request: Request, pool: Pool, folder: str | None) -> int:
         with progress:
             for results in run_matrix(request, plan, pool, out, watch):  # noqa: B007 - The summary needs the last.
                 pass
-    except OSError as error:
-        raise _unwritable(error) from error
     finally:
         if results.runs:
-            print_summary(Console(highlight=False), results, out)
+            print_summary(Output(), results, out)
     return exit_status(results.runs, request.devices)
-
-
-def _unwritable(error: OSError) -> InputError:
-    return InputError(
-        f"Results cannot be written ({error}). Free some space, or give another folder with --out."
-    )
 
 
 def _new_folder() -> Path:
@@ -88,7 +76,7 @@ def devices(options: Namespace) -> int:
             "environment": dataclasses.asdict(environment),
             "devices": [dataclasses.asdict(device) for device in found],
         }
-        print(json.dumps(listing, indent=1))
+        Output().out(json.dumps(listing, indent=1))
     else:
-        print_devices(Console(highlight=False), environment, found)
+        print_devices(Output(), environment, found)
     return 0 if any(device.available for device in found) else 3

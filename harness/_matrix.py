@@ -12,7 +12,7 @@ from harness._environment import describe
 from harness._request import Request
 from harness._results import SCHEMA_VERSION, Results, Run
 from harness._run import Case, RunProgress, run_case
-from harness._store import save_results
+from harness._store import save_results, writing_results
 from harness._worker.pool import Pool
 
 
@@ -60,7 +60,8 @@ def run_matrix(
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]
         results = replace(plan.blank, runs=tuple(runs), complete=number == len(plan.cases))
-        save_results(results, out)
+        with writing_results():
+            save_results(results, out)
         yield results
 
 

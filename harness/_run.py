@@ -10,6 +10,7 @@ from harness._checks.base import Outcome, Trial
 from harness._engines.base import Candidate, EngineFailure
 from harness._request import Request
 from harness._results import Finding, Run, Severity, Verdict
+from harness._store import writing_results
 from harness._subjects import Subject
 from harness._worker.client import Worker
 from harness._worker.pool import Pool
@@ -39,10 +40,16 @@ def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, p
             runner.work(worker, pool)
         except EngineFailure as failure:
             runner.stop(failure, None)
+        except MemoryError:
+            detail = (
+                "could not be judged: the reference ran out of memory. Free some, or try a smaller model."
+            )
+            runner.stop(EngineFailure("crash", "crash", detail), None)
         finally:
             if output := worker.output():
-                (folder / log).parent.mkdir(parents=True, exist_ok=True)
-                (folder / log).write_bytes(output)
+                with writing_results():
+                    (folder / log).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / log).write_bytes(output)
     return replace(runner.finish(), log=log if output else None, seconds=round(time.monotonic() - start, 2))
 
 

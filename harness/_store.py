@@ -1,11 +1,13 @@
 """Writes and reads `results.json`."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import math
 import os
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
@@ -13,6 +15,18 @@ from typing import Any
 from harness._results import SCHEMA_VERSION, Results
 
 FILE_NAME = "results.json"
+
+
+@contextlib.contextmanager
+def writing_results() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        from reference import InputError  # Not at the top: it brings NumPy, which `--help` does without.
+
+        raise InputError(
+            f"Results cannot be written ({error}). Free some space, or give another folder with --out."
+        ) from error
 
 
 def save_results(results: Results, folder: Path) -> None:

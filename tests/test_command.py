@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
-from helpers import crosscheck, saved
+from helpers import COMMAND, crosscheck, saved
 
 from crosscheck._cli import main
 from harness import _environment
+from harness._checks import CHECKS
+from harness._checks.layers import check_layers
 
 QUICK = ("run", "--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4", "--out", "out")
 ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
@@ -201,3 +203,38 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--device" in done.stdout
     assert not re.search(r"\| +(torch|numpy|rich)$", done.stderr, re.M)
+
+
+@pytest.mark.parametrize(
+    ("mode", "variable", "value"),
+    [
+        ("jit", "PYTORCH_JIT", "0"),
+        ("compile", "TORCHDYNAMO_DISABLE", "1"),
+        ("compile", "TORCH_COMPILE_DISABLE", "1"),
+    ],
+)
+def test_a_mode_that_is_switched_off_is_no_pass(tmp_path, mode, variable, value):
+    done = crosscheck(*ON_CPU, "--mode", mode, cwd=tmp_path, env=os.environ | {variable: value})
+    assert (done.returncode, saved(tmp_path / "out")["runs"][0]["verdict"]) == (3, "unsupported")
+    assert variable in done.stdout
+
+
+@pytest.mark.parametrize("arguments", [("devices", "--json"), (*ON_CPU, "--checks", "layers")])
+def test_a_closed_pipe_does_not_change_the_status(tmp_path, arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([COMMAND, *arguments], cwd=tmp_path, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 0
+
+
+def test_the_reference_running_out_of_memory_ends_one_run_only(tmp_path, monkeypatch):
+    def hungry(trial):
+        if trial.arithmetic.dtype.name == "fp32":
+            raise MemoryError
+        return check_layers(trial)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(CHECKS, "layers", hungry)
+    assert main([*QUICK, "--device", "cpu", "--checks", "layers"]) == 1
+    assert [run["verdict"] for run in saved(tmp_path / "out")["runs"]] == ["crash", "pass"]

@@ -155,14 +155,14 @@ def test_host_rounding_is_torchs(dtype):
             RuntimeError("\"addmm_impl_cpu_\" not implemented for 'Half'"),
             "unsupported",
             "unsupported_op",
-            None,
+            "aten.addmm",
         ),
         (TypeError("BFloat16 is not supported on MPS"), "unsupported", "unsupported_op", None),
         (
             RuntimeError("MPS does not support cumsum op with int64 input"),
             "unsupported",
             "unsupported_op",
-            None,
+            "aten.cumsum",
         ),
         (
             NotImplementedError("The operator 'aten::sort.values' is…"),

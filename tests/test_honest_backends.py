@@ -89,3 +89,9 @@ def test_a_run_of_several_windows():
     outcome = check_layers(make_trial(small("4", layers=1), "fp16", prompt=600, tokens=30))
     assert outcome.findings == ()
     assert len(outcome.layers.logit_drift) == 126
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_repeated_token_whose_rounding_errors_add_up(checkpoints, dtype):
+    model = reference.load(checkpoints / "rwkv7.safetensors")
+    assert check_tokens(make_trial(model, dtype, prompt=b" " * 300, tokens=2)).findings == ()

@@ -206,3 +206,14 @@ def test_what_ran_before_a_crash_is_still_judged():
     outcome = check_layers(make_trial(small("4"), engine=Dying("blocks.0.att.key", one_element(2, 0, 1.0))))
     assert places(outcome) == [("mismatch", "blocks.0.att.key", 2)]
     assert outcome.failure.verdict == "crash"
+
+
+def test_flushing_excuses_only_a_backend_that_flushes():
+    weights = arrays(small("4"))
+    weights["emb.weight"] *= np.float32(4e-3)
+    model = from_arrays(weights)
+    trial = make_trial(model, "fp16")
+    with backends.Flushing():
+        assert set(kinds(check_tokens(trial))) == {("precision", "warning")}
+    outcome = planted(model, "head", lambda row, _: row * 1.02, streams=("untraced", "repeated"))
+    assert kinds(outcome) == [("mismatch", "error")]

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CHECKPOINTS, TINY, VERSIONS, arrays, small
+from helpers import CHECKPOINTS, ROOT, TINY, VERSIONS, arrays, small
 from hypothesis import given
 from strategies import models, split_tokens
 
@@ -120,3 +120,11 @@ def test_the_reference_runs_without_torch_or_the_harness():
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not {"torch", "harness"} & set(loaded.stdout.split())
+
+
+def test_the_example_runs():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "next_token.py"], capture_output=True, text=True
+    )
+    logits, _ = reference.forward(reference.load("rwkv7-tiny"), [34, 105, 110])
+    assert int(done.stdout.split()[0]) == logits[-1].argmax()

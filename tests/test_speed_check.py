@@ -141,9 +141,15 @@ def test_wrong_and_much_faster_than_a_right_run(rate, right, other, flagged):
     assert kinds(flag_fast_and_wrong(fast, [slow, fast])) == [("suspiciously_fast", "error")] * flagged
 
 
-def test_rounding_that_swamps_the_logits_is_no_pass():
+@pytest.mark.parametrize("suspicious", [False, True])
+def test_rounding_that_swamps_the_logits_is_no_pass(suspicious):
+    class Clock(Clocked):
+        def ceilings(self, working_set):
+            return Ceilings(1, 1) if suspicious else Ceilings(1e15, 1e15)
+
     weights = arrays(MODEL)
     weights["blocks.0.ln0.bias"] += np.float32(300)
-    outcome = check_speed(make_trial(from_arrays(weights), "bf16"))
+    outcome = check_speed(make_trial(from_arrays(weights), "bf16", engine=Clock()))
     assert (outcome.speed.valid, outcome.status) == (False, "unchecked")
-    assert ("precision", "warning") in kinds(outcome)
+    assert kinds(outcome) == [("precision", "warning")] + [("suspiciously_fast", "warning")] * 2 * suspicious
+    assert not any("look right" in finding.message for finding in outcome.findings)

@@ -65,7 +65,9 @@ class _LayerCheck:
         traced_right = status_of(findings, decided=True) == "pass"
         untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
         if traced_right:
-            findings = self._untraced_findings(untraced) + findings
+            findings += self._untraced_findings(untraced)
+        findings.sort(key=lambda finding: finding.severity != "error")
+        # Own error decides every step, even where logits alone cannot be judged; a warning then says so.
         return Outcome(status_of(findings, decided=True), tuple(findings), layers=self._report(untraced))
 
     def _forward(self, run: str, tokens: Sequence[int], position: int) -> Output | None:

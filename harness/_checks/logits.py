@@ -10,7 +10,6 @@ from harness._checks.findings import FLUSH_ADVICE, WIDER_RANGE
 from harness._checks.simulation import Simulation
 from harness._checks.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
 from harness._engines.base import Arithmetic, Shortcut, layer_of
-from harness._formats import FP16
 from harness._results import Finding
 from reference._forward import State, run
 from reference._model import Model
@@ -71,37 +70,22 @@ class LogitJudge:
             and self._draws < SIMULATIONS
             and DRIFT_LIMIT < _ratios(apart, simulated).max() < BEYOND_LUCK
         ):
-            simulated = np.maximum(simulated, self._simulate_again(flushes=False))
+            simulated = np.maximum(simulated, self._simulate_again())
             self._simulated = [simulated]
         ratios = _ratios(apart, simulated)
         worst = float(ratios.max())
 
-        if worst <= DRIFT_LIMIT:
-            if (
-                np.median(
-                    DRIFT_LIMIT * _pooled(simulated)[:, 0] - DECISIVE_SHARE * np.concatenate(self._spreads)
-                )
-                > 0
-            ):
-                return Judgement(None, worst, self._undecided())
-            return Judgement(True, worst)
-        if (
-            thorough
-            and self._arithmetic.dtype == FP16
-            and np.isfinite(worst)
-            and self._has_flushed(apart, simulated)
-        ):
-            return Judgement(True, worst, Finding("precision", "warning", FLUSH_ADVICE))
-        position = int((ratios > DRIFT_LIMIT).argmax())
-        return Judgement(False, worst, self._wrong(name, position, float(ratios[position])))
+        if worst > DRIFT_LIMIT:
+            position = int((ratios > DRIFT_LIMIT).argmax())
+            return Judgement(False, worst, self._wrong(name, position, float(ratios[position])))
+        allowed = DRIFT_LIMIT * _pooled(simulated)[:, 0]
+        if np.median(allowed - DECISIVE_SHARE * np.concatenate(self._spreads)) > 0:
+            return Judgement(None, worst, self._undecided())
+        flushes = any("fp16 flushing" in shortcuts for _, shortcuts in self._windows)
+        return Judgement(True, worst, Finding("precision", "warning", FLUSH_ADVICE) if flushes else None)
 
-    def _has_flushed(self, apart: Array, simulated: Array) -> bool:
-        return bool(
-            _ratios(apart, np.maximum(simulated, self._simulate_again(flushes=True))).max() <= DRIFT_LIMIT
-        )
-
-    def _simulate_again(self, flushes: bool) -> Array:
-        simulation = Simulation(self._model, self._arithmetic, self._draws, flushes)
+    def _simulate_again(self) -> Array:
+        simulation = Simulation(self._model, self._arithmetic, self._draws)
         self._draws += 1
         state, parts = None, []
         for tokens, shortcuts in self._windows:

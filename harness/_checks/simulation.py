@@ -20,18 +20,18 @@ from reference._tensors import Array, Floats
 class Simulation(AsCandidate):
     """Rounds every site as the candidate does, and adds noise for the roundings inside each step."""
 
-    def __init__(self, model: Model, arithmetic: Arithmetic, draw: int, flushes: bool = False) -> None:
+    def __init__(self, model: Model, arithmetic: Arithmetic, draw: int) -> None:
         super().__init__(model, arithmetic)
         self.overflow: tuple[int, str] | None = None
         """The first position, and its site, where a value left the dtype's range."""
-        self._flushes = flushes
         self._rng = np.random.default_rng(draw)
-        self._bias: dict[str, Array] = {}
+        self._noise: dict[str, Array] = {}
         self._state: State | None = None
         self._start = 0
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Array:
         self._shortcuts = shortcuts
+        self._flushes = "fp16 flushing" in shortcuts
         logits, self._state = run(self, tokens, self._state)
         self._start += len(tokens)
         return logits
@@ -53,22 +53,20 @@ class Simulation(AsCandidate):
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
         return state.astype(np.float32).astype(np.float64)
 
-    def _noise(self, shape: tuple[int, ...]) -> Floats:
-        return 2 * self._rng.random(shape, dtype=np.float32) - 1
-
     def _rounded(self, site: str, op: Op, y: Array, terms: int) -> Array:
         """`terms` is the length of the step's sums, if it is a product."""
         r = self.rounding(site)
         if op is not ops.copy:
-            # `exp` makes the same error on the same decay at every position, and the state adds those up.
-            if site not in self._bias:
-                self._bias[site] = 1 + EXP_ULPS * A * self._noise(y.shape[1:]).astype(np.float64)
-            error = r.u * np.abs(y)
+            # The noise is the same at every position. So are real errors on a constant decay or a repeated
+            # token, and the state adds those up.
+            if site not in self._noise:
+                self._noise[site] = self._rng.uniform(-1, 1, y.shape[1:])
+            error = (r.u + EXP_ULPS * A) * np.abs(y)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
                 error += self._with_shortcuts(r, op).product(terms) * size[:, None]
-            error *= self._noise(y.shape)
-            y = np.add(error, y * self._bias[site], out=error)
+            error *= self._noise[site]
+            y = np.add(error, y, out=error)
         y = r.out.round(y)
 
         beyond = np.abs(y).reshape(len(y), -1).max(-1) > r.out.largest

@@ -25,6 +25,11 @@ DECODE_TOKENS = 8
 _GROWTH_CALLS = (2, 8)
 _GROWTH_CALL_SIZES = {"prefill": 2, "decode": 1}
 _TITLE = "Timed run"
+_OUTPUTS = {
+    True: "Its outputs look right, so suspect the timer or a cache.",
+    False: "Its outputs are wrong.",
+    None: "Its outputs could not be judged.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,8 @@ def check_speed(trial: Trial) -> Outcome:
     wrong = judgement.right is False
     findings = [judgement.finding] if judgement.finding and not (wrong and trial.known_wrong) else []
     for suspicion in suspicions:
-        outputs = (
-            "Its outputs are wrong." if wrong else "Its outputs look right, so suspect the timer or a cache."
-        )
-        findings.append(
-            Finding("suspiciously_fast", "error" if wrong else "warning", f"{suspicion} {outputs}")
-        )
+        message = f"{suspicion} {_OUTPUTS[judgement.right]}"
+        findings.append(Finding("suspiciously_fast", "error" if wrong else "warning", message))
 
     doubts = {
         "the timed run's outputs were wrong": wrong,
@@ -61,7 +62,8 @@ def check_speed(trial: Trial) -> Outcome:
         ),
     }
     because = next((reason for reason, holds in doubts.items() if holds), None)
-    status = "fail" if wrong else status_of(findings, decided=because is None or bool(suspicions))
+    only_a_warning = bool(suspicions and judgement.right) and not trial.known_wrong
+    status = "fail" if wrong else status_of(findings, decided=because is None or only_a_warning)
     return Outcome(
         status, tuple(findings), speed=replace(speed, valid=because is None, invalid_because=because)
     )

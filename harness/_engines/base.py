@@ -10,8 +10,8 @@ from harness._results import Device, Kind, Sampling, Setting, Verdict
 from reference._model import Model
 from reference._tensors import Floats
 
-Shortcut = Literal["TF32", "bf16 products", "16-bit sums"]
-"""Cheaper arithmetic that a backend's flag can allow."""
+Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fp16 flushing"]
+"""Cheaper arithmetic. A backend's flag allows the first three; the last is how some hardware works."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def within_block(name: str) -> str:
 class Output:
     logits: Floats
     shortcuts: frozenset[Shortcut]
-    """What the backend's flags allowed while this ran, whoever set them."""
+    """What the backend's flags allowed while this ran, whoever set them, and whether it flushes."""
     sites: dict[str, Floats] = field(default_factory=dict)
     seconds: float = 0.0
 

@@ -120,6 +120,13 @@ def _describe(device: torch.device) -> tuple[str | None, str | None]:
     return name, f"{driver.splitlines()[0] if driver else 'unknown'}, CUDA {torch.version.cuda}"
 
 
+def flushes_fp16(device: torch.device) -> bool:
+    """Whether fp16 subnormals become zero, as operands or as results, in a product of either kind."""
+    subnormal, small, large = (torch.full((8, 8), 2.0**power).half().to(device) for power in (-20, -11, 10))
+    pairs = ((subnormal, large), (small, small))
+    return any(not read_back(op(*pair)).any() for op in (torch.mul, torch.mm) for pair in pairs)
+
+
 def read_back(tensor: torch.Tensor) -> Floats:
     """Moves first and casts second: one combined call returns garbage on some MPS releases."""
     return tensor.cpu().float().numpy()

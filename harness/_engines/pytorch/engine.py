@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Survey
+from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
 from harness._engines.pytorch import ceilings, devices, errors, flags, sampler
 from harness._engines.pytorch.network import Memory, Network
 from harness._formats import FORMATS
@@ -46,13 +47,22 @@ class TorchEngine:
             self._states[stream] = self._network.new_state()
         return self._states[stream]
 
+    @cached_property
+    def _flushes(self) -> bool:
+        """First asked after the model's first call, so that the probe warms nothing up."""
+        return self._candidate.dtype == "fp16" and devices.flushes_fp16(self._device)
+
+    def _shortcuts(self) -> frozenset[Shortcut]:
+        allowed = flags.shortcuts(self._device, self._candidate.dtype)
+        return allowed | {"fp16 flushing"} if self._flushes else allowed
+
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
         sites: dict[str, torch.Tensor] = {}
         logits = self._network.forward(tokens, self._state(stream), sites if trace else None)
         self._last_logits[stream] = logits[-1]
         return Output(
             devices.read_back(logits),
-            flags.shortcuts(self._device, self._candidate.dtype),
+            self._shortcuts(),
             {site: devices.read_back(value) for site, value in sites.items()},
         )
 
@@ -71,7 +81,7 @@ class TorchEngine:
         seconds = time.perf_counter() - start
         return Output(
             np.concatenate([devices.read_back(part) for part in logits]),
-            flags.shortcuts(self._device, self._candidate.dtype),
+            self._shortcuts(),
             seconds=seconds,
         )
 

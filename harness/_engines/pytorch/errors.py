@@ -5,12 +5,15 @@ import re
 from harness._engines.base import EngineFailure
 from harness._engines.pytorch.devices import first_sentence
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|Invalid buffer size", re.I
+)
 _LACKS = re.compile(
     r"not (currently |yet )?(implemented|supported)|(does not|doesn't) (yet )?support|could not run 'aten::"
     r"|unsupported (data ?type|dtype|scalar)|does not have support",
     re.I,
 )
+_OP = re.compile(r'aten::(\w+)|support (\w+) op|"([a-z_]+?)(?:_impl|_out|_kernel)?_(?:cpu|cuda|mps)_?" not')
 _NO_COMPILER = re.compile(
     r"InvalidCxxCompiler|No working C\+\+ compiler|TritonMissing|working triton|GPUTooOldForTriton"
     r"|No module named '\w+'"
@@ -35,11 +38,11 @@ def explain(error: Exception) -> EngineFailure:
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         return EngineFailure("fail", "build_error", f"failed in torch.compile ({said}). Try --mode eager.")
     if isinstance(error, NotImplementedError) or _LACKS.search(text.strip().partition("\n")[0]):
-        op = re.search(r"aten::(\w+)", text)
+        op = _OP.search(text)
         return EngineFailure(
             "unsupported",
             "unsupported_op",
             f"lacks an op or dtype ({said}). Try another dtype or a newer torch.",
-            f"aten.{op[1]}" if op else None,
+            f"aten.{op[1] or op[2] or op[3]}" if op else None,
         )
     return EngineFailure("crash", "crash", f"raised {said}")

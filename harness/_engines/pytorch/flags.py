@@ -16,7 +16,7 @@ _REDUCED_SUMS = {
 def _matmul_flag(name: str) -> Setting:
     try:
         return getattr(_MATMUL, name)
-    except (AttributeError, AssertionError):  # Torch 2.0 raises the second for a flag that it lacks.
+    except (AttributeError, AssertionError):  # Old releases raise the second for a flag that it lacks.
         return None
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from harness._engines.base import EngineFailure
+
 Stage = Callable[..., Any]
 
 _GRAPHS_PER_STAGE = 64
@@ -18,10 +20,18 @@ def prepare(stage: Stage, mode: str, by_position: bool = True) -> Stage:
     if mode == "jit":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            return torch.jit.script(stage)
+            scripted = torch.jit.script(stage)
+        if scripted is stage:
+            raise _switched_off("TorchScript", "PYTORCH_JIT")
+        return scripted
     if mode == "compile":
         return _compiled(stage, by_position)
     return stage
+
+
+def _switched_off(what: str, variables: str) -> EngineFailure:
+    detail = f"would run in eager mode, as {what} is switched off. Unset {variables}, or use --mode eager."
+    return EngineFailure("unsupported", "build_error", detail)
 
 
 def _compiled(stage: Stage, by_position: bool) -> Stage:
@@ -31,6 +41,8 @@ def _compiled(stage: Stage, by_position: bool) -> Stage:
     dynamo.config.cache_size_limit = max(dynamo.config.cache_size_limit, _GRAPHS_PER_STAGE)
     dynamo.config.suppress_errors = False
     compiled = torch.compile(stage, fullgraph=True)
+    if compiled is stage or getattr(dynamo.config, "disable", False):
+        raise _switched_off("torch.compile", "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     mark_dynamic = getattr(dynamo, "maybe_mark_dynamic", None)
     if not by_position or mark_dynamic is None:
         return compiled
