@@ -9,12 +9,13 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
+from harness._checks.base import Progress
 from harness._devices import list_devices
 from harness._environment import describe
 from harness._matrix import exit_status, make_plan, open_pool, run_matrix
 from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
-from harness._run import Case, RunProgress
+from harness._run import Case
 from harness._store import save_results, set_aside, writing_results
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
@@ -40,7 +41,7 @@ def _run(request: Request, pool: Pool, folder: str | None) -> int:
 
     progress = MatrixProgress(Output(stderr=True), len(plan.cases))
 
-    def watch(case: Case) -> RunProgress:
+    def watch(case: Case) -> Progress:
         return progress.begin(f"{case.subject.info.name} {case.candidate.device} {case.candidate.dtype}")
 
     try:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness._checks.base import Progress
 from harness._checks.speed import flag_fast_and_wrong
 from harness._devices import survey
 from harness._engines.base import Candidate
 from harness._environment import describe
 from harness._request import Request
 from harness._results import SCHEMA_VERSION, Results, Run
-from harness._run import Case, RunProgress, run_case
+from harness._run import Case, run_case
 from harness._store import save_results, writing_results
 from harness._worker.pool import Pool
 
@@ -48,7 +49,7 @@ def make_plan(request: Request, pool: Pool) -> Plan:
 
 
 def run_matrix(
-    request: Request, plan: Plan, pool: Pool, out: Path, watch: Callable[[Case], RunProgress]
+    request: Request, plan: Plan, pool: Pool, out: Path, watch: Callable[[Case], Progress]
 ) -> Iterator[Results]:
     """Yields the results so far after each run, once they are saved."""
     runs: list[Run] = []

@@ -1,12 +1,11 @@
 """One run: one model on one candidate, in a worker of its own, through the chosen checks."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness._checks import CHECKS
-from harness._checks.base import Outcome, Trial
+from harness._checks.base import Outcome, Progress, Trial
 from harness._engines.base import Candidate, EngineFailure
 from harness._request import Request
 from harness._results import Finding, Run, Severity, Verdict
@@ -14,9 +13,6 @@ from harness._store import writing_results
 from harness._subjects import Subject
 from harness._worker.client import Worker
 from harness._worker.pool import Pool
-
-RunProgress = Callable[[str, float], None]
-"""Told the phase, and the share of the run that is done."""
 
 _FORWARD_KINDS = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
 """Errors of these kinds make the logits wrong, so later checks would only find them again."""
@@ -29,7 +25,7 @@ class Case:
     absent_because: str | None = None
 
 
-def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, progress: RunProgress) -> Run:
+def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, progress: Progress) -> Run:
     """If the worker prints anything, it is kept in `log`, which is relative to `folder`."""
     runner = _Runner(request, case, progress)
     if case.absent_because:
@@ -54,7 +50,7 @@ def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, p
 
 
 class _Runner:
-    def __init__(self, request: Request, case: Case, progress: RunProgress) -> None:
+    def __init__(self, request: Request, case: Case, progress: Progress) -> None:
         self.request, self.case, self.progress = request, case, progress
         self.phase = "start-up"
         self.checks_done = 0

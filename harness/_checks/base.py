@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from harness._engines.base import Arithmetic, Engine, EngineFailure
+import numpy as np
+
+from harness._engines.base import Arithmetic, Engine, EngineFailure, Output
 from harness._results import Finding, Generation, LayerReport, Sampling, Speed, Status
 from reference._model import Model
 
@@ -12,7 +14,7 @@ LONGEST_CALL = 256
 """Tokens in one prefill call, and in one pass of the reference, so that memory does not grow with a run."""
 
 Progress = Callable[[str, float], None]
-"""Told the phase and the share of the check that is done. A crash is blamed on the phase last named."""
+"""Told the phase and the share of the work that is done. A crash is blamed on the phase last named."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ def status_of(findings: Sequence[Finding], decided: bool) -> Status:
 
 def chunks(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
     return [tokens[start : start + size] for start in range(0, len(tokens), size)]
+
+
+def joined(outputs: Sequence[Output]) -> Output:
+    """The logits of several calls as one, with every shortcut that any of them could take."""
+    logits = np.concatenate([output.logits for output in outputs])
+    return Output(logits, frozenset().union(*(output.shortcuts for output in outputs)))
 
 
 class _Call(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, status_of, windows
 from harness._checks.drift import Drift
 from harness._checks.findings import site_findings
 from harness._checks.logits import Judgement, LogitJudge, distances
@@ -116,11 +116,11 @@ class _LayerCheck:
         runs = [list(self._untraced_calls(run, calls, start)) for run in ("untraced", "repeated")]
         if self.failure:
             return
-        shortcuts = frozenset().union(*(output.shortcuts for outputs in runs for output in outputs))
+        untraced, repeated = map(joined, runs)
         self.drift.sites = window.sites
-        exact, _ = self.judge.advance(window.tokens, shortcuts)
+        exact, _ = self.judge.advance(window.tokens, untraced.shortcuts | repeated.shortcuts)
         self.drift.sites = {}
-        first, second = (np.concatenate([output.logits for output in outputs]) for outputs in runs)
+        first, second = untraced.logits, repeated.logits
         self.judge.record(_UNTRACED, distances(first, exact))
         self.judge.record(_REPEAT, distances(second, exact))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, status_of, windows
 from harness._checks.logits import Judgement, LogitJudge, distances
 from harness._checks.thresholds import (
     ABOVE_LATENCY,
@@ -144,9 +144,9 @@ class _Timer:
         self.trial.progress("judging the timed outputs", 0.7)
         judge = LogitJudge(self.trial.model, self.trial.arithmetic)
         for calls in windows(iter(self.timed), LONGEST_CALL):
-            shortcuts = frozenset().union(*(call.output.shortcuts for call in calls))
-            exact, _ = judge.advance([token for call in calls for token in call.tokens], shortcuts)
-            judge.record(_TITLE, distances(np.concatenate([call.output.logits for call in calls]), exact))
+            output = joined([call.output for call in calls])
+            exact, _ = judge.advance([token for call in calls for token in call.tokens], output.shortcuts)
+            judge.record(_TITLE, distances(output.logits, exact))
         return judge.judge(_TITLE, thorough=not self.trial.known_wrong)
 
 

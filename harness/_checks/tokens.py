@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, status_of, windows
 from harness._checks.logits import LogitJudge, distances
 from harness._checks.plausibility import Plausibility
 from harness._checks.sampling import apply_filters, objection
@@ -108,9 +108,11 @@ class _Writer:
             seen.add(token)
 
     def _judge(self, calls: list[_Call]) -> None:
-        logits = np.concatenate([call.output.logits for call in calls])
-        shortcuts = frozenset().union(*(call.output.shortcuts for call in calls))
-        exact, leeway = self.judge.advance([token for call in calls for token in call.tokens], shortcuts)
+        output = joined([call.output for call in calls])
+        logits = output.logits
+        exact, leeway = self.judge.advance(
+            [token for call in calls for token in call.tokens], output.shortcuts
+        )
         self.judge.record(self._title, distances(logits, exact))
         row = -1
         for call in calls:
