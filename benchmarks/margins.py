@@ -18,9 +18,9 @@ from harness._checks.tokens import check_tokens
 from harness._engines.base import Candidate
 from harness._engines.pytorch.engine import TorchEngine
 from harness._formats import FORMATS
-from harness._options import DEFAULT_TOKENS
 from harness._results import Sampling
-from harness._subjects import DEFAULT_PROMPT_TOKENS
+
+PROMPT_TOKENS, TOKENS = 24, 32
 
 
 def main(seeds: range, sources: list[str]) -> None:
@@ -29,10 +29,8 @@ def main(seeds: range, sources: list[str]) -> None:
         model = reference.load(source, seed=seed)
         engine = TorchEngine()
         engine.start(Candidate("cpu", dtype))
-        prompt = tuple(np.random.default_rng(seed).integers(model.vocab, size=DEFAULT_PROMPT_TOKENS).tolist())
-        trial = Trial(
-            engine, model, engine.load(model), prompt, DEFAULT_TOKENS, seed, Sampling(), None, _quiet
-        )
+        prompt = tuple(np.random.default_rng(seed).integers(model.vocab, size=PROMPT_TOKENS).tolist())
+        trial = Trial(engine, model, engine.load(model), prompt, TOKENS, seed, Sampling(), None, _quiet)
         layers, tokens = check_layers(trial), check_tokens(trial)
         assert layers.layers
         own_errors.append(layers.layers.own_error or np.inf)

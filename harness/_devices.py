@@ -11,7 +11,7 @@ _USUAL = ("cpu", "cuda", "mps")
 
 def survey(pool: Pool, named: Sequence[str] = ()) -> Survey:
     try:
-        with pool.worker() as worker:
+        with pool.worker(used_up=False) as worker:
             return worker.engine().survey(named)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":

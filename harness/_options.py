@@ -7,7 +7,7 @@ from harness._results import Sampling
 DEFAULT_MODELS = ("rwkv7-tiny", "rwkv4-wide")
 """The newest architecture, and a real width and vocabulary, which many backend bugs need."""
 DEFAULT_DTYPES = ("fp32", "fp16")
-DEFAULT_TOKENS = 32
+DEFAULT_TOKENS = 24
 DEFAULT_TIMEOUT = 300.0
 MODES = ("eager", "jit", "compile")
 MOST_TOKENS = 1_000_000

@@ -33,7 +33,7 @@ def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, p
     start = time.monotonic()
     with pool.worker() as worker:
         try:
-            runner.work(worker, pool)
+            runner.work(worker)
         except EngineFailure as failure:
             runner.stop(failure, None)
         except MemoryError:
@@ -75,7 +75,7 @@ class _Runner:
         self.phase = phase
         self.progress(phase, (self.checks_done + share) / len(self.request.checks))
 
-    def work(self, worker: Worker, pool: Pool) -> None:
+    def work(self, worker: Worker) -> None:
         request, subject = self.request, self.case.subject
         self.enter("start-up")
         engine = worker.engine()
@@ -101,8 +101,6 @@ class _Runner:
             self.enter,
         )
         for name in request.checks:
-            if name == "speed":
-                pool.settle()
             known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
             outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
             self._add(name, outcome)

@@ -60,7 +60,7 @@ def test_an_interruption_leaves_no_worker_and_keeps_results(tmp_path, how):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert any("Run 2 of 2" in line for line in process.stderr)
-        wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
+        wait_until(lambda: psutil.Process(process.pid).children())
         workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(how)
         out, err = process.communicate()

@@ -54,7 +54,7 @@ def test_an_honest_speed_is_valid():
 
 
 def test_the_median_and_spread_leave_out_the_warm_up():
-    seconds = iter([99, 99, 1, 1, 2, 2, 3, 4, 4, 8, 24, 16, 1, 4, 1, 4])
+    seconds = iter([99, 99, 1, 1, 3, 4, 24, 16, 1, 4, 1, 4])
     speed = timed(seconds=lambda _: next(seconds)).speed
     assert (speed.prefill_tok_s, speed.prefill_range) == (8, (1, 24))
     assert (speed.decode_tok_s, speed.decode_range) == (2, (0.5, 8))

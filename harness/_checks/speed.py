@@ -19,7 +19,7 @@ from harness._engines.base import Ceilings, EngineFailure, Output
 from harness._formats import FORMATS
 from harness._results import Finding, Run, Speed
 
-REPEATS = 5
+REPEATS = 3
 SHORTEST_PREFILL = 24
 DECODE_TOKENS = 8
 _GROWTH_CALLS = (2, 8)
