@@ -16,6 +16,7 @@ import numpy as np
 from reference._errors import InputError
 from reference._tensors import Floats, Stored, Tensor
 from reference._versions import full_layout
+from reference._versions.layout import RESIDUAL_WRITERS
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
             # The `.weight` matrices are (outputs, inputs); the LoRA ones are (..., inputs, outputs).
             inputs = dims[-1] if name.endswith(".weight") else dims[-2]
             gains = np.full(dims[0], _gain(name, shape) * math.sqrt(3 / inputs), np.float32)
-            if name.endswith(("att.output.weight", "ffn.value.weight")):
+            if name.endswith(RESIDUAL_WRITERS):
                 gains *= outliers
             matrix = _Uniform(key, dims, gains)
             # Only a few rows of the embedding are ever read together.
@@ -122,7 +123,7 @@ def _gain(name: str, shape: Shape) -> float:
     """The RMS of a matrix's output for an input of RMS 1."""
     if name == "head.weight":
         return _LOGIT_SPREAD
-    if name.endswith(("att.output.weight", "ffn.value.weight")):
+    if name.endswith(RESIDUAL_WRITERS):
         return 0.9 / math.sqrt(shape.layers + 2)
     if name.endswith("time_maa_w2"):
         return 0.15

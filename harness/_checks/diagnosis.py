@@ -16,7 +16,7 @@ from reference._steps import Op
 from reference._tensors import Array
 
 Mask = NDArray[np.bool_]
-Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "flush"]
+Cause = Shortcut | Literal["mismatch", "non_finite", "overflow"]
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def diagnose(
     flushing = _flushing(step)
     flushed = step.ratios(flushing).max(-1)
     if step.rounding.dtype == FP16:
-        settle("flush", flushed <= OWN_ERROR_LIMIT, allowed=True)
+        settle("fp16 flushing", flushed <= OWN_ERROR_LIMIT, allowed=True)
     else:
         own = np.where(left & (flushed <= OWN_ERROR_LIMIT), flushed, own)
         left &= flushed > OWN_ERROR_LIMIT

@@ -80,7 +80,7 @@ def _describe(excess: Excess, dtype: Format, first: bool) -> str:
 
     times = f"{excess.own_error:,.0f}" if 10 <= excess.own_error < 1e9 else f"{excess.own_error:.2g}"
     size = f"error is {times} × what {dtype.name} rounding allows."
-    if excess.cause == "flush":
+    if excess.cause == "fp16 flushing":
         return f"{size} {FLUSH_ADVICE}"
     if excess.cause != "mismatch":
         if excess.allowed:

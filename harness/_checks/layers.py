@@ -66,7 +66,6 @@ class _LayerCheck:
         untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
         if traced_right:
             findings += self._untraced_findings(untraced)
-        findings.sort(key=lambda finding: finding.severity != "error")
         # Own error decides every step, even where logits alone cannot be judged; a warning then says so.
         return Outcome(status_of(findings, decided=True), tuple(findings), layers=self._report(untraced))
 

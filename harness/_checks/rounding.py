@@ -12,6 +12,7 @@ from reference import _ops as ops
 from reference._model import Model
 from reference._steps import Steps
 from reference._tensors import Array, Floats
+from reference._versions.layout import RESIDUAL_WRITERS
 
 A = FP32.roundoff
 """The roundoff of accumulators, of the recurrence, and inside `exp` and its kin."""
@@ -84,7 +85,7 @@ class AsCandidate(Steps):
         return Rounding(self.arithmetic.site_format(site), self.arithmetic.dtype, self.arithmetic.fused)
 
     def widen(self, tensor: str, values: Floats) -> Array:
-        if tensor.endswith(("att.output.weight", "ffn.value.weight")):
+        if self.arithmetic.rescale_every and tensor.endswith(RESIDUAL_WRITERS):
             values = values * np.float32(residual_scale(self.arithmetic, layer_of(tensor) or 0))
         stored = self.arithmetic.weight_format(tensor)
         return values.astype(np.float64) if stored == FP32 else stored.round(values)

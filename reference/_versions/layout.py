@@ -3,6 +3,9 @@
 Layout = dict[str, tuple[str, ...]]
 """Each tensor's name, and the names of its axes. Axes of one name have one size."""
 
+RESIDUAL_WRITERS = ("att.output.weight", "ffn.value.weight")
+"""The matrices whose outputs are added to the residual stream."""
+
 
 def named(pattern: str, parts: str, *axes: str) -> Layout:
     return {pattern.format(part): axes for part in parts.split()}

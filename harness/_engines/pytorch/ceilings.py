@@ -38,6 +38,14 @@ def measure(device: torch.device, dtype: torch.dtype, working_set: int) -> Ceili
     return Ceilings(max(reads), max(operations))
 
 
+def _timed(op: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float, np.ndarray]:
+    wait_for(x)
+    start = time.perf_counter()
+    result = op(x)
+    wait_for(result)
+    return time.perf_counter() - start, read_back(result)
+
+
 class _Probe:
     def __init__(self, device: torch.device, dtype: torch.dtype, rng: np.random.Generator) -> None:
         self.device, self.dtype, self.rng = device, dtype, rng
@@ -54,13 +62,9 @@ class _Probe:
         best = np.inf
         for _ in range(_REPEATS):
             values = self._fresh(min(rows, _PATTERN_ROWS))
-            x = self._tiled(values, rows)
-            wait_for(x)
-            start = time.perf_counter()
-            result = product(x)
-            wait_for(result)
-            best = min(best, time.perf_counter() - start)
-            got = read_back(result).reshape(rows // len(values), len(values), -1, _PATTERN_ROWS)
+            seconds, result = _timed(product, self._tiled(values, rows))
+            best = min(best, seconds)
+            got = result.reshape(rows // len(values), len(values), -1, _PATTERN_ROWS)
             # The values are integers of about ±20; bf16 holds integers exactly up to 256.
             if not (np.abs(got - (values @ self.pattern.T)[:, None]) < 0.5).all():
                 return np.inf
@@ -79,12 +83,9 @@ class _Probe:
         for _ in range(_REPEATS):
             values = self._fresh(_PATTERN_ROWS)
             matrix[:_PATTERN_ROWS] = self._tiled(values, _PATTERN_ROWS)
-            wait_for(matrix)
-            start = time.perf_counter()
-            result = matrix.sum(1)
-            wait_for(result)
-            best = min(best, time.perf_counter() - start)
-            got = read_back(result).reshape(-1, _PATTERN_ROWS)
+            seconds, result = _timed(lambda x: x.sum(1), matrix)
+            best = min(best, seconds)
+            got = result.reshape(-1, _PATTERN_ROWS)
             if not ((got[0] == values.sum(1)).all() and (got[1:] == self.pattern.sum(1)).all()):
                 return np.inf
         return best

@@ -95,12 +95,14 @@ def try_out(name: str) -> Device:
             _backend(device.type).set_device(device)
         read_back(torch.ones(4).to(device) + 1)
     except Exception as error:  # Torch raises five different types for a backend that it was built without.
-        return Device(name, False, reason=f"A trial op failed: {first_sentence(error)}")
+        return Device(
+            name, False, reason=f"A trial op failed: {first_sentence(str(error)) or type(error).__name__}"
+        )
     return Device(name, True, *_describe(device))
 
 
-def first_sentence(error: Exception) -> str:
-    return re.split(r"(?<=\.) (?=[A-Z])|\n", str(error).strip(), maxsplit=1)[0] or type(error).__name__
+def first_sentence(text: str) -> str:
+    return re.split(r"(?<=\.) (?=[A-Z])|\n", text.strip(), maxsplit=1)[0]
 
 
 def _describe(device: torch.device) -> tuple[str | None, str | None]:

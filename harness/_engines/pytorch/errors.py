@@ -24,7 +24,7 @@ _NO_COMPILER = re.compile(
 def explain(error: Exception) -> EngineFailure:
     # TorchScript puts its own traceback first, and the cause last.
     text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
-    said = f"{type(error).__name__}: {first_sentence(RuntimeError(text)) if text else 'no message'}"
+    said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return EngineFailure(
             "crash", "crash", "ran out of memory. Free some, or try a smaller model or dtype."
