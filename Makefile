@@ -11,7 +11,7 @@ INSTALL_TORCH := $(BIN)/pip install torch==2.13.0 || $(BIN)/pip install --upgrad
 endif
 TORCH_STAMP := $(VENV)/.torch-$(or $(TORCH),default)
 
-.PHONY: run test lint
+.PHONY: run test lint intel-opencl
 
 run: $(VENV)/.installed
 	$(BIN)/crosscheck run $(ARGS)
@@ -25,6 +25,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# For the tests of native half (0.9 GB). It has an environment of its own, so nothing else sees its libraries.
+intel-opencl: .venv/intel/lib/libintelocl.so
+.venv/intel/lib/libintelocl.so:
+	$(PYTHON) -m venv .venv/intel
+	.venv/intel/bin/pip install --quiet intel-opencl-rt intel-cmplr-lib-rt
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Crosscheck needs Python 3.10 or newer. Name one, as in: make run PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
@@ -34,10 +40,11 @@ $(TORCH_STAMP): | $(BIN)/pip
 	rm -f $(VENV)/.torch-*
 	touch $@
 
+# Where pyopencl cannot be installed, the torch devices are still checked.
 $(VENV)/.installed: pyproject.toml $(TORCH_STAMP)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable ".[opencl]" || $(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml $(TORCH_STAMP)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev,opencl]"
 	touch $@ $(VENV)/.installed

@@ -68,9 +68,9 @@ def _new_folder() -> Path:
 
 
 def devices(options: Namespace) -> int:
-    with closing(Pool("torch", START_SECONDS)) as pool:
-        version, found = list_devices(pool)
-    environment = describe(version, None)
+    with closing(Pool(START_SECONDS)) as pool:
+        versions, found = list_devices(pool)
+    environment = describe(versions, None)
     if options.json:
         listing = {
             "schema_version": SCHEMA_VERSION,

@@ -2,35 +2,37 @@
 
 from collections.abc import Sequence
 
+from harness._engines import ENGINES
 from harness._engines.base import Candidate, EngineFailure, Survey
 from harness._results import Device
 from harness._worker.pool import Pool
 
-_USUAL = ("cpu", "cuda", "mps")
+_USUAL = {"torch": ("cpu", "cuda", "mps"), "opencl": ("opencl",)}
 
 
-def survey(pool: Pool, named: Sequence[str] = ()) -> Survey:
+def survey(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
     try:
-        with pool.worker(used_up=False) as worker:
+        with pool.worker(engine, used_up=False) as worker:
             return worker.engine().survey(named)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
-            return Survey(
-                None, (), tuple(Device(each, False, reason=failure.detail) for each in named or _USUAL)
-            )
+            absent = tuple(Device(each, False, reason=failure.detail) for each in named or _USUAL[engine])
+            return Survey(None, (), absent)
         # One driver's crash must not hide the other devices, so each is left to speak for itself.
-        return Survey(None, _USUAL, ())
+        return Survey(None, _USUAL[engine], ())
 
 
-def list_devices(pool: Pool) -> tuple[str | None, list[Device]]:
-    """The engine's version, and every device, each tried in a worker of its own."""
-    found = survey(pool)
-    return found.version, [*(_try_out(pool, device) for device in found.devices), *found.absent]
+def list_devices(pool: Pool) -> tuple[dict[str, str | None], list[Device]]:
+    """Each engine's version, and every device, each tried in a worker of its own."""
+    surveys = {engine: survey(pool, engine) for engine in ENGINES}
+    tried = [_try_out(pool, engine, device) for engine, found in surveys.items() for device in found.devices]
+    absent = [device for found in surveys.values() for device in found.absent]
+    return {engine: found.version for engine, found in surveys.items()}, tried + absent
 
 
-def _try_out(pool: Pool, device: str) -> Device:
+def _try_out(pool: Pool, engine: str, device: str) -> Device:
     try:
-        with pool.worker() as worker:
-            return worker.engine().start(Candidate(device, "fp32"))
+        with pool.worker(engine) as worker:
+            return worker.engine().start(Candidate(device, "fp32", engine=engine))
     except EngineFailure as failure:
         return Device(device, False, reason=f"In a trial op, the worker {failure.detail}")

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +21,9 @@ _VARIABLES = (
     "MKL_NUM_THREADS",
     "NVIDIA_TF32_OVERRIDE",
     "OMP_NUM_THREADS",
+    "POCL_DEVICES",
+    "POCL_MAX_PTHREAD_COUNT",
+    "PYOPENCL_BUILD_OPTIONS",
     "PYTORCH_ENABLE_MPS_FALLBACK",
     "PYTORCH_JIT",
     "PYTORCH_MPS_FAST_MATH",
@@ -30,13 +34,15 @@ _VARIABLES = (
 """Listed by name: results get shared, and other variables may hold secrets."""
 
 
-def describe(torch: str | None, seed: int | None) -> Environment:
+def describe(versions: Mapping[str, str | None], seed: int | None) -> Environment:
+    """`versions` holds the library version of each engine that was asked."""
     process_arch = platform.machine()
     rosetta = _sysctl("sysctl.proc_translated") == "1"
     mac = platform.mac_ver()[0]
     return Environment(
         crosscheck=own_version(),
-        torch=torch,
+        torch=versions.get("torch"),
+        pyopencl=versions.get("opencl"),
         numpy=np.__version__,
         python=platform.python_version(),
         os=f"macOS {_sysctl('kern.osproductversion') or mac}" if mac else platform.platform(),

@@ -1,14 +1,13 @@
 """Runs every model on every device in every dtype, saving the results after each run."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness._checks.base import Progress
 from harness._checks.speed import flag_fast_and_wrong
 from harness._devices import survey
-from harness._engines.base import Candidate
 from harness._environment import describe
 from harness._request import Request
 from harness._results import SCHEMA_VERSION, Results, Run
@@ -24,28 +23,32 @@ class Plan:
 
 
 def open_pool(request: Request) -> Pool:
-    return Pool(request.engine, request.timeout, request.fault)
+    return Pool(request.timeout, request.fault)
 
 
 def make_plan(request: Request, pool: Pool) -> Plan:
-    found = survey(pool, request.devices)
-    absent = {device.device: device.reason for device in found.absent}
+    surveys = {
+        engine: survey(pool, engine, [name for name, its in request.devices.items() if its == engine])
+        for engine in request.engines
+    }
+    absent = tuple(device for found in surveys.values() for device in found.absent)
+    reasons = {device.device: device.reason for device in absent}
+    devices = request.devices or {
+        device: engine
+        for engine, found in surveys.items()
+        # A torch that cannot be used, or the only engine finding nothing, must show as a run.
+        for device in found.devices or ([found.absent[0].device] if engine == request.engines[0] else [])
+    }
     cases = tuple(
         Case(
-            subject,
-            Candidate(
-                device, dtype, request.mode, request.engine, request.allow_tf32, request.allow_reduced_sums
-            ),
-            absent.get(device),
+            subject, replace(request.settings, device=device, dtype=dtype, engine=engine), reasons.get(device)
         )
-        for device in request.devices or found.devices or ("cpu",)
+        for device, engine in devices.items()
         for subject in request.subjects
         for dtype in request.dtypes
     )
-    environment = describe(found.version, request.seed)
-    return Plan(
-        cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else found.absent)
-    )
+    environment = describe({engine: found.version for engine, found in surveys.items()}, request.seed)
+    return Plan(cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent))
 
 
 def run_matrix(
@@ -67,11 +70,15 @@ def run_matrix(
 
 
 def _free_log(out: Path) -> str:
-    return next(name for number in itertools.count(1) if not (out / (name := f"logs/{number}.log")).exists())
+    return next(
+        f"logs/{number}.log" for number in itertools.count(1) if not any(out.glob(f"logs/{number}.*"))
+    )
 
 
-def exit_status(runs: Sequence[Run], named_devices: Sequence[str]) -> int:
+def exit_status(runs: Sequence[Run], named_devices: Collection[str]) -> int:
     if any(run.verdict in ("fail", "crash", "timeout") for run in runs):
         return 1
     checked = {run.device for run in runs if run.verdict == "pass"}
-    return 0 if checked and checked.issuperset(named_devices) else 3
+    # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
+    no_torch = any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
+    return 0 if checked and checked.issuperset(named_devices) and not no_torch else 3

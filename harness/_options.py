@@ -25,12 +25,14 @@ OPTIONS: dict[str, dict[str, Any]] = {
         action="append",
     ),
     "--device": _option(
-        "D", "cpu, cuda[:N], mps or another torch device; repeatable (default: all present)", action="append"
+        "D",
+        "cpu, cuda[:N], mps, opencl[:N] or another torch device; repeatable (default: all present)",
+        action="append",
     ),
     "--dtype": _option("T", "fp32, fp16 or bf16; repeatable (default: fp32 and fp16)", action="append"),
     "--mode": _option("M", "eager, jit or compile", default="eager"),
-    "--engine": _option("E", "what runs the model", default="torch"),
-    "--strategy": _option("S", "a ChatRWKV strategy, which the torch engine does not take"),
+    "--engine": _option("E", "torch or opencl (default: the one that each device implies)"),
+    "--strategy": _option("S", "a ChatRWKV strategy, which neither engine takes"),
     "--prompt": _option("TEXT", "the text to start from"),
     "--prompt-file": _option("F", "a UTF-8 file that holds the prompt"),
     "--prompt-tokens": _option("N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}", type=int),
@@ -46,6 +48,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--checks": _option("LIST", "a comma-separated choice", default="layers,tokens,speed"),
     "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
     "--allow-reduced-sums": {"action": "store_true", "help": "let CUDA sum 16-bit products in 16 bits"},
+    "--opencl-kernels": _option("SHAPE", "cpu, gpu, or auto to go by the device's type", default="auto"),
+    "--opencl-half": _option(
+        "HOW", "storage, native, or auto for native where it is offered", default="auto"
+    ),
+    "--opencl-fast-math": {"action": "store_true", "help": "build the kernels with -cl-fast-relaxed-math"},
     "--fault": _option("NAME", "plant a fault, to see what a failure looks like; try projection-gain"),
     "--timeout": _option(
         "SECONDS", "the longest wait for one call on the device", type=float, default=DEFAULT_TIMEOUT

@@ -44,6 +44,7 @@ class Finding:
     check: str | None = None
     phase: str | None = None
     own_error: float | None = None
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class Run:
     generations: tuple[Generation, ...] = ()
     log: str | None = None
     seconds: float | None = None
+    platform: str | None = None
+    device_type: str | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -171,6 +174,7 @@ class Environment:
     variables: dict[str, str] = field(default_factory=dict)
     seed: int | None = None
     started: str | None = None
+    pyopencl: str | None = None
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,10 @@ class Device:
     name: str | None = None
     driver: str | None = None
     reason: str | None = None
+    index: int | None = None
+    platform: str | None = None
+    type: str | None = None
+    extensions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

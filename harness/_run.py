@@ -26,12 +26,12 @@ class Case:
 
 
 def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, progress: Progress) -> Run:
-    """If the worker prints anything, it is kept in `log`, which is relative to `folder`."""
-    runner = _Runner(request, case, progress)
+    """What the worker prints is kept in `log`, which is relative to `folder`. Evidence goes beside it."""
+    runner = _Runner(request, case, progress, log)
     if case.absent_because:
         return replace(runner.run, verdict="unavailable", reason=case.absent_because)
     start = time.monotonic()
-    with pool.worker() as worker:
+    with pool.worker(case.candidate.engine) as worker:
         try:
             runner.work(worker)
         except EngineFailure as failure:
@@ -43,15 +43,18 @@ def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, p
             runner.stop(EngineFailure("crash", "crash", detail), None)
         finally:
             if output := worker.output():
+                runner.files[log] = output
+            for name, contents in runner.files.items():
                 with writing_results():
-                    (folder / log).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / log).write_bytes(output)
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(contents)
     return replace(runner.finish(), log=log if output else None, seconds=round(time.monotonic() - start, 2))
 
 
 class _Runner:
-    def __init__(self, request: Request, case: Case, progress: Progress) -> None:
-        self.request, self.case, self.progress = request, case, progress
+    def __init__(self, request: Request, case: Case, progress: Progress, log: str) -> None:
+        self.request, self.case, self.progress, self.log = request, case, progress, log
+        self.files: dict[str, bytes] = {}
         self.phase = "start-up"
         self.checks_done = 0
         self.stopped: Verdict | None = None
@@ -83,7 +86,13 @@ class _Runner:
         device = engine.start(self.case.candidate)
         if not device.available:
             raise EngineFailure("unavailable", "crash", device.reason or "")
-        self.run = replace(self.run, device_name=device.name, driver=device.driver)
+        self.run = replace(
+            self.run,
+            device_name=device.name,
+            driver=device.driver,
+            platform=device.platform,
+            device_type=device.type,
+        )
         self.enter("model loading")
         arithmetic = worker.call("load_from", subject.source, request.seed)
         self.run = replace(self.run, flags=engine.flags())
@@ -136,7 +145,18 @@ class _Runner:
         message = f"In {self.phase}, {run.device} {run.dtype} {failure.detail}"
         if not any(earlier.message.endswith(failure.detail) for earlier in run.findings):
             severity: Severity = "warning" if refused else "error"
-            finding = Finding(failure.kind, severity, message, op=failure.op, check=check, phase=self.phase)
+            stem = self.log.removesuffix(".log")
+            files = {f"{stem}.{name}": text.encode(errors="replace") for name, text in failure.files.items()}
+            self.files |= files
+            finding = Finding(
+                failure.kind,
+                severity,
+                message,
+                op=failure.op,
+                check=check,
+                phase=self.phase,
+                files=tuple(files),
+            )
             run = replace(run, findings=(*run.findings, finding), reason=message)
         self.run = run
 

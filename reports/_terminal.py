@@ -28,15 +28,19 @@ def _table(*columns: str) -> Table:
 
 def _machine(environment: Environment) -> Text:
     process = f"{environment.process_arch}{' under Rosetta' if environment.rosetta else ''}"
-    return _text(f"torch {environment.torch or 'not usable'} on {environment.chip} ({process})", "bold")
+    versions = {"torch": environment.torch, "pyopencl": environment.pyopencl}
+    libraries = " and ".join(f"{name} {version}" for name, version in versions.items() if version)
+    return _text(f"{libraries or 'No usable engine'} on {environment.chip} ({process})", "bold")
 
 
 def print_devices(console: Console, environment: Environment, devices: Sequence[Device]) -> None:
     table = _table("device", "available", "details")
     for device in devices:
-        details = device.reason or ", ".join(part for part in (device.name, device.driver) if part)
+        about = ", ".join(part for part in (device.name, device.type, device.platform, device.driver) if part)
+        extensions = device.extensions and f"Extensions: {' '.join(device.extensions)}"
+        details = Text("\n").join(_text(part) for part in (about, device.reason, extensions) if part)
         available = _text("yes", "green") if device.available else _text("no", "yellow")
-        table.add_row(_text(device.device), available, _text(details))
+        table.add_row(_text(device.device + (":0" if device.index == 0 else "")), available, details)
     console.print(_machine(environment), table)
 
 
@@ -91,6 +95,7 @@ def _findings(runs: Sequence[Run], folder: Path) -> Iterator[Text]:
             heading = f"{_label(run)}: {finding.kind} ({finding.severity})"
             yield _text(heading, _STYLES.get(finding.severity, "bold red"))
             yield _text(f"  {finding.message}")
+            yield from (_text(f"  Saved: {folder / name}") for name in finding.files)
             left -= 1
         if run.log and run.verdict != "pass":
             yield _text(f"  The worker's output: {folder / run.log}")
@@ -143,12 +148,33 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         )
         if any(run.checks[name] != "pass" for run in passed for name in run.checks):
             yield _text("Not every check reached a verdict: see `checks` in results.json.", "yellow")
+    yield from _opencl_devices(runs)
     if limit := next((run.layers.own_error_limit for run in runs if run.layers), None):
         yield _text(f"Own error is in units of honest rounding: over {limit:g} is a fault.")
     if results.absent_devices:
         absent = ", ".join(device.device for device in results.absent_devices)
         yield _text(f"Not checked, as absent: {absent}. `crosscheck devices` says why.")
     if len(passed) == len(runs) and passed and all(run.model and run.model.preset for run in runs):
-        yield _text("This covers only these presets on this torch. To check your own model:")
-        yield _text(f"  crosscheck run --model MODEL.pth --device {passed[-1].device}")
+        best = next(
+            (run for run in passed if "cpu" not in (run.device, (run.device_type or "").lower())), passed[0]
+        )
+        yield _text("This covers only these presets on these versions. To check your own model:")
+        yield _text(f"  crosscheck run --model MODEL.pth --device {best.device}")
     yield _text(f"Results: {folder / 'results.json'}")
+
+
+def _opencl_devices(runs: Sequence[Run]) -> Iterator[Text]:
+    """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
+    ran = [run for run in runs if run.engine == "opencl" and run.flags]
+    halves = {run.device: run.flags["half"] for run in ran if run.flags.get("half")}
+    for device, run in {run.device: run for run in ran}.items():
+        how = [f"{run.flags['kernels']} kernels"]
+        how += (
+            [{"native": "native half", "storage": "half storage"}[str(halves[device])]]
+            if device in halves
+            else []
+        )
+        how += ["fast-math"] if run.flags["fast_math"] else []
+        yield _text(
+            f"{device} is the {run.device_type} {run.device_name}, driver {run.driver}: {', '.join(how)}."
+        )

@@ -74,4 +74,8 @@ def run(device_case: Case, request: pytest.FixtureRequest, tmp_path_factory: pyt
     wanted = replace(wanted, checks=tuple(name for name in wanted.checks if name in selected))
     folder = tmp_path_factory.mktemp("crosscheck")
     result = run_case(wanted, device_case, pool, folder, "worker.log", lambda phase, share: None)
-    return replace(result, log=str(folder / result.log)) if result.log else result
+    findings = tuple(
+        replace(finding, files=tuple(str(folder / name) for name in finding.files))
+        for finding in result.findings
+    )
+    return replace(result, findings=findings, log=result.log and str(folder / result.log))

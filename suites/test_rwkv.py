@@ -9,12 +9,13 @@ from harness._safe_text import printable
 from suites import NOT_CHECKED
 
 _MOST_FINDINGS = 8
+_NAMING_A_DEVICE = ("crosscheck_device", "crosscheck_engine", "crosscheck_fault")
 
 
 def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
     if run.verdict == "unavailable":
         # The CPU is unavailable only where torch itself is broken, and then nothing else can pass.
-        asked_for = run.device == "cpu" or request.config.getoption("crosscheck_device")
+        asked_for = run.device == "cpu" or any(map(request.config.getoption, _NAMING_A_DEVICE))
         _not_checked(request, f"{run.device} is unavailable: {run.reason}", asked_for)
     for finding in run.findings:
         if finding.check == check and finding.severity == "warning":
@@ -30,7 +31,7 @@ def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
     )
     # fp32 is always asked for, so that a device which can do nothing is never green.
     asked_for = run.dtype == "fp32" or request.config.getoption("crosscheck_dtype")
-    _not_checked(request, f"The {check} check is {status}: {reason}", asked_for)
+    _not_checked(request, " ".join([f"The {check} check is {status}: {reason}", *_evidence(run)]), asked_for)
 
 
 def _not_checked(request: pytest.FixtureRequest, reason: str, asked_for: object) -> None:
@@ -49,4 +50,8 @@ def _diagnosis(run: Run, check: str) -> str:
         lines.insert(0, f"Root cause, {root.kind}: {root.message}")
     if run.log:
         lines.append(f"The worker's output: {run.log}")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, lines + _evidence(run)))
+
+
+def _evidence(run: Run) -> list[str]:
+    return [f"Saved: {name}" for finding in run.findings for name in finding.files]

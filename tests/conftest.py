@@ -1,8 +1,6 @@
-import os
-
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, require
 from hypothesis import settings
 
 from harness._engines.base import Candidate
@@ -18,9 +16,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def checkpoints():
     folder = ROOT.parent / "shared" / "checkpoints"
-    if not folder.is_dir():
-        reason = f"the trained checkpoints are not in {folder}"
-        pytest.fail(reason) if os.environ.get("CROSSCHECK_REQUIRE_CHECKPOINTS") else pytest.skip(reason)
+    require(folder.is_dir(), f"the trained checkpoints are not in {folder}")
     return folder
 
 

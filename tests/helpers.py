@@ -1,15 +1,18 @@
-"""Runs checks on the torch engine in this process, which is much quicker than through a worker."""
+"""Runs checks on an engine in this process, which is much quicker than through a worker."""
 
 import json
+import os
+import pkgutil
 import subprocess
 import sysconfig
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from harness._checks.base import Trial
+from harness._engines import ENGINES, engine_for
 from harness._engines.base import Candidate
-from harness._engines.pytorch.engine import TorchEngine
 from harness._results import Sampling
 from reference._model import assemble
 from reference._presets import Shape, make_tensors
@@ -20,6 +23,11 @@ COMMAND = str(Path(sysconfig.get_path("scripts"), "crosscheck"))
 VERSIONS = ("4", "5.0", "5.1", "5.2", "6", "7")
 TINY = ("rwkv4-tiny", "rwkv5.0-tiny", "rwkv5.1-tiny", "rwkv5-tiny", "rwkv6-tiny", "rwkv7-tiny")
 CHECKPOINTS = ("rwkv4", "rwkv5.0", "rwkv5.2", "rwkv6", "rwkv7")
+
+
+def require(present, reason):
+    if not present:
+        pytest.fail(reason) if os.environ.get("CROSSCHECK_REQUIRE_ALL") else pytest.skip(reason)
 
 
 def small(version, layers=2, width=64, vocab=131, head=16, seed=0, **shape):
@@ -36,9 +44,10 @@ def from_arrays(weights):
 
 
 def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
-    engine = engine or TorchEngine()
-    sampling = options.pop("sampling", Sampling())
-    engine.start(Candidate("cpu", dtype, mode, **options))
+    device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
+    engine = engine or pkgutil.resolve_name(ENGINES[engine_for(device)])()
+    found = engine.start(Candidate(device, dtype, mode, **options))
+    require(found.available, found.reason)
     if isinstance(prompt, int):
         prompt = np.random.default_rng(seed).integers(model.vocab, size=prompt).tolist()
     return Trial(

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from helpers import COMMAND, crosscheck, saved
+from runtimes import wheel_knows_this_processor
 
 from crosscheck._cli import main
 from harness import _environment
@@ -18,7 +19,8 @@ ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
 
 
 def test_the_default_run(tmp_path):
-    done = crosscheck("run", cwd=tmp_path)
+    # As on a fresh machine, the only OpenCL driver is the one that came in a wheel.
+    done = crosscheck("run", cwd=tmp_path, env=os.environ | {"OCL_ICD_VENDORS": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24
     assert "crosscheck run --model MODEL.pth" in done.stdout
@@ -39,6 +41,13 @@ def test_the_default_run(tmp_path):
         assert (run["verdict"], run["seed"], run["flags"]["allow_tf32"]) == ("pass", 0, False)
         assert run["checks"] == {"layers": "pass", "tokens": "pass", "speed": "pass"}
         assert re.fullmatch("[0-9a-f]{16}", run["model"]["fingerprint"])
+    if wheel_knows_this_processor():
+        others = [run for run in results["runs"] if run["engine"] == "opencl"]
+        assert [(run["verdict"], run["flags"]["half"]) for run in others] == [
+            ("pass", None),
+            ("pass", "storage"),
+        ] * 2
+        assert re.search("opencl is the CPU .*: cpu kernels, half storage", done.stdout)
 
 
 def test_a_trained_model_shows_its_english(checkpoints, tmp_path):
@@ -107,7 +116,13 @@ def test_spellings_and_an_absent_device(tmp_path):
         ("--dtype fp61", "It takes: fp32, fp16, bf16"),
         ("--mode compiled", "Did you mean compile?"),
         ("--checks layer", "Did you mean layers?"),
-        ("--engine onnx", "It takes: torch"),
+        ("--engine onnx", "It takes: torch, opencl"),
+        ("--engine opencl --device cpu", "cannot run on cpu"),
+        ("--device opencl:x", "Use opencl or opencl:1"),
+        ("--device opncl", "Did you mean opencl?"),
+        ("--opencl-half full", "It takes: auto, storage, native"),
+        ("--opencl-kernels cuda", "It takes: auto, cpu, gpu"),
+        ("--device opencl --fault hang", "beneath the torch engine"),
         ("--strategy mps", "use --device mps"),
         ("--prompt=", "The prompt is empty"),
         ("--prompt a --prompt-tokens 3", "only one of"),
@@ -178,7 +193,15 @@ def test_a_broken_torch_is_diagnosed(tmp_path):
     (tmp_path / "site" / "torch.py").write_text(
         "__version__ = '2.2.2'\ndef from_numpy(_): raise RuntimeError('Numpy is not available')"
     )
-    done = crosscheck(*QUICK, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    done = crosscheck(
+        *QUICK,
+        "--dtype",
+        "fp32",
+        "--checks",
+        "tokens",
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+    )
     assert done.returncode == 3
     assert "torch 2.2.2 cannot work with NumPy" in done.stdout
 
@@ -189,7 +212,7 @@ def test_rosetta_is_told_apart_from_the_chip(monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr("platform.mac_ver", lambda: ("10.16", "", ""))
-    found = _environment.describe("2.2.2", 0)
+    found = _environment.describe({"torch": "2.2.2"}, 0)
     assert (found.process_arch, found.chip_arch, found.rosetta, found.os) == (
         "x86_64",
         "arm64",

@@ -93,7 +93,7 @@ def test_nothing_needs_fp64(version):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_only_copies_touch_the_host_and_they_never_cast(version):
-    network = Network(small(version), torch.device("meta"), torch.float16, "eager")
+    network = Network(small(version), torch.device("meta"), "fp16", "eager")
     with Watching() as watching:
         state = network.new_state()
         for tokens in ([1, 2, 3], [4]):

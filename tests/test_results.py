@@ -75,6 +75,7 @@ def test_other_files_are_refused(tmp_path, text, message):
         ("cpu:pass mps:unavailable", "cpu mps", 3),
         ("cpu:pass mps:unsupported", "cpu mps", 3),
         ("cpu:unsupported", "", 3),
+        ("cpu:unavailable opencl:pass", "", 3),
         ("cpu:pass cpu:timeout", "", 1),
         ("cpu:crash mps:unavailable", "cpu mps", 1),
     ],

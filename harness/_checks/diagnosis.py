@@ -42,16 +42,16 @@ class Excess:
     """The positions of a step that are out of bounds for one cause, and the first one's worst element."""
 
     cause: Cause
-    allowed: bool
-    count: int
-    row: int
-    own_error: float
-    element: int
-    elements_out: int
-    elements: int
-    got: float
-    exact: float
-    gain: float | None
+    allowed: bool = False
+    count: int = 1
+    row: int = 0
+    own_error: float = np.nan
+    element: int = 0
+    elements_out: int = 0
+    elements: int = 0
+    got: float = np.nan
+    exact: float = np.nan
+    gain: float | None = None
 
 
 def diagnose(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from harness._checks.diagnosis import Cause, Excess
 from harness._checks.replay import Fault
 from harness._checks.series import figure
-from harness._engines.base import layer_of
+from harness._engines.base import Breach, layer_of
 from harness._formats import Format
 from harness._results import Finding, Kind
 
@@ -22,11 +22,11 @@ def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) ->
     errors = [fault for fault in ordered if not fault.excess.allowed]
 
     # Cheaper arithmetic is one cause however many sites it touches; any other fault stands alone.
-    groups: dict[tuple[Cause, bool, str], list[Fault]] = {}
+    groups: dict[tuple[Cause, bool, str, Breach | None], list[Fault]] = {}
     for fault in ordered:
         cause = fault.excess.cause
         if not _inherits(fault, errors):
-            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "")
+            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "", fault.breach)
             groups.setdefault(key, []).append(fault)
     return [
         _finding(
@@ -42,7 +42,9 @@ def _inherits(fault: Fault, errors: list[Fault]) -> bool:
     if fault.excess.cause == "overflow":
         return _follows_an_error(fault, errors)
     state = fault.site.removesuffix("wkv") + "state"
-    return any((other.site, other.position) == (state, fault.position) for other in errors)
+    return not fault.breach and any(
+        (other.site, other.position) == (state, fault.position) for other in errors
+    )
 
 
 def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:
@@ -53,7 +55,8 @@ def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:
 def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, first: bool) -> Finding:
     excess = fault.excess
     phase = "prefill" if fault.position < prompt_length else "decode"
-    message = f"{fault.site}, token {fault.position}: {_describe(excess, dtype, first)}"
+    what = _describe_breach(fault.breach) if fault.breach else _describe(excess, dtype, first)
+    message = f"{fault.site}, token {fault.position}: {what}"
     if other_sites:
         message += f" The same goes for {other_sites} more sites."
     return Finding(
@@ -66,6 +69,13 @@ def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, 
         phase=phase,
         own_error=figure(excess.own_error),
     )
+
+
+def _describe_breach(breach: Breach) -> str:
+    elements = f"{breach.count:,} element{'s' if breach.count > 1 else ''}"
+    if breach.how == "unwritten":
+        return f"the step left {elements} unwritten, from element {breach.element}. Suspect its grid."
+    return f"the step wrote {elements} {breach.how} of its buffer. Suspect a missing bounds check."
 
 
 def _describe(excess: Excess, dtype: Format, first: bool) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, status_of, windows
+from harness._checks.breaches import Breaches
 from harness._checks.drift import Drift
 from harness._checks.findings import site_findings
 from harness._checks.logits import Judgement, LogitJudge, distances
@@ -49,6 +50,7 @@ class _LayerCheck:
         self.replay = Replay(trial.model, trial.arithmetic, self.positions)
         self.drift = Drift(trial.model, trial.arithmetic, self.positions)
         self.judge = LogitJudge(trial.model, trial.arithmetic, self.drift)
+        self.breaches = Breaches()
         self.first_difference: int | None = None
         self.done = 0
         self.failure: EngineFailure | None = None
@@ -56,9 +58,8 @@ class _LayerCheck:
     def run(self) -> Outcome:
         for calls in windows(self._traced_calls(), self.window_size):
             self._judge(calls)
-        findings = site_findings(
-            self.replay.faults.values(), self.trial.arithmetic.dtype, len(self.trial.prompt)
-        )
+        faults = self.breaches.among(self.replay.faults.values(), list(self.replay.own_error))
+        findings = site_findings(faults, self.trial.arithmetic.dtype, len(self.trial.prompt))
         if self.failure:
             return Outcome(status_of(findings, decided=False), tuple(findings), self.failure)
 
@@ -96,6 +97,7 @@ class _LayerCheck:
                 tokens = [int((np.nan_to_num(logits) + rng.gumbel(size=len(logits))).argmax())]
             if (output := self._forward("traced", tokens, position)) is None:
                 return
+            self.breaches.add(output.breaches, number, position)
             logits = output.logits[-1]
             position += len(tokens)
             yield _Traced(number, tokens, output)

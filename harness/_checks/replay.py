@@ -11,7 +11,7 @@ from harness._checks.diagnosis import Cause, Excess, Step, diagnose
 from harness._checks.rounding import AsCandidate
 from harness._checks.series import Worst
 from harness._checks.thresholds import OWN_ERROR_LIMIT, WILD_VALUE
-from harness._engines.base import Arithmetic, Shortcut
+from harness._engines.base import Arithmetic, Breach, Shortcut
 from reference._forward import State, run
 from reference._model import Model, largest_weight
 from reference._steps import Op, Recurrence
@@ -36,6 +36,8 @@ class Fault:
     call: int
     position: int
     excess: Excess
+    breach: Breach | None = None
+    """If given, it is the cause, and `excess` says only that this is a mismatch."""
 
 
 class Replay(AsCandidate):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness._checks.thresholds import TRUNCATING_ADDS
+from harness._checks.thresholds import HALF_FUNCTION_ULPS, TRUNCATING_ADDS
 from harness._engines.base import Arithmetic, Shortcut, layer_of
 from harness._formats import BF16, FP16, FP32, Format
 from reference import _ops as ops
@@ -23,6 +23,7 @@ class Rounding:
     out: Format
     dtype: Format
     fused: bool = False
+    narrow_functions: bool = False
     flushes_inputs: bool = False
     flushes_outputs: bool = False
     operands: float = 0.0
@@ -43,6 +44,10 @@ class Rounding:
     @property
     def exact_inputs(self) -> bool:
         return not (self.fused or self.flushes_inputs)
+
+    def function(self, y: Array) -> Array | float:
+        """The error of an `exp` or `tanh` with result y that is computed in half."""
+        return 2 * HALF_FUNCTION_ULPS * (self.u * np.abs(y) + self.floor) if self.narrow_functions else 0.0
 
     def unrounded(self, x: Array) -> Array | float:
         """How far a recorded input may be from the one that a fused kernel used."""
@@ -82,7 +87,8 @@ class AsCandidate(Steps):
         self.arithmetic = arithmetic
 
     def rounding(self, site: str) -> Rounding:
-        return Rounding(self.arithmetic.site_format(site), self.arithmetic.dtype, self.arithmetic.fused)
+        arithmetic, out = self.arithmetic, self.arithmetic.site_format(site)
+        return Rounding(out, arithmetic.dtype, arithmetic.fused, arithmetic.narrow_functions and out != FP32)
 
     def widen(self, tensor: str, values: Floats) -> Array:
         if self.arithmetic.rescale_every and tensor.endswith(RESIDUAL_WRITERS):

@@ -11,6 +11,9 @@ TANH_ULPS = 5
 RSQRT_ULPS = 2
 """Limits in fp32. OpenCL publishes 3, 5 and 2; `exp` gets one more for the division that often follows."""
 
+HALF_FUNCTION_ULPS = 2
+"""OpenCL's limit for `exp` and `tanh` in half. An ulp is up to two roundoffs."""
+
 TRUNCATING_ADDS = 16
 """Tensor cores truncate as they add a block of this many products, so their error also grows as n/16."""
 

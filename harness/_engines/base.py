@@ -13,6 +13,11 @@ from reference._tensors import Floats
 Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fp16 flushing"]
 """Cheaper arithmetic. A backend's flag allows the first three; the last is how some hardware works."""
 
+CEILING_BYTES = 1 << 29
+"""The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
+
+OUT_OF_MEMORY = "ran out of memory. Free some, or try a smaller model or dtype."
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -22,6 +27,10 @@ class Candidate:
     engine: str = "torch"
     allow_tf32: bool = False
     allow_reduced_sums: bool = False
+    kernels: str = "auto"
+    """This and the next two are OpenCL's."""
+    half: str = "auto"
+    fast_math: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Arithmetic:
     fused: bool = False
     """Whether a step may get its inputs unrounded, and not as they were recorded."""
     rescale_every: int = 0
+    narrow_functions: bool = False
+    """Whether `exp` and `tanh` are computed in the dtype itself, and not in fp32 and then rounded."""
 
     def site_format(self, site: str) -> Format:
         return FP32 if within_block(site) in self.wide_sites else self.dtype
@@ -53,12 +64,26 @@ def within_block(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Breach:
+    """A step wrote outside its buffer, or left part of it unwritten."""
+
+    site: str
+    how: Literal["past the end", "before the start", "unwritten"]
+    row: int
+    """The position within the call."""
+    element: int
+    """The first one: in its row if unwritten, and otherwise counted from the buffer's edge."""
+    count: int
+
+
+@dataclass(frozen=True)
 class Output:
     logits: Floats
     shortcuts: frozenset[Shortcut]
     """What the backend's flags allowed while this ran, whoever set them, and whether it flushes."""
     sites: dict[str, Floats] = field(default_factory=dict)
     seconds: float = 0.0
+    breaches: tuple[Breach, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,9 +105,20 @@ class Survey:
 class EngineFailure(Exception):
     """The candidate could not go on. This is a verdict on it, not a fault in Crosscheck."""
 
-    def __init__(self, verdict: Verdict, kind: Kind, detail: str, op: str | None = None) -> None:
-        super().__init__(verdict, kind, detail, op)
-        self.verdict, self.kind, self.detail, self.op = verdict, kind, detail, op
+    def __init__(
+        self,
+        verdict: Verdict,
+        kind: Kind,
+        detail: str,
+        op: str | None = None,
+        files: dict[str, str] | None = None,
+    ) -> None:
+        """`files` holds evidence to save with the results, by name."""
+        super().__init__(verdict, kind, detail, op, files)
+        self.verdict, self.kind, self.detail, self.op, self.files = verdict, kind, detail, op, files or {}
+
+    def __str__(self) -> str:
+        return self.detail
 
 
 class Engine(Protocol):

@@ -1,4 +1,4 @@
-"""Faults that `--fault` plants beneath the engine, in torch's dispatcher. No check is told of them.
+"""What `--fault` plants beneath an engine, in torch's dispatcher or a kernel's source. No check knows.
 
 Each is a context manager made from the model and a site, and is imported only inside a worker.
 """
@@ -13,6 +13,7 @@ class Fault:
     location: str
     site: str | None = None
     """For a fault that sits at a projection: the default, which `NAME:SITE` replaces."""
+    engine: str = "torch"
 
 
 FAULTS = {
@@ -23,6 +24,8 @@ FAULTS = {
     "abort": Fault("harness._faults.failures:Abort"),
     "hang": Fault("harness._faults.failures:Hang"),
     "out-of-memory": Fault("harness._faults.failures:OutOfMemory"),
+    "no-tail-guard": Fault("harness._faults.kernels:no_tail_guard", engine="opencl"),
+    "dropped-tail": Fault("harness._faults.kernels:dropped_tail", engine="opencl"),
 }
 
 

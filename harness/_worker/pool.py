@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 
 from harness._engines.base import EngineFailure
@@ -14,30 +15,32 @@ MOST_AT_ONCE = 4
 class Pool:
     """No worker serves two runs, and none is still starting while another works. The pool must be closed."""
 
-    def __init__(self, engine: str, timeout: float, fault: str | None = None) -> None:
-        self._settings = (engine, timeout, fault)
-        self._idle: list[Worker] = []
+    def __init__(self, timeout: float, fault: str | None = None) -> None:
+        self._timeout, self._fault = timeout, fault
+        self._idle: dict[str, list[Worker]] = defaultdict(list)
 
     @contextlib.contextmanager
-    def worker(self, used_up: bool = True) -> Iterator[Worker]:
+    def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker]:
         """A worker that ran nothing on a device need not be `used_up`, unless it failed."""
-        if not self._idle:
-            self._start_several()
+        idle = self._idle[engine]
+        if not idle:
+            self._start_several(engine)
         with contextlib.ExitStack() as stack:
-            worker = stack.enter_context(contextlib.closing(self._idle.pop()))
+            worker = stack.enter_context(contextlib.closing(idle.pop()))
             yield worker
             if not used_up:
-                self._idle.append(worker)
+                idle.append(worker)
                 stack.pop_all()
 
-    def _start_several(self) -> None:
+    def _start_several(self, engine: str) -> None:
         for _ in range(min(MOST_AT_ONCE, os.cpu_count() or 1)):
-            self._idle.append(Worker(*self._settings))
-        for worker in self._idle:
+            self._idle[engine].append(Worker(engine, self._timeout, self._fault))
+        for worker in self._idle[engine]:
             # A failure to start is raised again in that worker's own run.
             with contextlib.suppress(EngineFailure):
                 worker.engine()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()

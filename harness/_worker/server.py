@@ -41,10 +41,10 @@ class _Host:
     def load_from(self, source: str, seed: int) -> Arithmetic:
         assert self.engine
         model = reference.load(source, seed=seed)
-        arithmetic = self.engine.load(model)
         if self._fault and self._plant:
-            self._plant(model, self._fault.site).__enter__()
-        return arithmetic
+            self._planted = self._plant(model, self._fault.site)
+            self._planted.__enter__()
+        return self.engine.load(model)
 
     def answer(self, method: str, args: tuple[Any, ...]) -> Any:
         """The result, or the exception for the parent to raise."""

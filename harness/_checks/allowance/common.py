@@ -95,7 +95,7 @@ def _normalize(r: Rounding, y: Array, x: Array, heads: int) -> Error:
 def _sigmoid(r: Rounding, y: Array, x: Array) -> Error:
     """Covers 1/(1 + exp(−x)), whose `exp` may overflow the dtype, and (1 + tanh(x/2))/2."""
     vanishes = np.where(y * r.out.largest < 1, y, 0.0)
-    return y * (r.u + (1 - y) * (exp_error(x) + r.slack(x))) + vanishes + A
+    return y * (r.u + (1 - y) * (exp_error(x) + r.slack(x))) + (1 - y) * r.function(y) + vanishes + A
 
 
 def _silu(r: Rounding, y: Array, x: Array) -> Error:
@@ -105,7 +105,7 @@ def _silu(r: Rounding, y: Array, x: Array) -> Error:
 
 def _tanh(r: Rounding, y: Array, x: Array) -> Error:
     """Written with `exp`, its error near zero is absolute."""
-    return A * (TANH_ULPS * np.abs(y) + 1) + (1 - y * y) * r.slack(x)
+    return A * (TANH_ULPS * np.abs(y) + 1) + r.function(y) + (1 - y * y) * r.slack(x)
 
 
 def _exp(r: Rounding, y: Array, x: Array) -> Error:

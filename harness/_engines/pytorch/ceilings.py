@@ -13,13 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness._engines.base import Ceilings
+from harness._engines.base import CEILING_BYTES, Ceilings
 from harness._engines.pytorch.devices import read_back, wait_for
 
 _WIDTH = 1024
 _PATTERN_ROWS = 64
-_MOST_BYTES = 1 << 29
-"""Larger than any cache, so that a bigger working set would read no faster."""
 _PRODUCT_ROWS = (256, 2048, 16384)
 _LONG_ENOUGH = 0.004
 """Seconds. A product that takes this long is no longer ruled by launch latency."""
@@ -32,7 +30,7 @@ def measure(device: torch.device, dtype: torch.dtype, working_set: int) -> Ceili
     for kind in {torch.float32, dtype}:
         # A probe that the device lacks, or has no memory for, sets no ceiling.
         with contextlib.suppress(RuntimeError, TypeError):
-            reads.append(_Probe(device, kind, rng).bytes_per_second(min(working_set, _MOST_BYTES)))
+            reads.append(_Probe(device, kind, rng).bytes_per_second(min(working_set, CEILING_BYTES)))
         with contextlib.suppress(RuntimeError, TypeError):
             operations.append(_Probe(device, kind, rng).operations_per_second())
     return Ceilings(max(reads), max(operations))

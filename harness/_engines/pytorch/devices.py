@@ -13,7 +13,15 @@ from harness._results import Device
 from reference._errors import InputError, suggestion
 from reference._tensors import Floats
 
-_NICKNAMES = {"gpu": "cuda or mps", "metal": "mps", "mac": "mps", "nvidia": "cuda", "rocm": "cuda"}
+_NICKNAMES = {
+    "gpu": "cuda or mps",
+    "metal": "mps",
+    "mac": "mps",
+    "nvidia": "cuda",
+    "rocm": "cuda",
+    "cl": "opencl",
+    "ocl": "opencl",
+}
 _USUAL = ("cpu", "cuda", "mps", "xpu", "opencl")
 
 
@@ -41,7 +49,7 @@ def _check_spelling(name: str) -> None:
         near = f" Did you mean {_NICKNAMES[kind]}?" if kind in _NICKNAMES else suggestion(kind, _USUAL)
         raise InputError(
             f"{name!r} is not a device.{'' if kind in _USUAL else near} "
-            "Use cpu, cuda, cuda:1, mps or another torch device; `crosscheck devices` lists those here."
+            "Use cpu, cuda, cuda:1, mps, opencl or another torch device; `crosscheck devices` lists them."
         ) from error
 
 
@@ -81,7 +89,7 @@ def why_absent(name: str) -> str | None:
         if (device.index or 0) >= (count := torch.cuda.device_count()):
             return f"The CUDA devices here are numbered 0 to {count - 1}. Name one of those."
     if device.type == "opencl":
-        return "This release of Crosscheck has no OpenCL engine. Name a torch device."
+        return "The torch engine has no OpenCL device. Leave out --engine."
     return None
 
 

@@ -9,12 +9,9 @@ import torch
 
 from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
 from harness._engines.pytorch import ceilings, devices, errors, flags, sampler
-from harness._engines.pytorch.network import Memory, Network
-from harness._formats import FORMATS
+from harness._engines.pytorch.network import DTYPES, Memory, Network
 from harness._results import Device, Sampling, Setting
 from reference._model import Model
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class TorchEngine:
@@ -32,15 +29,11 @@ class TorchEngine:
         return devices.try_out(candidate.device)
 
     def load(self, model: Model) -> Arithmetic:
-        dtype, mode = self._candidate.dtype, self._candidate.mode
-        self._network = network = Network(model, self._device, DTYPES[dtype], mode)
-        version = network.version
-        return Arithmetic(
-            FORMATS[dtype], version.WIDE_SITES, version.WIDE_WEIGHTS, mode != "eager", network.rescale_every
-        )
+        self._network = Network(model, self._device, self._candidate.dtype, self._candidate.mode)
+        return self._network.arithmetic
 
     def flags(self) -> dict[str, Setting]:
-        return flags.current() | {"rescale_every": self._network.rescale_every or None}
+        return flags.current() | {"rescale_every": self._network.arithmetic.rescale_every or None}
 
     def _state(self, stream: str) -> list[Memory]:
         if stream not in self._states:

@@ -2,10 +2,10 @@
 
 import re
 
-from harness._engines.base import EngineFailure
+from harness._engines.base import OUT_OF_MEMORY, EngineFailure
 from harness._engines.pytorch.devices import first_sentence
 
-_OUT_OF_MEMORY = re.compile(
+_NO_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc|Invalid buffer size", re.I
 )
 _LACKS = re.compile(
@@ -25,10 +25,8 @@ def explain(error: Exception) -> EngineFailure:
     # TorchScript puts its own traceback first, and the cause last.
     text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
     said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        return EngineFailure(
-            "crash", "crash", "ran out of memory. Free some, or try a smaller model or dtype."
-        )
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return EngineFailure("crash", "crash", OUT_OF_MEMORY)
     if missing := _NO_COMPILER.search(f"{type(error).__name__} {text}"):
         return EngineFailure(
             "unsupported",

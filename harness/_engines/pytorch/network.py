@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._engines.arithmetic import upload_scale, usual_arithmetic
 from harness._engines.base import layer_of, within_block
 from harness._engines.pytorch import stages, v4, v5, v6, v7
 from harness._engines.pytorch.modes import Stage, prepare
@@ -15,8 +16,7 @@ from reference._model import Model
 
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
-RESCALE_EVERY = 6
-"""In fp16 the residual stream is halved after this many blocks, to keep it in range."""
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass
@@ -27,20 +27,20 @@ class Memory:
 
 
 class Network:
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, mode: str) -> None:
-        self.model, self.device, self.dtype = model, device, dtype
+    def __init__(self, model: Model, device: torch.device, dtype: str, mode: str) -> None:
+        self.model, self.device, self.dtype = model, device, DTYPES[dtype]
         self.version = VERSIONS[model.version]
         self.heads = model._sizes.get("heads", 1)
-        self.rescale_every = RESCALE_EVERY if dtype == torch.float16 and self.version.RESCALES else 0
+        self.arithmetic = usual_arithmetic(model.version, dtype, fused=mode != "eager")
 
         self.ends: Weights = {}
         self.blocks: list[Weights] = [{} for _ in range(model.layers)]
         for name in model._tensors:
             layer = layer_of(name)
             if layer is None or ".ln0." in name:
-                self.ends[name] = self._upload(name, 0)
+                self.ends[name] = self._upload(name)
             else:
-                self.blocks[layer][within_block(name)] = self._upload(name, layer)
+                self.blocks[layer][within_block(name)] = self._upload(name)
 
         self.embed, self.head = prepare(stages.embed, mode), prepare(stages.head, mode)
         self.project = prepare(self.version.project, mode)
@@ -48,13 +48,12 @@ class Network:
         self.attend = prepare(self.version.attend, mode)
         self.channel_mix = prepare(self.version.channel_mix, mode)
 
-    def _upload(self, name: str, layer: int) -> Tensor:
+    def _upload(self, name: str) -> Tensor:
         """Rounds on the host, and only then moves."""
         values = self.model._tensors[name].read()
-        if self.rescale_every and name.endswith(("att.output.weight", "ffn.value.weight")):
-            values = values / 2 ** (layer // self.rescale_every)
-        wide = within_block(name) in self.version.WIDE_WEIGHTS
-        return torch.tensor(values).to(torch.float32 if wide else self.dtype).to(self.device)
+        if (scale := upload_scale(self.arithmetic, name)) != 1:
+            values = values * scale
+        return torch.tensor(values).to(DTYPES[self.arithmetic.weight_format(name).name]).to(self.device)
 
     def new_state(self) -> list[Memory]:
         def no_token() -> Tensor:
@@ -86,7 +85,7 @@ class Network:
             (wkv,) = call(self._scan, block, inputs, memory)
             (x,) = call(self.attend, block, x, wkv, kept, self.heads, self.model.group_norm_eps, w)
             x, memory.ffn_x = call(self.channel_mix, block, x, memory.ffn_x, w)
-            if self.rescale_every and (layer + 1) % self.rescale_every == 0:
+            if (every := self.arithmetic.rescale_every) and (layer + 1) % every == 0:
                 x = stages.keep(block + "rescale", x / 2, sites)
         return call(self.head, "", x, self.ends)[0]
 

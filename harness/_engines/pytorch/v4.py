@@ -17,10 +17,6 @@ from harness._engines.pytorch.stages import (
     shift,
 )
 
-WIDE_SITES = frozenset({"att.time_decay", "att.state"})
-WIDE_WEIGHTS = frozenset({"att.time_decay", "att.time_first"})
-RESCALES = True
-
 
 def initial_state(width: int, heads: int) -> list[Tensor]:
     return [torch.zeros(width), torch.zeros(width), torch.full((width,), -1e30)]

@@ -19,12 +19,6 @@ from harness._engines.pytorch.stages import (
     shift,
 )
 
-WIDE_SITES = frozenset({"att.time_decay", "att.time_first", "att.state", "att.wkv"})
-WIDE_WEIGHTS = frozenset(
-    {"att.time_decay", "att.time_first", "att.time_faaaa", "att.ln_x.weight", "att.ln_x.bias"}
-)
-RESCALES = True
-
 channel_mix = v4.channel_mix
 
 

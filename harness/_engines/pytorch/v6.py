@@ -18,10 +18,6 @@ from harness._engines.pytorch.stages import (
 )
 from harness._engines.pytorch.v5 import each_position, recurrence_inputs, silu_gate
 
-WIDE_SITES = v5.WIDE_SITES | {"att.decay"}
-WIDE_WEIGHTS = v5.WIDE_WEIGHTS
-RESCALES = True
-
 initial_state = v5.initial_state
 step = v5.step
 attend = v5.attend

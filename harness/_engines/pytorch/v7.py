@@ -23,10 +23,6 @@ from harness._engines.pytorch.stages import (
     shift,
 )
 
-WIDE_SITES = frozenset({"att.w0", "att.decay", "att.state"})
-WIDE_WEIGHTS = frozenset({"att.w0"})
-RESCALES = False  # As in the `rwkv` package, whose users would meet the same overflow.
-
 initial_state = v5.initial_state
 
 

@@ -1,0 +1,86 @@
+"""RWKV on any OpenCL device, behind the `Engine` interface."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from harness._engines.arithmetic import usual_arithmetic
+from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
+from harness._engines.opencl import ceilings, devices, errors, sampler
+from harness._engines.opencl.memory import Buffer, decode, encode
+from harness._engines.opencl.network import Network
+from harness._engines.opencl.program import Program
+from harness._formats import FP16
+from harness._results import Device, Sampling, Setting
+from reference._model import Model
+
+
+class OpenCLEngine:
+    def __init__(self) -> None:
+        self._last_logits: dict[str, Buffer] = {}
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        return devices.survey(named)
+
+    def start(self, candidate: Candidate) -> Device:
+        self._candidate = candidate
+        device, queue = devices.open_device(candidate.device)
+        if queue is not None:
+            self._program = Program(queue, candidate)
+        return device
+
+    def load(self, model: Model) -> Arithmetic:
+        if (mode := self._candidate.mode) != "eager":
+            detail = f"has no {mode} mode, which is torch's. Leave out --mode."
+            raise EngineFailure("unsupported", "unsupported_op", detail)
+        self._program.build()
+        arithmetic = usual_arithmetic(
+            model.version, self._candidate.dtype, narrow_functions=self._program.half == "native"
+        )
+        self._network = Network(self._program, model, arithmetic)
+        return arithmetic
+
+    def flags(self) -> dict[str, Setting]:
+        return self._program.flags | {"rescale_every": self._network.arithmetic.rescale_every or None}
+
+    @cached_property
+    def _shortcuts(self) -> frozenset[Shortcut]:
+        """Native half may flush subnormals, and devices that do not sometimes say that they do."""
+        if self._candidate.dtype != "fp16":
+            return frozenset()
+        program = self._program
+        a, b, y = (Buffer(program.queue, 1, 2, FP16) for _ in range(3))
+        a.write(encode(np.array([2**-20, 2**-11], np.float32), FP16))
+        b.write(encode(np.array([2**10, 2**-11], np.float32), FP16))
+        program.run(program.for_elements("multiply", 2, 1, y.poison(), 2, a, 0, b))
+        return frozenset() if y.read().all() else frozenset({"fp16 flushing"})
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        plan = self._network.plan(stream, len(tokens), trace)
+        self._last_logits[stream] = logits = plan.steps[-1].outputs["head"]
+        if not trace:
+            return Output(decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts)
+        sites, breaches = self._network.run_guarded(plan, tokens)
+        return Output(sites["head"], self._shortcuts, sites, breaches=tuple(breaches))
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+        return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+        """Each call's logits are read back on the clock, since the next call overwrites them."""
+        network = self._network
+        plans = [network.plan(stream, len(tokens), False) for tokens in calls]
+        start = time.perf_counter()
+        parts = [network.run(plan, tokens).read() for plan, tokens in zip(plans, calls, strict=True)]
+        seconds = time.perf_counter() - start
+        return Output(
+            decode(np.concatenate(parts), network.arithmetic.dtype), self._shortcuts, seconds=seconds
+        )
+
+    def ceilings(self, working_set: int) -> Ceilings:
+        return ceilings.measure(self._program, working_set)
+
+    def explain(self, error: Exception) -> EngineFailure:
+        return errors.explain(error)

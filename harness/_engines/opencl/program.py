@@ -1,0 +1,114 @@
+"""Builds the kernels for one device and dtype, and launches them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from harness._engines.base import Candidate
+from harness._engines.opencl import errors
+from harness._engines.opencl.memory import Buffer
+from harness._results import Setting
+
+Argument = Buffer | int | float
+
+_GPU_LANES = 64
+_ITEMS = 256
+"""The size of a work-group whose items do not work together. PoCL compiles anew for each size."""
+_CPU_PRODUCT_ROWS, _CPU_PRODUCT_ITEMS = 4, 32
+
+
+def kernel_source(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: cl.Kernel
+    grid: tuple[int, ...]
+    group: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+
+class Program:
+    def __init__(self, queue: cl.CommandQueue, candidate: Candidate) -> None:
+        self.queue = queue
+        device = queue.device
+        extensions = device.extensions.split()
+        self.shape = candidate.kernels
+        if self.shape == "auto":
+            self.shape = "cpu" if device.type & cl.device_type.CPU else "gpu"
+        self.half = candidate.half if candidate.dtype == "fp16" else None
+        if self.half == "auto":
+            self.half = "native" if errors.HALF_EXTENSION in extensions else "storage"
+        self._largest_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        self.lanes = 1 if self.shape == "cpu" else 1 << min(_GPU_LANES, self._largest_group).bit_length() - 1
+        self.flags: dict[str, Setting] = {
+            "kernels": self.shape,
+            "half": self.half,
+            "fast_math": candidate.fast_math,
+        }
+        self._bfloat = candidate.dtype == "bf16"
+        self._options = ["-cl-std=CL1.2", "-w", *["-cl-fast-relaxed-math"] * candidate.fast_math]
+        self._kernels: dict[str, cl.Kernel] = {}
+
+    def build(self) -> None:
+        """The source holds its own definitions, so that a saved copy builds by itself."""
+        number = f"HALF_{self.half.upper()}" if self.half else "BFLOAT" if self._bfloat else "FLOAT"
+        head = f"// Options: {' '.join(self._options)}\n#define LANES {self.lanes}\n#define {number}\n"
+        parts = (
+            "common",
+            f"product_{self.shape}",
+            "elementwise",
+            "groups",
+            "recurrence",
+            "sampler",
+            "ceilings",
+        )
+        program = cl.Program(self.queue.context, "\n".join([head, *map(kernel_source, parts)]))
+        try:
+            self._program = program.build(self._options)
+        except cl.Error as error:
+            source = program.get_info(cl.program_info.SOURCE)
+            extensions = self.queue.device.extensions.split()
+            raise errors.build_failure(str(error), str(source), extensions, self.half == "native") from error
+
+    def for_elements(self, name: str, width: int, positions: int, *arguments: Argument) -> Launch:
+        """One work-item for each element."""
+        return self._rounded_up(name, width, positions, _ITEMS, arguments)
+
+    def for_groups(self, name: str, groups: int, *arguments: Argument) -> Launch:
+        """One work-group for each sum."""
+        return Launch(self._kernel(name, arguments), (groups * self.lanes,), (self.lanes,), _raw(arguments))
+
+    def for_product(self, rows: int, positions: int, *arguments: Argument) -> Launch:
+        if self.shape == "gpu":
+            return self.for_groups("product", rows * positions, *arguments)
+        return self._rounded_up("product", -(-rows // _CPU_PRODUCT_ROWS), 1, _CPU_PRODUCT_ITEMS, arguments)
+
+    def run(self, *launches: Launch) -> None:
+        queue = self.queue
+        for launch in launches:
+            launch.kernel(queue, launch.grid, launch.group, *launch.arguments)
+
+    def _rounded_up(
+        self, name: str, width: int, height: int, group: int, arguments: Sequence[Argument]
+    ) -> Launch:
+        kernel = self._kernel(name, arguments)
+        most: Any = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
+        group = min(group, most, self._largest_group)
+        return Launch(kernel, (-(-width // group) * group, height), (group, 1), _raw(arguments))
+
+    def _kernel(self, name: str, arguments: Sequence[Argument]) -> cl.Kernel:
+        if name not in self._kernels:
+            self._kernels[name] = kernel = cl.Kernel(self._program, name)
+            types = {Buffer: None, bool: np.int32, int: np.int32, float: np.float32}
+            kernel.set_scalar_arg_dtypes([types[type(each)] for each in arguments])
+        return self._kernels[name]
+
+
+def _raw(arguments: Sequence[Argument]) -> tuple[Any, ...]:
+    return tuple(each.inner if isinstance(each, Buffer) else each for each in arguments)
