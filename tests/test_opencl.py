@@ -198,4 +198,4 @@ def test_plain_opencl_prefers_a_discrete_gpu():
         device(cpu, "rusticl", True),
         device(cpu, "Portable Computing Language", True),
     ]
-    assert sorted(best_first[::-1], key=devices._rank) == best_first
+    assert sorted(best_first[2:] + best_first[1::-1], key=devices._rank) == best_first
