@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import pkgutil
 import signal
 import sys
 import traceback
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from harness._options import OPTIONS
+from harness._options import OPTIONS, SELFTEST_OPTIONS
 from harness._safe_text import printable
 
 _STATUSES = """exit status:
@@ -18,6 +19,15 @@ _STATUSES = """exit status:
   2  bad input
   3  a named device is unavailable, or nothing could be checked
   4  a fault in Crosscheck itself"""
+
+_COMMANDS = {
+    "run": "crosscheck._commands:run",
+    "devices": "crosscheck._commands:devices",
+    "selftest": "crosscheck._selftest:selftest",
+    "faults": "crosscheck._selftest:faults",
+}
+"""Imported only when called, so that `--help` is quick."""
+_OUT = "where results go (default: a new folder in crosscheck-out)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,14 +48,22 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="check devices against the reference", allow_abbrev=False)
     for flag, settings in OPTIONS.items():
         run.add_argument(flag, **settings)
-    run.add_argument(
-        "--out", metavar="DIR", help="where results go (default: a new folder in crosscheck-out)"
-    )
+    run.add_argument("--out", metavar="DIR", help=_OUT)
     devices = commands.add_parser(
         "devices", help="list devices, and say why one is absent", allow_abbrev=False
     )
     devices.add_argument("--json", action="store_true", help="print JSON")
     commands.add_parser("suite", help="run the pytest suites; all further arguments go to pytest")
+    selftest = commands.add_parser(
+        "selftest",
+        help="measure how often the checks miss a fault or raise a false alarm",
+        allow_abbrev=False,
+    )
+    for flag, settings in SELFTEST_OPTIONS.items():
+        selftest.add_argument(flag, **settings)
+    selftest.add_argument("--out", metavar="DIR", help=_OUT)
+    faults = commands.add_parser("faults", help="list what --fault can plant", allow_abbrev=False)
+    faults.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
@@ -74,13 +92,12 @@ def _dispatch(options: argparse.Namespace | None, arguments: list[str]) -> int:
 
         return run_suites(arguments[1:])
 
-    from crosscheck import _commands
     from reference import InputError
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            return _commands.run(options) if options.command == "run" else _commands.devices(options)
+            return pkgutil.resolve_name(_COMMANDS[options.command])(options)
     except InputError as error:
         return _complain(str(error), 2)
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from harness._checks.base import Progress
 from harness._devices import list_devices
 from harness._environment import describe
-from harness._matrix import exit_status, make_plan, open_pool, run_matrix
+from harness._matrix import exit_status, make_plan, run_matrix
 from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
 from harness._run import Case
-from harness._store import save_results, set_aside, writing_results
+from harness._store import FILE_NAME, save_results, set_aside, writing_results
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
 from reports._output import Output
@@ -26,23 +26,21 @@ from reports._terminal import print_devices, print_summary
 
 def run(options: Namespace) -> int:
     request = build_request(options)
-    with closing(open_pool(request)) as pool:
+    with closing(Pool(request.timeout)) as pool:
         return _run(request, pool, options.out)
 
 
 def _run(request: Request, pool: Pool, folder: str | None) -> int:
     plan = make_plan(request, pool)
     results = plan.blank
+    out = output_folder(folder, FILE_NAME)
     with writing_results():
-        out = _new_folder() if folder is None else Path(os.path.expanduser(folder))  # noqa: PTH111
-        out.mkdir(parents=True, exist_ok=True)
-        set_aside(out)
         save_results(results, out)
 
     progress = MatrixProgress(Output(stderr=True), len(plan.cases))
 
     def watch(case: Case) -> Progress:
-        return progress.begin(f"{case.subject.info.name} {case.candidate.device} {case.candidate.dtype}")
+        return progress.begin(" ".join(case.label))
 
     try:
         with progress:
@@ -52,6 +50,15 @@ def _run(request: Request, pool: Pool, folder: str | None) -> int:
         if results.runs:
             print_summary(Output(), results, out)
     return exit_status(results.runs, request.devices)
+
+
+def output_folder(named: str | None, file: str) -> Path:
+    """An earlier `file` in it is kept under another name."""
+    with writing_results():
+        out = _new_folder() if named is None else Path(os.path.expanduser(named))  # noqa: PTH111
+        out.mkdir(parents=True, exist_ok=True)
+        set_aside(out / file)
+    return out
 
 
 def _new_folder() -> Path:

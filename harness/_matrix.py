@@ -9,10 +9,11 @@ from harness._checks.base import Progress
 from harness._checks.speed import flag_fast_and_wrong
 from harness._devices import survey
 from harness._environment import describe
-from harness._request import Request
+from harness._request import OPS, Request
 from harness._results import SCHEMA_VERSION, Results, Run
 from harness._run import Case, run_case
 from harness._store import save_results, writing_results
+from harness._subjects import Subject
 from harness._worker.pool import Pool
 
 
@@ -20,10 +21,6 @@ from harness._worker.pool import Pool
 class Plan:
     cases: tuple[Case, ...]
     blank: Results
-
-
-def open_pool(request: Request) -> Pool:
-    return Pool(request.timeout, request.fault)
 
 
 def make_plan(request: Request, pool: Pool) -> Plan:
@@ -44,11 +41,17 @@ def make_plan(request: Request, pool: Pool) -> Plan:
             subject, replace(request.settings, device=device, dtype=dtype, engine=engine), reasons.get(device)
         )
         for device, engine in devices.items()
-        for subject in request.subjects
+        for subject in _subjects(request, engine)
         for dtype in request.dtypes
     )
     environment = describe({engine: found.version for engine, found in surveys.items()}, request.seed)
     return Plan(cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent))
+
+
+def _subjects(request: Request, engine: str) -> list[Subject | None]:
+    """None stands for the op probes. Another engine gets them only to say that it has none."""
+    probed = OPS in request.checks and (engine == "torch" or not request.model_checks)
+    return [*(request.subjects if request.model_checks else ()), *[None] * probed]
 
 
 def run_matrix(
@@ -59,7 +62,7 @@ def run_matrix(
     unavailable: dict[str, str | None] = {}
     for number, case in enumerate(plan.cases, 1):
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
-        runs.append(run := run_case(request, case, pool, out, _free_log(out), watch(case)))
+        runs.append(run := run_case(request, case, pool, out, free_log(out), watch(case)))
         if run.verdict == "unavailable":
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]
@@ -69,7 +72,7 @@ def run_matrix(
         yield results
 
 
-def _free_log(out: Path) -> str:
+def free_log(out: Path) -> str:
     return next(
         f"logs/{number}.log" for number in itertools.count(1) if not any(out.glob(f"logs/{number}.*"))
     )

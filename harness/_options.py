@@ -26,7 +26,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     ),
     "--device": _option(
         "D",
-        "cpu, cuda[:N], mps, opencl[:N] or another torch device; repeatable (default: all present)",
+        "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; repeatable (default: all present)",
         action="append",
     ),
     "--dtype": _option("T", "fp32, fp16 or bf16; repeatable (default: fp32 and fp16)", action="append"),
@@ -45,7 +45,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--top-k": _option("N", "0 turns it off", type=int, default=Sampling.top_k),
     "--top-p": _option("X", "1 turns it off", type=float, default=Sampling.top_p),
     "--repetition-penalty": _option("X", "1 turns it off", type=float, default=Sampling.repetition_penalty),
-    "--checks": _option("LIST", "a comma-separated choice", default="layers,tokens,speed"),
+    "--checks": _option(
+        "LIST", "of layers, tokens, speed and ops (default: all in the suites; in run, all but ops)"
+    ),
+    "--probes": _option("DEPTH", "quick, or deep for about 12 times the op probes' cases", default="quick"),
+    "--known-bugs": _option("F", "a JSON file of more known upstream bugs; repeatable", action="append"),
+    "--strict": {"action": "store_true", "help": "make a known upstream bug an error"},
     "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
     "--allow-reduced-sums": {"action": "store_true", "help": "let CUDA sum 16-bit products in 16 bits"},
     "--opencl-kernels": _option("SHAPE", "cpu, gpu, or auto to go by the device's type", default="auto"),
@@ -53,8 +58,19 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "HOW", "storage, native, or auto for native where it is offered", default="auto"
     ),
     "--opencl-fast-math": {"action": "store_true", "help": "build the kernels with -cl-fast-relaxed-math"},
-    "--fault": _option("NAME", "plant a fault, to see what a failure looks like; try projection-gain"),
+    "--fault": _option("NAME", "plant one of `crosscheck faults`, to see what a failure looks like"),
     "--timeout": _option(
         "SECONDS", "the longest wait for one call on the device", type=float, default=DEFAULT_TIMEOUT
     ),
+}
+
+SELFTEST_OPTIONS: dict[str, dict[str, Any]] = {
+    "--device": _option("D", "the torch device to plant faults on, and to run as it is", default="cpu"),
+    "--faults": _option("LIST", "all, none, or a comma-separated choice", default="all"),
+    "--honest-runs": _option("N", "each takes the next seed, and the next variant", type=int, default=50),
+    "--no-probes": {"action": "store_true", "help": "leave the op probes out of the honest runs"},
+    "--model": _option(
+        "NAME_OR_PATH", "a model for a quarter of the honest runs; repeatable", action="append"
+    ),
+    "--seed": _option("N", "of the faults' runs, and of the first honest run", type=int, default=0),
 }

@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from harness._checks import CHECKS
 from harness._engines import ENGINES, engine_for
 from harness._engines.base import Candidate
-from harness._faults import Fault, find_fault
+from harness._faults.catalogue import Fault, Plant, find_fault
 from harness._formats import FORMATS
 from harness._options import DEFAULT_DTYPES, DEFAULT_MODELS, MODES, MOST_TOKENS
+from harness._probes.known import load_known_bugs
+from harness._probes.prober import GENERATED_CASES, Probing
 from harness._results import Sampling
 from harness._subjects import Subject, make_subject, read_prompt
 from reference._errors import InputError, suggestion
+
+OPS = "ops"
+"""The check that needs no model."""
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
@@ -47,30 +52,49 @@ class Request:
     sampling: Sampling
     checks: tuple[str, ...]
     fault: str | None
+    plant: Plant | None
+    probing: Probing
     timeout: float
 
+    @property
+    def model_checks(self) -> tuple[str, ...]:
+        return tuple(name for name in self.checks if name != OPS)
 
-def build_request(options: Namespace) -> Request:
+    def probed_dtypes(self, dtype: str) -> tuple[str, ...]:
+        """Integers are probed once for each device, along with the first dtype."""
+        return (dtype, "int64") if dtype == self.dtypes[0] else (dtype,)
+
+
+def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
     for name, (low, high) in _RANGES.items():
-        value = getattr(options, name)
-        if value is not None and not low <= value <= high:
-            raise InputError(
-                f"--{name.replace('_', '-')} is {value}. Give a number from {low:,} to {high:,}."
-            )
+        check_range(f"--{name.replace('_', '-')}", getattr(options, name), low, high)
     engine = None if options.engine is None else _one_of("--engine", options.engine, ENGINES)
     if options.strategy is not None:
         raise InputError("Neither engine takes a --strategy. For 'mps fp16', use --device mps --dtype fp16.")
     mode = _one_of("--mode", options.mode, MODES)
     dtypes = _unique(_dtype(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
-    names = [_device(word) for word in _words("--device", options.device or ())]
-    devices = {name: _engine_of(name, engine) for name in names}
-    checks = {_one_of("--checks", word, CHECKS) for word in _words("--checks", [options.checks])}
     fault = find_fault(options.fault) if options.fault is not None else None
+    names = [device_name(word) for word in _words("--device", options.device or ())]
+    if fault and fault.device == "sim":
+        if set(names) - {"sim"}:
+            raise InputError(
+                f"The fault {fault.name} needs the simulated device. Use --device sim, or name none."
+            )
+        names = ["sim"]
+    devices = {name: _engine_of(name, engine) for name in names}
     if fault and mode == "compile":
         raise InputError(
             "Faults sit in torch's dispatcher, which compiled code bypasses. Use another --mode."
         )
-    engines = _engines(devices, engine, mode, fault)
+    engines = _engines(
+        devices, engine, mode == "eager" and (options.checks or "").strip().lower() != OPS, fault
+    )
+    if options.checks is None:
+        # Only the probes meet some faults, and planting one should show something.
+        with_ops = (ops_by_default or bool(fault and fault.op)) and "torch" in engines
+        checks = {*CHECKS, *[OPS] * with_ops}
+    else:
+        checks = {_one_of("--checks", word, (*CHECKS, OPS)) for word in _words("--checks", [options.checks])}
     settings = Candidate(
         device="",
         dtype="",
@@ -81,14 +105,15 @@ def build_request(options: Namespace) -> Request:
         half=_one_of("--opencl-half", options.opencl_half, ("auto", "storage", "native")),
         fast_math=options.opencl_fast_math,
     )
+    if fault:
+        settings = fault.adapt(settings)
 
     text = read_prompt(options)
-    subjects = tuple(
-        make_subject(source, text, options) for source in _unique(options.model or DEFAULT_MODELS)
-    )
+    sources = _unique(options.model or (() if checks == {OPS} else DEFAULT_MODELS))
+    subjects = tuple(make_subject(source, text, options) for source in sources)
     for subject in subjects:
-        if fault and fault.site:
-            _check_projection(fault.site, subject)
+        if fault and fault.movable:
+            _check_projection(str(fault.site), subject)
     return Request(
         subjects=subjects,
         devices=devices,
@@ -98,10 +123,21 @@ def build_request(options: Namespace) -> Request:
         tokens=options.tokens,
         seed=options.seed,
         sampling=Sampling(options.temperature, options.top_k, options.top_p, options.repetition_penalty),
-        checks=tuple(name for name in CHECKS if name in checks),
+        checks=tuple(name for name in (*CHECKS, OPS) if name in checks),
         fault=options.fault,
+        plant=fault.plant if fault else None,
+        probing=Probing(
+            _one_of("--probes", options.probes, GENERATED_CASES),
+            load_known_bugs(options.known_bugs or ()),
+            options.strict,
+        ),
         timeout=options.timeout,
     )
+
+
+def check_range(flag: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:
+        raise InputError(f"{flag} is {value}. Give a number from {low:,} to {high:,}.")
 
 
 def _unique(values: Iterable[str]) -> tuple[str, ...]:
@@ -130,7 +166,7 @@ def _dtype(word: str) -> str:
     return _one_of("--dtype", _DTYPE_SPELLINGS.get(word, word), FORMATS)
 
 
-def _device(word: str) -> str:
+def device_name(word: str) -> str:
     """Device 0 goes by its bare name. Only torch knows which names exist, so the worker checks spelling."""
     if engine_for(word) == "opencl":
         if not (match := re.fullmatch(r"opencl(?::([0-9]{1,9}))?", word)):
@@ -149,8 +185,10 @@ def _engine_of(device: str, named: str | None) -> str:
     return named or engine_for(device)
 
 
-def _engines(devices: dict[str, str], named: str | None, mode: str, fault: Fault | None) -> tuple[str, ...]:
-    """With no device or engine named, all engines that can take the mode and the fault."""
+def _engines(
+    devices: dict[str, str], named: str | None, suits_all: bool, fault: Fault | None
+) -> tuple[str, ...]:
+    """With no device or engine named, all engines that can do what is asked."""
     engines = _unique(devices.values()) or ((named,) if named else ())
     if fault:
         if other := set(engines) - {fault.engine}:
@@ -159,7 +197,7 @@ def _engines(devices: dict[str, str], named: str | None, mode: str, fault: Fault
                 "Name another fault or another device."
             )
         return (fault.engine,)
-    return engines or (tuple(ENGINES) if mode == "eager" else ("torch",))
+    return engines or (tuple(ENGINES) if suits_all else ("torch",))
 
 
 def _check_projection(site: str, subject: Subject) -> None:

@@ -12,6 +12,7 @@ SCHEMA_VERSION = 1
 Verdict = Literal["pass", "fail", "crash", "timeout", "unsupported", "unavailable"]
 Severity = Literal["error", "warning"]
 Status = Literal["pass", "fail", "unsupported", "unchecked"]
+OpStatus = Literal["right", "wrong", "unsupported", "fallback", "unchecked"]
 Kind = Literal[
     "mismatch",
     "precision",
@@ -45,6 +46,8 @@ class Finding:
     phase: str | None = None
     own_error: float | None = None
     files: tuple[str, ...] = ()
+    symptom: str | None = None
+    known_bug: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Speed:
     prefill_tokens: int | None = None
     decode_tokens: int | None = None
     repeats: int | None = None
+    prefill_unsynchronised_tok_s: float | None = None
+    decode_unsynchronised_tok_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,17 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class OpResult:
+    op: str
+    dtype: str
+    status: OpStatus
+    cases: int
+    detail: str | None = None
+    known_bug: str | None = None
+    """Given only if known bugs explain all that was wrong."""
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     version: str
@@ -153,6 +169,8 @@ class Run:
     seconds: float | None = None
     platform: str | None = None
     device_type: str | None = None
+    simulated: bool = False
+    ops: tuple[OpResult, ...] = ()
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -188,6 +206,7 @@ class Device:
     platform: str | None = None
     type: str | None = None
     extensions: tuple[str, ...] = ()
+    simulated: bool = False
 
 
 @dataclass(frozen=True)

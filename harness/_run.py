@@ -1,13 +1,16 @@
-"""One run: one model on one candidate, in a worker of its own, through the chosen checks."""
+"""One run: a model's checks or the op probes, on one candidate, in a worker of its own."""
 
+import contextlib
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness._checks import CHECKS
-from harness._checks.base import Outcome, Progress, Trial
-from harness._engines.base import Candidate, EngineFailure
-from harness._request import Request
+from harness._checks.base import Outcome, Progress, Trial, status_of
+from harness._engines.base import Candidate, Engine, EngineFailure
+from harness._probes.prober import Prober
+from harness._request import OPS, Request
 from harness._results import Finding, Run, Severity, Verdict
 from harness._store import writing_results
 from harness._subjects import Subject
@@ -20,40 +23,52 @@ _FORWARD_KINDS = ("mismatch", "precision", "non_finite", "overflow", "nondetermi
 
 @dataclass(frozen=True)
 class Case:
-    subject: Subject
+    subject: Subject | None
+    """None for the op probes."""
     candidate: Candidate
     absent_because: str | None = None
 
+    @property
+    def label(self) -> tuple[str, str, str]:
+        return self.subject.info.name if self.subject else OPS, self.candidate.device, self.candidate.dtype
 
-def run_case(request: Request, case: Case, pool: Pool, folder: Path, log: str, progress: Progress) -> Run:
+
+def run_case(
+    request: Request,
+    case: Case,
+    pool: Pool,
+    folder: Path,
+    log: str,
+    progress: Progress,
+    wrap: Callable[[Engine], Engine] = lambda engine: engine,
+) -> Run:
     """What the worker prints is kept in `log`, which is relative to `folder`. Evidence goes beside it."""
-    runner = _Runner(request, case, progress, log)
+    runner = _Runner(request, case, pool, progress, log)
     if case.absent_because:
         return replace(runner.run, verdict="unavailable", reason=case.absent_because)
     start = time.monotonic()
-    with pool.worker(case.candidate.engine) as worker:
-        try:
-            runner.work(worker)
-        except EngineFailure as failure:
-            runner.stop(failure, None)
-        except MemoryError:
-            detail = (
-                "could not be judged: the reference ran out of memory. Free some, or try a smaller model."
-            )
-            runner.stop(EngineFailure("crash", "crash", detail), None)
-        finally:
-            if output := worker.output():
-                runner.files[log] = output
-            for name, contents in runner.files.items():
-                with writing_results():
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).write_bytes(contents)
-    return replace(runner.finish(), log=log if output else None, seconds=round(time.monotonic() - start, 2))
+    try:
+        if case.subject:
+            runner.check_model(case.subject, wrap)
+        else:
+            runner.probe_ops()
+    except EngineFailure as failure:
+        runner.stop(failure, None)
+    except MemoryError:
+        detail = "could not be judged: the reference ran out of memory. Free some, or try a smaller model."
+        runner.stop(EngineFailure("crash", "crash", detail), None)
+    finally:
+        for name, contents in runner.files.items():
+            with writing_results():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(contents)
+    seconds = round(time.monotonic() - start, 2)
+    return replace(runner.finish(), log=log if log in runner.files else None, seconds=seconds)
 
 
 class _Runner:
-    def __init__(self, request: Request, case: Case, progress: Progress, log: str) -> None:
-        self.request, self.case, self.progress, self.log = request, case, progress, log
+    def __init__(self, request: Request, case: Case, pool: Pool, progress: Progress, log: str) -> None:
+        self.request, self.case, self.pool, self.progress, self.log = request, case, pool, progress, log
         self.files: dict[str, bytes] = {}
         self.phase = "start-up"
         self.checks_done = 0
@@ -63,62 +78,98 @@ class _Runner:
             candidate.engine,
             candidate.device,
             candidate.dtype,
-            candidate.mode,
+            candidate.mode if subject else "eager",
             verdict="unavailable",
-            model=subject.info,
-            checks=dict.fromkeys(request.checks, "unchecked"),
+            checks=dict.fromkeys(request.model_checks if subject else (OPS,), "unchecked"),
             fault=request.fault,
             seed=request.seed,
-            prompt=subject.prompt_text,
-            prompt_tokens=len(subject.prompt),
-            tokens=request.tokens,
         )
+        if subject:
+            self.run = replace(
+                self.run,
+                model=subject.info,
+                prompt=subject.prompt_text,
+                prompt_tokens=len(subject.prompt),
+                tokens=request.tokens,
+            )
 
     def enter(self, phase: str, share: float = 0.0) -> None:
         self.phase = phase
-        self.progress(phase, (self.checks_done + share) / len(self.request.checks))
+        self.progress(phase, (self.checks_done + share) / len(self.run.checks))
 
-    def work(self, worker: Worker) -> None:
-        request, subject = self.request, self.case.subject
-        self.enter("start-up")
-        engine = worker.engine()
-        self.enter("trial op")
-        device = engine.start(self.case.candidate)
-        if not device.available:
-            raise EngineFailure("unavailable", "crash", device.reason or "")
-        self.run = replace(
-            self.run,
-            device_name=device.name,
-            driver=device.driver,
-            platform=device.platform,
-            device_type=device.type,
-        )
-        self.enter("model loading")
-        arithmetic = worker.call("load_from", subject.source, request.seed)
-        self.run = replace(self.run, flags=engine.flags())
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[Worker]:
+        with self.pool.worker(self.case.candidate.engine) as worker:
+            try:
+                self.enter("start-up")
+                engine = worker.engine()
+                self.enter("trial op")
+                device = engine.start(self.case.candidate)
+                if not device.available:
+                    raise EngineFailure("unavailable", "crash", device.reason or "")
+                self.run = replace(
+                    self.run,
+                    device_name=device.name,
+                    driver=device.driver,
+                    platform=device.platform,
+                    device_type=device.type,
+                    simulated=device.simulated,
+                )
+                yield worker
+            finally:
+                if output := worker.take_output():
+                    self.files[self.log] = self.files.get(self.log, b"") + output
 
-        decode = subject.tokenizer.decode if subject.tokenizer else None
-        trial = Trial(
-            engine,
-            subject.model,
-            arithmetic,
-            subject.prompt,
-            request.tokens,
-            request.seed,
-            request.sampling,
-            decode,
-            self.enter,
-        )
-        for name in request.checks:
-            known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
-            outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
-            self._add(name, outcome)
-            self.checks_done += 1
-            if outcome.failure:
-                self.stop(outcome.failure, name)
-                # After a refusal the worker is sound, and the next check may not need what was refused.
-                if outcome.failure.verdict != "unsupported":
-                    return
+    def check_model(self, subject: Subject, wrap: Callable[[Engine], Engine]) -> None:
+        request = self.request
+        with self._started() as worker:
+            self.enter("model loading")
+            arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
+            engine = wrap(worker.engine())
+            self.run = replace(self.run, flags=engine.flags())
+            decode = subject.tokenizer.decode if subject.tokenizer else None
+            trial = Trial(
+                engine,
+                subject.model,
+                arithmetic,
+                subject.prompt,
+                request.tokens,
+                request.seed,
+                request.sampling,
+                decode,
+                self.enter,
+            )
+            for name in request.model_checks:
+                known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
+                outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
+                self._add(name, outcome)
+                self.checks_done += 1
+                if outcome.failure:
+                    self.stop(outcome.failure, name)
+                    # After a refusal the worker is sound, and the next check may not need what was refused.
+                    if outcome.failure.verdict != "unsupported":
+                        return
+
+    def probe_ops(self) -> None:
+        request, candidate = self.request, self.case.candidate
+        if candidate.engine != "torch":
+            raise EngineFailure(
+                "unsupported", "unsupported_op", "has no torch ops to probe. Leave out the ops check."
+            )
+
+        @contextlib.contextmanager
+        def connect() -> Iterator[Worker]:
+            with self._started() as worker:
+                worker.call("plant", request.plant, None)
+                yield worker
+
+        prober = Prober(connect, candidate.device, request.probing, request.seed)
+        try:
+            prober.run(request.probed_dtypes(candidate.dtype), self.enter)
+        finally:
+            self.run = replace(self.run, ops=prober.results(), findings=tuple(prober.findings()))
+        status = status_of(self.run.findings, decided=any(each.status == "right" for each in self.run.ops))
+        self.run = replace(self.run, checks={OPS: status})
 
     def _add(self, name: str, outcome: Outcome) -> None:
         run = self.run

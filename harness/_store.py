@@ -30,24 +30,28 @@ def writing_results() -> Iterator[None]:
 
 
 def save_results(results: Results, folder: Path) -> None:
+    save_json(results, folder / FILE_NAME)
+
+
+def save_json(results: Any, path: Path) -> None:
     """Replaces the file in one step, so that a reader or a kill never meets half of it."""
     text = json.dumps(_strict(dataclasses.asdict(results)), indent=1, allow_nan=False)
-    partial = folder / f".{FILE_NAME}.{os.getpid()}"
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(text + "\n")
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(folder / FILE_NAME)
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def set_aside(folder: Path) -> None:
-    """Renames an earlier run's results, if the folder has any, to the first free `results.N.json`."""
-    if (folder / FILE_NAME).exists():
-        names = (folder / f"results.{number}.json" for number in itertools.count(1))
-        (folder / FILE_NAME).rename(next(name for name in names if not name.exists()))
+def set_aside(path: Path) -> None:
+    """Renames an earlier run's file, if there is one, as in `results.N.json` with the first free N."""
+    if path.exists():
+        names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
 
 
 def _strict(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What is to be run: a model, with its tokenizer and its prompt."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from harness._options import MOST_TOKENS
 from harness._results import ModelInfo
 from harness._tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
 from reference._errors import InputError
-from reference._model import Model, fingerprint
-from reference._presets import PRESETS
+from reference._model import Model, assemble, fingerprint
+from reference._presets import PRESETS, Shape, make_tensors
 
 DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
@@ -20,9 +21,13 @@ MOST_CHARACTERS = 8 * MOST_TOKENS
 """Refused before any tokenizing: no real text fits more characters than this into the token limit."""
 
 
+Source = str | Shape
+"""What a worker can load a model from."""
+
+
 @dataclass(frozen=True)
 class Subject:
-    source: str
+    source: Source
     model: Model
     info: ModelInfo
     prompt: tuple[int, ...]
@@ -55,6 +60,21 @@ def read_prompt(options: Namespace) -> str | None:
     return text
 
 
+def load_model(source: Source, seed: int) -> Model:
+    if isinstance(source, Shape):
+        return assemble(f"rwkv{source.version}-{source.layers}x{source.width}", make_tensors(source, seed))
+    return reference.load(source, seed=seed)
+
+
+def with_random_prompt(source: Source, seed: int, tokens: int) -> Subject:
+    model = load_model(source, seed)
+    return _subject(source, model, _random_prompt(model, seed, tokens), None, None)
+
+
+def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
+    return np.random.default_rng([seed, 0]).integers(model.vocab, size=tokens).tolist()
+
+
 def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
     model = reference.load(source, seed=options.seed)
     preset = source.lower() in PRESETS
@@ -65,8 +85,7 @@ def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
         text = DEFAULT_PROMPT
 
     if text is None:
-        count = options.prompt_tokens or DEFAULT_PROMPT_TOKENS
-        prompt = np.random.default_rng([options.seed, 0]).integers(model.vocab, size=count).tolist()
+        prompt = _random_prompt(model, options.seed, options.prompt_tokens or DEFAULT_PROMPT_TOKENS)
     elif encoder is None:
         raise InputError(
             f"A text prompt needs the tokenizer of {model.name}. {how_to_get(usual_tokenizer(model))} "
@@ -78,7 +97,13 @@ def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
         raise InputError(
             f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
         )
+    return _subject(source, model, prompt, text, tokenizer)
 
+
+def _subject(
+    source: Source, model: Model, prompt: Sequence[int], text: str | None, tokenizer: Tokenizer | None
+) -> Subject:
+    preset = isinstance(source, Shape) or source.lower() in PRESETS
     parameters = sum(tensor.size for tensor in model._tensors.values())
     name = Path(model.name).name
     info = ModelInfo(

@@ -6,17 +6,13 @@ import pytest
 
 from harness._results import Run
 from harness._safe_text import printable
-from suites import NOT_CHECKED
+from suites._outcomes import not_checked, require_device
 
 _MOST_FINDINGS = 8
-_NAMING_A_DEVICE = ("crosscheck_device", "crosscheck_engine", "crosscheck_fault")
 
 
 def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
-    if run.verdict == "unavailable":
-        # The CPU is unavailable only where torch itself is broken, and then nothing else can pass.
-        asked_for = run.device == "cpu" or any(map(request.config.getoption, _NAMING_A_DEVICE))
-        _not_checked(request, f"{run.device} is unavailable: {run.reason}", asked_for)
+    require_device(run, request)
     for finding in run.findings:
         if finding.check == check and finding.severity == "warning":
             warnings.warn(printable(f"{finding.kind}: {finding.message}"), stacklevel=1)
@@ -31,14 +27,7 @@ def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
     )
     # fp32 is always asked for, so that a device which can do nothing is never green.
     asked_for = run.dtype == "fp32" or request.config.getoption("crosscheck_dtype")
-    _not_checked(request, " ".join([f"The {check} check is {status}: {reason}", *_evidence(run)]), asked_for)
-
-
-def _not_checked(request: pytest.FixtureRequest, reason: str, asked_for: object) -> None:
-    if asked_for:
-        request.node.user_properties.append(NOT_CHECKED)
-        pytest.fail(printable(reason), pytrace=False)
-    pytest.skip(printable(reason))
+    not_checked(request, " ".join([f"The {check} check is {status}: {reason}", *_evidence(run)]), asked_for)
 
 
 def _diagnosis(run: Run, check: str) -> str:

@@ -89,6 +89,8 @@ def diagnose(
             fits = step.ratios(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
             allowed = np.array([shortcut in each for each in flags])
             settle(shortcut, fits & allowed, allowed=True)
+            if shortcut == "fast-math":  # Its errors have no mark by which to know them without the flag.
+                continue
             # Where a coarser shortcut is allowed, that one is the explanation.
             coarser = np.array([shortcut == "TF32" and "bf16 products" in each for each in flags])
             settle(shortcut, fits & _noisy(ratios) & ~coarser)

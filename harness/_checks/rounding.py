@@ -29,6 +29,7 @@ class Rounding:
     operands: float = 0.0
     """How much a product's operands may be cut before they are multiplied."""
     sums: float = A
+    fast_math: bool = False
 
     @property
     def u(self) -> float:
@@ -73,6 +74,8 @@ class Rounding:
         return replace(self, dtype=FP32, sums=A)
 
     def taking(self, shortcut: Shortcut) -> "Rounding":
+        if shortcut == "fast-math":
+            return replace(self, fast_math=True)
         if shortcut == "16-bit sums":
             return replace(self, sums=self.dtype.roundoff)
         # TF32 keeps fp16's digits. Both operands may be truncated, not rounded.

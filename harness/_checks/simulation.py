@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from harness._checks.allowance import shortcuts_in
+from harness._checks.allowance import WITH_FUNCTIONS, shortcuts_in
 from harness._checks.rounding import A, AsCandidate, Rounding
-from harness._checks.thresholds import EXP_ULPS
+from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR
 from harness._engines.base import Arithmetic, Shortcut
 from harness._formats import FP16
 from reference import _ops as ops
@@ -61,7 +61,8 @@ class Simulation(AsCandidate):
             # token, and the state adds those up.
             if site not in self._noise:
                 self._noise[site] = self._rng.uniform(-1, 1, y.shape[1:])
-            error = (r.u + EXP_ULPS * A) * np.abs(y)
+            estimated = "fast-math" in self._shortcuts and op in WITH_FUNCTIONS
+            error = (r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)) * np.abs(y)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
                 error += self._with_shortcuts(r, op).product(terms) * size[:, None]

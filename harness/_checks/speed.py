@@ -11,6 +11,7 @@ from harness._checks.logits import Judgement, LogitJudge, distances
 from harness._checks.thresholds import (
     ABOVE_LATENCY,
     CEILING_MARGIN,
+    LATE_SHARE,
     LEAST_GROWTH,
     MUCH_FASTER,
     SPEED_ATTEMPTS,
@@ -80,26 +81,26 @@ class _Timer:
         self.weights = sum(each.size for name, each in trial.model._tensors.items() if name != "emb.weight")
         self.bytes = self.weights * trial.arithmetic.dtype.size
 
-    def _seconds(self, calls: int, size: int) -> float:
+    def _time(self, calls: int, size: int) -> Output:
         tokens = self.rng.integers(self.trial.model.vocab, size=calls * size).tolist()
         output = self.trial.engine.time("timed", chunks(tokens, size))
         self.timed.append(_Timed(tokens, output))
-        return max(output.seconds, 1e-9)
+        return output
 
     def measure(self) -> tuple[Speed, list[str]]:
         trial = self.trial
         trial.progress("warm-up", 0.0)
-        self._seconds(1, self.prefill_tokens)
-        self._seconds(3, 1)
+        self._time(1, self.prefill_tokens)
+        self._time(3, 1)
         best = Ceilings(0.0, 0.0)
         for _ in range(SPEED_ATTEMPTS):
             prefill, decode = [], []
             for repeat in range(REPEATS):
                 trial.progress("timed prefill", 0.1 + 0.4 * repeat / REPEATS)
-                prefill.append(self.prefill_tokens / self._seconds(1, self.prefill_tokens))
+                prefill.append(self._time(1, self.prefill_tokens))
                 trial.progress("timed decode", 0.1 + 0.4 * (repeat + 0.5) / REPEATS)
-                decode.append(DECODE_TOKENS / self._seconds(DECODE_TOKENS, 1))
-            suspicions = self._lack_of_growth()
+                decode.append(self._time(DECODE_TOKENS, 1))
+            suspicions = self._lack_of_growth() + _early_synchronize(decode)
             trial.progress("measuring the device's ceilings", 0.6)
             seen = trial.engine.ceilings(self.bytes)
             best = Ceilings(
@@ -118,7 +119,7 @@ class _Timer:
         few, many = _GROWTH_CALLS
         for part, size in _GROWTH_CALL_SIZES.items():
             self.trial.progress(f"timed {part}", 0.5)
-            short, long = self._seconds(few, size), self._seconds(many, size)
+            short, long = self._time(few, size).seconds, self._time(many, size).seconds
             if short > ABOVE_LATENCY and long < LEAST_GROWTH * short:
                 suspicions.append(
                     f"The time of {part} does not grow with the work: {few} calls took {short * 1e3:.3g} ms "
@@ -126,7 +127,8 @@ class _Timer:
                 )
         return suspicions
 
-    def _speed(self, prefill: list[float], decode: list[float], ceilings: Ceilings) -> Speed:
+    def _speed(self, prefills: list[Output], decodes: list[Output], ceilings: Ceilings) -> Speed:
+        prefill, decode = ([_rate(each, each.seconds) for each in part] for part in (prefills, decodes))
         return Speed(
             prefill_tok_s=statistics.median(prefill),
             decode_tok_s=statistics.median(decode),
@@ -138,6 +140,8 @@ class _Timer:
             prefill_tokens=self.prefill_tokens,
             decode_tokens=DECODE_TOKENS,
             repeats=REPEATS,
+            prefill_unsynchronised_tok_s=_unsynchronised(prefills),
+            decode_unsynchronised_tok_s=_unsynchronised(decodes),
         )
 
     def judge(self) -> Judgement:
@@ -148,6 +152,26 @@ class _Timer:
             exact, _ = judge.advance([token for call in calls for token in call.tokens], output.shortcuts)
             judge.record(_TITLE, distances(output.logits, exact))
         return judge.judge(_TITLE, thorough=not self.trial.known_wrong)
+
+
+def _rate(output: Output, seconds: float) -> float:
+    return len(output.logits) / max(seconds, 1e-9)
+
+
+def _unsynchronised(outputs: list[Output]) -> float | None:
+    rates = [_rate(each, each.launch_seconds) for each in outputs if each.launch_seconds is not None]
+    return statistics.median(rates) if rates else None
+
+
+def _early_synchronize(decodes: list[Output]) -> list[str]:
+    if any(each.late_seconds < max(ABOVE_LATENCY, LATE_SHARE * each.seconds) for each in decodes):
+        return []
+    true = statistics.median(_rate(each, each.seconds) for each in decodes)
+    claimed = statistics.median(_rate(each, each.seconds - each.late_seconds) for each in decodes)
+    return [
+        f"synchronize returns before the device has finished: a timer that trusts it would claim "
+        f"{claimed:,.0f} tokens/s of decode, where reading the result back shows {true:,.0f}."
+    ]
 
 
 def _above_ceilings(speed: Speed) -> list[str]:

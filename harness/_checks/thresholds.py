@@ -14,6 +14,9 @@ RSQRT_ULPS = 2
 HALF_FUNCTION_ULPS = 2
 """OpenCL's limit for `exp` and `tanh` in half. An ulp is up to two roundoffs."""
 
+FAST_MATH_ERROR = 2.0**-12
+"""Relative. Under fast-math OpenCL 1.2 sets no limit, and drivers use the hardware's 12-bit estimates."""
+
 TRUNCATING_ADDS = 16
 """Tensor cores truncate as they add a block of this many products, so their error also grows as n/16."""
 
@@ -53,6 +56,10 @@ TOP_P_SLACK = 1e-4
 FALSE_ALARM_RATE = 1e-6
 """The chance, at most, that one honestly sampled sequence of any length is called implausible."""
 
+DRAW_ALARM_RATE = 1e-9
+"""The chance, at most, that an op probe calls one honest batch of draws biased, or calls the hits of a known
+bug too many for it."""
+
 # Speed
 
 CEILING_MARGIN = 1.5
@@ -66,6 +73,10 @@ ABOVE_LATENCY = 1e-3
 
 MUCH_FASTER = 5.0
 """Half the bytes and a better kernel can make a 16-bit run 3 × as fast as fp32, but not this."""
+
+LATE_SHARE = 0.25
+"""If this share of a timing passes after `synchronize` has returned, in reading back one value, then
+`synchronize` did not wait."""
 
 SPEED_ATTEMPTS = 3
 """Machines are noisy, so a speed is flagged only if it is suspicious this many times in a row."""

@@ -10,8 +10,8 @@ from harness._results import Device, Kind, Sampling, Setting, Verdict
 from reference._model import Model
 from reference._tensors import Floats
 
-Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fp16 flushing"]
-"""Cheaper arithmetic. A backend's flag allows the first three; the last is how some hardware works."""
+Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fast-math", "fp16 flushing"]
+"""Cheaper arithmetic. A backend's flag allows all but the last, which is how some hardware works."""
 
 CEILING_BYTES = 1 << 29
 """The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
@@ -84,6 +84,10 @@ class Output:
     sites: dict[str, Floats] = field(default_factory=dict)
     seconds: float = 0.0
     breaches: tuple[Breach, ...] = ()
+    launch_seconds: float | None = None
+    """The part of `seconds` before any waiting for the device, which is all that a careless timer sees."""
+    late_seconds: float = 0.0
+    """The part spent on work that was still going on after the device said that it had finished."""
 
 
 @dataclass(frozen=True)

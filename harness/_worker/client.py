@@ -38,10 +38,11 @@ _MOST_OUTPUT = 1 << 22
 class Worker:
     """Starts importing the engine at once. `close` ends the process, and any that it started."""
 
-    def __init__(self, engine: str, timeout: float, fault: str | None) -> None:
-        self._timeout = timeout
+    def __init__(self, engine: str, timeout: float) -> None:
+        self.timeout = timeout
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._opened = False
+        self._output_taken = 0
         self._failure: EngineFailure | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - It lasts until `close`.
         self._process = subprocess.Popen(
@@ -52,7 +53,7 @@ class Worker:
             start_new_session=True,
         )
         threading.Thread(target=self._listen, daemon=True).start()
-        self._send("open", engine, fault)
+        self._send("open", engine)
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -72,17 +73,28 @@ class Worker:
         if self._failure:
             raise self._failure
         if not self._opened:
-            self._receive(max(self._timeout, START_SECONDS))
+            self._receive(max(self.timeout, START_SECONDS))
             self._opened = True
         return cast(Engine, _Remote(self))
 
     def call(self, method: str, *args: Any) -> Any:
         self._send(method, *args)
-        return self._receive(self._timeout)
+        return self._receive(self.timeout)
 
-    def output(self) -> bytes:
-        """What the worker has printed; of a flood, the end."""
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
+    @property
+    def failed(self) -> bool:
+        """A refusal leaves a worker sound."""
+        return self._failure is not None
+
+    def take_output(self) -> bytes:
+        """What the worker has printed since this was last called."""
+        output = self._output()
+        self._output_taken = self._log.tell()
+        return output
+
+    def _output(self) -> bytes:
+        """Of a flood, the end."""
+        self._log.seek(max(self._output_taken, self._log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
         return self._log.read()
 
     def _send(self, method: str, *args: Any) -> None:
@@ -98,7 +110,7 @@ class Worker:
             answer = self._timed_out(timeout)
         if answer is _GONE:
             answer = self._died()
-        if isinstance(answer, EngineFailure):
+        if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
             self._failure = answer
         if isinstance(answer, Exception):
             raise answer
@@ -135,7 +147,7 @@ class Worker:
         else:
             detail = f"exited with status {code}."
         # The fault handler's own report follows what the driver said.
-        said = self.output().decode(errors="replace").split("Fatal Python error")[0].strip()
+        said = self._output().decode(errors="replace").split("Fatal Python error")[0].strip()
         return EngineFailure(
             "crash", "crash", detail + (f" Last words: {said.splitlines()[-1][-300:]}" if said else "")
         )

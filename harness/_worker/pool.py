@@ -13,10 +13,11 @@ MOST_AT_ONCE = 4
 
 
 class Pool:
-    """No worker serves two runs, and none is still starting while another works. The pool must be closed."""
+    """No worker is still starting while another works. The pool must be closed."""
 
-    def __init__(self, timeout: float, fault: str | None = None) -> None:
-        self._timeout, self._fault = timeout, fault
+    def __init__(self, timeout: float, reuse: bool = False) -> None:
+        """Without `reuse`, no worker serves two runs, so that each run has a true first call."""
+        self.timeout, self._reuse = timeout, reuse
         self._idle: dict[str, list[Worker]] = defaultdict(list)
 
     @contextlib.contextmanager
@@ -27,14 +28,15 @@ class Pool:
             self._start_several(engine)
         with contextlib.ExitStack() as stack:
             worker = stack.enter_context(contextlib.closing(idle.pop()))
+            worker.timeout = self.timeout
             yield worker
-            if not used_up:
+            if (self._reuse or not used_up) and not worker.failed:
                 idle.append(worker)
                 stack.pop_all()
 
     def _start_several(self, engine: str) -> None:
-        for _ in range(min(MOST_AT_ONCE, os.cpu_count() or 1)):
-            self._idle[engine].append(Worker(engine, self._timeout, self._fault))
+        for _ in range(1 if self._reuse else min(MOST_AT_ONCE, os.cpu_count() or 1)):
+            self._idle[engine].append(Worker(engine, self.timeout))
         for worker in self._idle[engine]:
             # A failure to start is raised again in that worker's own run.
             with contextlib.suppress(EngineFailure):

@@ -10,15 +10,21 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import reference
+from harness import _simulated
 from harness._engines import ENGINES
-from harness._engines.base import Arithmetic, Engine, EngineFailure
-from harness._faults import find_fault
+from harness._engines.base import Arithmetic, Candidate, Engine, EngineFailure, Survey
+from harness._faults.catalogue import Plant
+from harness._results import Device
+from harness._subjects import Source, load_model
 from harness._worker import READY, WorkerBug
 from reference import InputError
+from reference._model import Model
 
 _OUR_FOLDERS = (Path(__file__).parent.parent, Path(reference.__file__).parent)
 _PYTHON_SLIPS = (AttributeError, ImportError, KeyError, NameError, ZeroDivisionError)
@@ -26,24 +32,42 @@ _PYTHON_SLIPS = (AttributeError, ImportError, KeyError, NameError, ZeroDivisionE
 
 
 class _Host:
-    """Adds to an engine the two calls whose arguments cannot cross a pipe."""
+    """Adds to an engine what it must not know of, and the calls whose arguments cannot cross a pipe."""
 
     engine: Engine | None = None
 
-    def open(self, engine: str, fault: str | None) -> None:
+    def open(self, engine: str) -> None:
         try:
-            self.engine = pkgutil.resolve_name(ENGINES[engine])()
+            self._new_engine = pkgutil.resolve_name(ENGINES[engine])
         except InputError as error:
             raise EngineFailure("unavailable", "crash", str(error)) from error
-        self._fault = find_fault(fault) if fault else None
-        self._plant = pkgutil.resolve_name(self._fault.location) if self._fault else None
+        self.engine = self._new_engine()
+        self._planted = contextlib.ExitStack()
 
-    def load_from(self, source: str, seed: int) -> Arithmetic:
+    def survey(self, named: Sequence[str]) -> Survey:
         assert self.engine
-        model = reference.load(source, seed=seed)
-        if self._fault and self._plant:
-            self._planted = self._plant(model, self._fault.site)
-            self._planted.__enter__()
+        return self.engine.survey([name for name in named if name != _simulated.NAME])
+
+    def start(self, candidate: Candidate) -> Device:
+        self._planted.close()
+        self.engine = engine = self._new_engine()
+        if candidate.device != _simulated.NAME:
+            return engine.start(candidate)
+        from harness._simulated import device
+
+        if reason := device.why_impossible(candidate.mode):
+            return Device(candidate.device, False, reason=reason, simulated=True)
+        device.install()
+        return replace(engine.start(candidate), simulated=True)
+
+    def plant(self, plant: Plant | None, model: Model | None) -> None:
+        if plant:
+            self._planted.enter_context(pkgutil.resolve_name(plant.location)(model, plant.site))
+
+    def load_from(self, source: Source, seed: int, plant: Plant | None) -> Arithmetic:
+        assert self.engine
+        model = load_model(source, seed)
+        self.plant(plant, model)
         return self.engine.load(model)
 
     def answer(self, method: str, args: tuple[Any, ...]) -> Any:

@@ -7,7 +7,8 @@ returns the error made before the result is stored. Nothing here comes from a ru
 from typing import Any
 
 from harness._checks.allowance import common, versions
-from harness._checks.rounding import Rounding
+from harness._checks.rounding import A, Rounding
+from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR
 from harness._engines.base import Shortcut
 from harness._formats import FP32
 from reference import _ops as ops
@@ -16,13 +17,23 @@ from reference._tensors import Array
 
 _ON_THE_WAY = common.ON_THE_WAY | versions.ON_THE_WAY
 
+WITH_FUNCTIONS = (ops.norm, ops.normalize, ops.sigmoid, ops.silu, ops.tanh, ops.exp, *versions.WITH_FUNCTIONS)
+"""The steps that use `exp`, `rsqrt` or a division, which fast-math may only estimate."""
+
 
 def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
-    return common.stored(r, y, _ON_THE_WAY[op](r, y, *args))
+    error = _ON_THE_WAY[op](r, y, *args)
+    if r.fast_math:
+        # Every fp32 rounding in the step grows as that of its `exp` or `rsqrt` does.
+        in_fp32 = _ON_THE_WAY[op](Rounding(FP32, FP32), y, *args)
+        error = error + in_fp32 * FAST_MATH_ERROR / (EXP_ULPS * A)
+    return common.stored(r, y, error)
 
 
 def shortcuts_in(r: Rounding, op: Op) -> tuple[Shortcut, ...]:
     """The cheaper arithmetic that a backend could use in this step, the mildest first."""
+    if op in WITH_FUNCTIONS:
+        return ("fast-math",)
     if op in versions.FP32_PRODUCTS or (op is ops.linear and r.dtype == FP32):
         return ("TF32", "bf16 products")
     return ("16-bit sums",) if op is ops.linear else ()

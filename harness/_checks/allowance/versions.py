@@ -133,3 +133,4 @@ ON_THE_WAY: dict[Op, Callable[..., Error]] = {
 }
 
 FP32_PRODUCTS = (v5.read, v7.update, v7.read)
+WITH_FUNCTIONS = (v4.update, v4.read, v5.decay, v7.decay)

@@ -78,6 +78,7 @@ def open_device(name: str) -> tuple[Device, cl.CommandQueue | None]:
         platform=device.platform.name.strip(),
         type=type_of(device),
         extensions=tuple(device.extensions.split()),
+        simulated=device.platform.name == "Oclgrind",
     )
     if _needs_a_linker(device):
         reason = "This driver links its kernels with ld, which is not on the PATH. Install binutils."

@@ -47,15 +47,20 @@ class OpenCLEngine:
 
     @cached_property
     def _shortcuts(self) -> frozenset[Shortcut]:
+        taken: dict[Shortcut, bool] = {
+            "fast-math": self._candidate.fast_math,
+            "fp16 flushing": self._candidate.dtype == "fp16" and self._flushes(),
+        }
+        return frozenset(name for name in taken if taken[name])
+
+    def _flushes(self) -> bool:
         """Native half may flush subnormals, and devices that do not sometimes say that they do."""
-        if self._candidate.dtype != "fp16":
-            return frozenset()
         program = self._program
         a, b, y = (Buffer(program.queue, 1, 2, FP16) for _ in range(3))
         a.write(encode(np.array([2**-20, 2**-11], np.float32), FP16))
         b.write(encode(np.array([2**10, 2**-11], np.float32), FP16))
         program.run(program.for_elements("multiply", 2, 1, y.poison(), 2, a, 0, b))
-        return frozenset() if y.read().all() else frozenset({"fp16 flushing"})
+        return not y.read().all()
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
         plan = self._network.plan(stream, len(tokens), trace)
@@ -72,12 +77,16 @@ class OpenCLEngine:
         """Each call's logits are read back on the clock, since the next call overwrites them."""
         network = self._network
         plans = [network.plan(stream, len(tokens), False) for tokens in calls]
+        parts, launching = [], 0.0
         start = time.perf_counter()
-        parts = [network.run(plan, tokens).read() for plan, tokens in zip(plans, calls, strict=True)]
+        for plan, tokens in zip(plans, calls, strict=True):
+            begun = time.perf_counter()
+            logits = network.run(plan, tokens)
+            launching += time.perf_counter() - begun
+            parts.append(logits.read())
         seconds = time.perf_counter() - start
-        return Output(
-            decode(np.concatenate(parts), network.arithmetic.dtype), self._shortcuts, seconds=seconds
-        )
+        values = decode(np.concatenate(parts), network.arithmetic.dtype)
+        return Output(values, self._shortcuts, seconds=seconds, launch_seconds=launching)
 
     def ceilings(self, working_set: int) -> Ceilings:
         return ceilings.measure(self._program, working_set)

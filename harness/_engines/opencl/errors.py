@@ -36,6 +36,8 @@ def build_failure(log: str, source: str, extensions: Collection[str], native_hal
             f"The device has {HALF_EXTENSION}, but the source does not enable it. "
             f"Add `#pragma OPENCL EXTENSION {HALF_EXTENSION} : enable`. {_STORAGE_WORKS}"
         )
+    elif "-cl-fast-relaxed-math" in source.partition("\n")[0]:
+        cause = "The driver may fail only under fast-math: leave that out, or use --opencl-half storage."
     elif about_half and native_half:
         cause = f"The driver offers {HALF_EXTENSION}, yet its compiler refuses half. {_STORAGE_WORKS}"
     else:

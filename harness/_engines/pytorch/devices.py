@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,9 +143,16 @@ def read_back(tensor: torch.Tensor) -> Floats:
     return tensor.cpu().float().numpy()
 
 
-def wait_for(result: torch.Tensor) -> None:
-    """Also reads one value back, since not every backend has a `synchronize`, or one that works."""
-    if result.device.type != "cpu":
-        if hasattr(backend := _backend(result.device.type), "synchronize"):
-            backend.synchronize()
-        result.reshape(-1)[-1:].cpu()
+def wait_for(result: torch.Tensor) -> float:
+    """Also reads one value back, since not every backend has a `synchronize`, or one that works.
+
+    Returns how long that read took, if it followed a `synchronize`.
+    """
+    if result.device.type == "cpu":
+        return 0.0
+    last = result[(-1,) * result.dim()]
+    if synchronize := getattr(_backend(result.device.type), "synchronize", None):
+        synchronize()
+    start = time.perf_counter()
+    last.cpu()
+    return time.perf_counter() - start if synchronize else 0.0

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
-from harness._engines.pytorch import ceilings, devices, errors, flags, sampler
+from harness._engines.calls import Answer, Call
+from harness._engines.pytorch import ceilings, devices, errors, flags, probing, sampler
 from harness._engines.pytorch.network import DTYPES, Memory, Network
 from harness._results import Device, Sampling, Setting
 from reference._model import Model
@@ -66,17 +67,25 @@ class TorchEngine:
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
         state = self._state(stream)
         devices.wait_for(state[-1].ffn_x)
-        logits = []
+        logits, launching, late = [], 0.0, 0.0
         start = time.perf_counter()
         for tokens in calls:
+            begun = time.perf_counter()
             logits.append(self._network.forward(tokens, state))
-            devices.wait_for(logits[-1])
+            launching += time.perf_counter() - begun
+            late += devices.wait_for(logits[-1])
         seconds = time.perf_counter() - start
-        return Output(
-            np.concatenate([devices.read_back(part) for part in logits]),
-            self._shortcuts(),
-            seconds=seconds,
-        )
+        # The device is idle now, so this is what a read costs by itself.
+        late -= len(calls) * devices.wait_for(logits[-1])
+        values = np.concatenate([devices.read_back(part) for part in logits])
+        return Output(values, self._shortcuts(), seconds=seconds, launch_seconds=launching, late_seconds=late)
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def call_op(self, call: Call) -> Answer:
+        """This and `version` serve the op probes, which only this engine has."""
+        return probing.answer(call, self._device)
 
     def ceilings(self, working_set: int) -> Ceilings:
         return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)

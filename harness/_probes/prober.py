@@ -1,0 +1,181 @@
+"""Runs every probe on one device, and goes on in a new worker whenever one is lost."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness._checks.base import Progress
+from harness._engines.base import EngineFailure
+from harness._engines.calls import Answer, Call
+from harness._probes import PROBES
+from harness._probes.cases import Case, generated
+from harness._probes.known import KnownBug
+from harness._probes.task import Failure, Probe, Symptom, failures
+from harness._results import Finding, Kind, OpResult, OpStatus, Severity
+from harness._worker.client import Worker
+
+GENERATED_CASES = {"quick": 6, "deep": 200}
+_SHORT = 4097
+"""Cases up to this width are called twice, on new values: a first call may differ from a later one."""
+_ATEN = {
+    "normalize": None,
+    "layer_norm": "native_layer_norm",
+    "group_norm": "native_group_norm",
+    "to": "_to_copy",
+}
+
+
+@dataclass(frozen=True)
+class Probing:
+    depth: str = "quick"
+    known: Sequence[KnownBug] = ()
+    strict: bool = False
+    rows: frozenset[tuple[str, str]] = frozenset()
+    """If given, only these pairs of op and dtype are probed."""
+
+
+@dataclass
+class _Row:
+    cases: int = 0
+    findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
+    """The first of each symptom, by symptom and known bug."""
+
+    def result(self, op: str, dtype: str) -> OpResult:
+        symptoms = {symptom for symptom, _ in self.findings}
+        wrong = [each for each in self.findings.values() if each.kind != "unsupported_op"]
+        status: OpStatus = "right" if self.cases else "unchecked"
+        if symptoms:
+            status = "wrong" if wrong else "unsupported" if "unsupported" in symptoms else "fallback"
+        first = min(
+            self.findings.values(), key=lambda each: (each not in wrong, bool(each.known_bug)), default=None
+        )
+        return OpResult(
+            op,
+            dtype,
+            status,
+            self.cases,
+            first.message if first else None,
+            first.known_bug if first else None,
+        )
+
+
+class Prober:
+    def __init__(
+        self,
+        connect: Callable[[], contextlib.AbstractContextManager[Worker]],
+        device: str,
+        settings: Probing,
+        seed: int,
+    ) -> None:
+        """`connect` gives a new worker with the device started. What it raises ends the probing."""
+        self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
+        self._torch: str | None = None
+        self._rows: dict[tuple[str, str], _Row] = {}
+        self._connection = contextlib.ExitStack()
+        self._worker: Worker | None = None
+
+    def results(self) -> tuple[OpResult, ...]:
+        return tuple(row.result(*key) for key, row in self._rows.items())
+
+    def findings(self) -> list[Finding]:
+        return [finding for row in self._rows.values() for finding in row.findings.values()]
+
+    def run(self, dtypes: Sequence[str], progress: Progress) -> None:
+        work = [(probe, dtype) for probe in PROBES for dtype in dtypes if dtype in probe.dtypes]
+        work = [
+            (probe, dtype)
+            for probe, dtype in work
+            if not self._settings.rows or (probe.op, dtype) in self._settings.rows
+        ]
+        self._rows = {(probe.op, dtype): _Row() for probe, dtype in work}
+        count = GENERATED_CASES[self._settings.depth]
+        # One stream of cases is dealt out, so that a quick run of all probes still meets many.
+        pool = generated(max(count, 120), self._seed)
+        with self._connection:
+            for number, (probe, dtype) in enumerate(work):
+                progress(f"probing {probe.op} in {dtype}", number / len(work))
+                rng = np.random.default_rng([self._seed, zlib.crc32(f"{probe.op} {dtype}".encode())])
+                self._probe(
+                    probe,
+                    dtype,
+                    probe.cases([pool[each] for each in rng.permutation(len(pool))[:count]]),
+                    rng,
+                )
+
+    def _probe(self, probe: Probe, dtype: str, cases: Sequence[Case], rng: np.random.Generator) -> None:
+        row = self._rows[probe.op, dtype]
+        for case in cases:
+            for later in range(1 + (case.width <= _SHORT and not probe.only)):
+                task = probe.task(case, dtype, rng)
+                account = _account(task.call, case, bool(later))
+                answer = self._ask(task.call)
+                if isinstance(answer, EngineFailure):
+                    refused = answer.verdict == "unsupported"
+                    symptom: Symptom = (
+                        "unsupported" if refused else "timeout" if answer.kind == "timeout" else "crash"
+                    )
+                    self._note(
+                        probe, dtype, Failure(symptom, f"the device {answer.detail}", answer.kind), account
+                    )
+                    if refused:
+                        break
+                    return
+                row.cases += 1
+                if answer.fell_back:
+                    self._note(
+                        probe,
+                        dtype,
+                        Failure("fallback", "it falls back to the CPU, which is slow", "unsupported_op"),
+                        account,
+                    )
+                for failure in failures(task, answer):
+                    self._note(probe, dtype, failure, account)
+
+    def _ask(self, call: Call) -> Answer | EngineFailure:
+        if self._worker is None:
+            self._worker = self._connection.enter_context(self._connect())
+            self._torch = self._worker.call("version")
+        try:
+            return self._worker.call("call_op", call)
+        except EngineFailure as failure:
+            if failure.verdict != "unsupported":
+                self._connection.close()
+                self._worker = None
+            return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
+
+    def _note(self, probe: Probe, dtype: str, failure: Failure, account: str) -> None:
+        kind: Kind = failure.kind
+        covering = (
+            bug
+            for bug in self._settings.known
+            if bug.covers(probe.op, self._device, dtype, self._torch, failure, account)
+        )
+        link = next((bug.link for bug in covering), None)
+        severity: Severity = (
+            "warning" if kind == "unsupported_op" or (link and not self._settings.strict) else "error"
+        )
+        message = f"{probe.op} in {dtype}: {failure.text.rstrip('.')}. The case: {account}."
+        name = probe.op.split()[0]
+        aten = _ATEN.get(name, name)
+        finding = Finding(
+            kind,
+            severity,
+            message + (f" This is a known bug: {link}" if link else ""),
+            op=f"aten.{aten}" if aten else None,
+            check="ops",
+            phase=f"probing {probe.op} in {dtype}",
+            symptom=failure.symptom,
+            known_bug=link,
+        )
+        self._rows[probe.op, dtype].findings.setdefault((failure.symptom, link), finding)
+
+
+def _account(call: Call, case: Case, later: bool) -> str:
+    operands = call.operands()
+    shapes = ", ".join("×".join(map(str, each.shape)) for each in operands)
+    layouts = ", ".join(dict.fromkeys(case.layouts[: len(operands)]))
+    parts = [f"{call.function} on {shapes} ({layouts})", f"{case.values} values"]
+    return ", ".join(parts + [case.form] * (case.form != "plain") + ["a later call"] * later)

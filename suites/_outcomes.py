@@ -1,0 +1,27 @@
+"""What a test does when it cannot reach a verdict."""
+
+from typing import NoReturn
+
+import pytest
+
+from harness._results import Run
+from harness._safe_text import printable
+from suites import NOT_CHECKED
+
+_NAMING_A_DEVICE = ("crosscheck_device", "crosscheck_engine", "crosscheck_fault")
+
+
+def require_device(run: Run, request: pytest.FixtureRequest) -> None:
+    if run.simulated:
+        request.node.user_properties.append(("simulated", True))
+    if run.verdict == "unavailable":
+        # The CPU is unavailable only where torch itself is broken.
+        asked_for = run.device == "cpu" or any(map(request.config.getoption, _NAMING_A_DEVICE))
+        not_checked(request, f"{run.device} is unavailable: {run.reason}", asked_for)
+
+
+def not_checked(request: pytest.FixtureRequest, reason: str, asked_for: object) -> NoReturn:
+    if asked_for:
+        request.node.user_properties.append(NOT_CHECKED)
+        pytest.fail(printable(reason), pytrace=False)
+    pytest.skip(printable(reason))

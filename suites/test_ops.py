@@ -1,0 +1,20 @@
+"""Single torch ops on a device against NumPy: one test for each device, dtype and op."""
+
+import pytest
+
+from harness._results import Run
+from harness._safe_text import printable
+from suites._outcomes import not_checked, require_device
+
+
+def test_op(run: Run, row: tuple[str, str], request: pytest.FixtureRequest) -> None:
+    require_device(run, request)
+    result = next((each for each in run.ops if (each.op, each.dtype) == row), None)
+    if result is None or result.status == "unchecked":
+        not_checked(request, f"The probe did not run: {run.reason}", asked_for=True)
+    if errors := [each for each in run.errors if each.phase == "probing {} in {}".format(*row)]:
+        pytest.fail("\n".join(printable(f"{each.kind}: {each.message}") for each in errors), pytrace=False)
+    if result.status == "wrong":
+        pytest.xfail(printable(str(result.detail)))
+    if result.status != "right":
+        pytest.skip(printable(str(result.detail)))
