@@ -84,16 +84,17 @@ def diagnose(
         own = np.where(left & (flushed <= OWN_ERROR_LIMIT), flushed, own)
         left &= flushed > OWN_ERROR_LIMIT
 
-    if left.any() and _gain(step, left) is None:
-        for shortcut in shortcuts_in(step.rounding, step.op):
-            fits = step.ratios(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
-            allowed = np.array([shortcut in each for each in flags])
-            settle(shortcut, fits & allowed, allowed=True)
-            if shortcut == "fast-math":  # Its errors have no mark by which to know them without the flag.
-                continue
-            # Where a coarser shortcut is allowed, that one is the explanation.
-            coarser = np.array([shortcut == "TF32" and "bf16 products" in each for each in flags])
-            settle(shortcut, fits & _noisy(ratios) & ~coarser)
+    for shortcut in shortcuts_in(step.rounding, step.op):
+        allowed = np.array([shortcut in each for each in flags])
+        # A function's estimate may well be off by a factor, and has no mark to know it by without the flag.
+        estimate = shortcut == "fast-math"
+        if not left.any() or (not allowed.any() if estimate else _gain(step, left) is not None):
+            break
+        fits = step.ratios(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
+        settle(shortcut, fits & allowed, allowed=True)
+        # Where a coarser shortcut is allowed, that one is the explanation.
+        coarser = np.array([shortcut == "TF32" and "bf16 products" in each for each in flags])
+        settle(shortcut, fits & _noisy(ratios) & ~coarser)
     settle("mismatch", left.copy())
     return own, excesses
 

@@ -56,19 +56,14 @@ class SimTensor(Tensor):
 
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Computes at once on the host, and charges the device's clock."""
-    op, operands = func.overloadpacket, []
+    op = func.overloadpacket
+    operands: list[Tensor] = []
     target = kwargs.get("device")
     if target is not None:
         kwargs["device"] = torch.device("cpu") if target.type == NAME else target
 
-    def unwrap(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [unwrap(each) for each in value]
-        if isinstance(value, Tensor):
-            operands.append(value)
-        return value.host if isinstance(value, SimTensor) else value
-
-    plain, plain_keywords = unwrap(args), {key: unwrap(value) for key, value in kwargs.items()}
+    plain = _unwrap(args, operands)
+    plain_keywords = {key: _unwrap(value, operands) for key, value in kwargs.items()}
     visitors = [each for each in operands if not isinstance(each, SimTensor)]
     if (
         any(each.dim() for each in visitors)
@@ -86,6 +81,14 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     if not func.is_view:
         CLOCK.charge(sum(each.numel() * each.element_size() for each in operands[op in _READ_FEW_ROWS :]))
     return _wrap(result, operands if func._schema.is_mutable else [])
+
+
+def _unwrap(value: Any, operands: list[Tensor]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_unwrap(each, operands) for each in value]
+    if isinstance(value, Tensor):
+        operands.append(value)
+    return value.host if isinstance(value, SimTensor) else value
 
 
 def _wrap(result: Any, mutable: list[Tensor]) -> Any:
