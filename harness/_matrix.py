@@ -41,16 +41,17 @@ def make_plan(request: Request, pool: Pool) -> Plan:
             subject, replace(request.settings, device=device, dtype=dtype, engine=engine), reasons.get(device)
         )
         for device, engine in devices.items()
-        for subject in _subjects(request, engine)
+        for subject in _subjects(request, device, engine)
         for dtype in request.dtypes
     )
     environment = describe({engine: found.version for engine, found in surveys.items()}, request.seed)
     return Plan(cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent))
 
 
-def _subjects(request: Request, engine: str) -> list[Subject | None]:
+def _subjects(request: Request, device: str, engine: str) -> list[Subject | None]:
     """None stands for the op probes. Another engine gets them only to say that it has none."""
-    probed = OPS in request.checks and (engine == "torch" or not request.model_checks)
+    asked_for = request.ops_named and (device in request.devices or "torch" not in request.engines)
+    probed = OPS in request.checks and (engine == "torch" or asked_for)
     return [*(request.subjects if request.model_checks else ()), *[None] * probed]
 
 
@@ -81,7 +82,9 @@ def free_log(out: Path) -> str:
 def exit_status(runs: Sequence[Run], named_devices: Collection[str]) -> int:
     if any(run.verdict in ("fail", "crash", "timeout") for run in runs):
         return 1
-    checked = {run.device for run in runs if run.verdict == "pass"}
+    # Right ops do not make up for a model that could not be run.
+    deciding = [run for run in runs if run.model] or runs
+    checked = {run.device for run in deciding if run.verdict == "pass"}
     # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
     no_torch = any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
     return 0 if checked and checked.issuperset(named_devices) and not no_torch else 3

@@ -51,6 +51,8 @@ class Request:
     seed: int
     sampling: Sampling
     checks: tuple[str, ...]
+    ops_named: bool
+    """Whether the user asked for the op probes, and did not merely get them by default."""
     fault: str | None
     plant: Plant | None
     probing: Probing
@@ -89,12 +91,8 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
     engines = _engines(
         devices, engine, mode == "eager" and (options.checks or "").strip().lower() != OPS, fault
     )
-    if options.checks is None:
-        # Only the probes meet some faults, and planting one should show something.
-        with_ops = (ops_by_default or bool(fault and fault.op)) and "torch" in engines
-        checks = {*CHECKS, *[OPS] * with_ops}
-    else:
-        checks = {_one_of("--checks", word, (*CHECKS, OPS)) for word in _words("--checks", [options.checks])}
+    # Only the probes meet some faults, and planting one should show something.
+    checks, ops_named = _checks(options, (ops_by_default or bool(fault and fault.op)) and "torch" in engines)
     settings = Candidate(
         device="",
         dtype="",
@@ -124,6 +122,7 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
         seed=options.seed,
         sampling=Sampling(options.temperature, options.top_k, options.top_p, options.repetition_penalty),
         checks=tuple(name for name in (*CHECKS, OPS) if name in checks),
+        ops_named=ops_named,
         fault=options.fault,
         plant=fault.plant if fault else None,
         probing=Probing(
@@ -133,6 +132,17 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
         ),
         timeout=options.timeout,
     )
+
+
+def _checks(options: Namespace, ops_by_default: bool) -> tuple[set[str], bool]:
+    """The checks, and whether the op probes were asked for."""
+    steered = options.probes != "quick" or bool(options.known_bugs)
+    if options.checks is None:
+        return {*CHECKS, *[OPS] * (ops_by_default or steered or options.strict)}, steered
+    checks = {_one_of("--checks", word, (*CHECKS, OPS)) for word in _words("--checks", [options.checks])}
+    if steered and OPS not in checks:
+        raise InputError("--probes and --known-bugs are for the op probes. Add ops to --checks.")
+    return checks, OPS in checks
 
 
 def check_range(flag: str, value: float | None, low: float, high: float) -> None:

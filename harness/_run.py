@@ -168,7 +168,8 @@ class _Runner:
             prober.run(request.probed_dtypes(candidate.dtype), self.enter)
         finally:
             self.run = replace(self.run, ops=prober.results(), findings=tuple(prober.findings()))
-        status = status_of(self.run.findings, decided=any(each.status == "right" for each in self.run.ops))
+        decided = any((each.dtype, each.status) == (candidate.dtype, "right") for each in self.run.ops)
+        status = status_of(self.run.findings, decided)
         self.run = replace(self.run, checks={OPS: status})
 
     def _add(self, name: str, outcome: Outcome) -> None:
@@ -215,7 +216,12 @@ class _Runner:
         run = replace(
             self.run, findings=tuple(sorted(self.run.findings, key=lambda f: f.severity != "error"))
         )
-        if self.stopped and self.stopped != "unsupported":
+        # A device that went away after an error has still failed.
+        if (
+            self.stopped
+            and self.stopped != "unsupported"
+            and not (self.stopped == "unavailable" and run.errors)
+        ):
             return replace(run, verdict=self.stopped)
         if run.errors:
             return replace(run, verdict="fail")

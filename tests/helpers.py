@@ -1,11 +1,13 @@
 """Runs checks on an engine in this process, which is much quicker than through a worker."""
 
+import contextlib
 import json
 import os
 import pkgutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import pytest
 from harness._checks.base import Trial
 from harness._engines import ENGINES, engine_for
 from harness._engines.base import Candidate
+from harness._probes.prober import Prober, Probing
 from harness._results import Sampling
 from reference._model import assemble
 from reference._presets import Shape, make_tensors
@@ -53,6 +56,27 @@ def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, en
     return Trial(
         engine, model, engine.load(model), tuple(prompt), tokens, seed, sampling, None, lambda *_: None
     )
+
+
+def planted(plant, model):
+    return pkgutil.resolve_name(plant.location)(model, plant.site)
+
+
+def probed(ops, dtype, seed=0, known=(), strict=False, **options):
+    """Runs the probes of these ops, or of all, on the CPU in this process."""
+    engine = pkgutil.resolve_name(ENGINES["torch"])()
+    engine.start(Candidate("cpu", "fp32", **options))
+
+    def call(method, *args):
+        try:
+            return getattr(engine, method)(*args)
+        except Exception as error:
+            raise engine.explain(error) from error
+
+    settings = Probing(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
+    prober = Prober(lambda: contextlib.nullcontext(SimpleNamespace(call=call)), "cpu", settings, seed)
+    prober.run([dtype], lambda *_: None)
+    return prober
 
 
 def crosscheck(*arguments, cwd, **popen):

@@ -13,6 +13,10 @@ from crosscheck._cli import main
 from harness import _environment
 from harness._checks import CHECKS
 from harness._checks.layers import check_layers
+from harness._engines.base import EngineFailure
+from harness._probes import PROBES
+from harness._results import Device
+from harness._worker.client import Worker
 
 QUICK = ("run", "--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4", "--out", "out")
 ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
@@ -135,7 +139,11 @@ def test_spellings_and_an_absent_device(tmp_path):
         ("--seed -1", "--seed is -1"),
         ("--fault projection-gain:blocks.9.att.key", "has no projection"),
         ("--fault hang --mode compile", "compiled code bypasses"),
-        ("--fault nope", "Use one of: projection-gain"),
+        ("--fault nope", "`crosscheck faults` lists them"),
+        ("--fault late-upload --device cpu", "needs the simulated device"),
+        ("--probes deep --checks layers", "Add ops to --checks"),
+        ("--probes full", "It takes: quick, deep"),
+        ("--known-bugs missing.json", "cannot be read"),
         ("--out /dev/null/out", "another folder with --out"),
     ],
 )
@@ -261,3 +269,26 @@ def test_the_reference_running_out_of_memory_ends_one_run_only(tmp_path, monkeyp
     monkeypatch.setitem(CHECKS, "layers", hungry)
     assert main([*QUICK, "--device", "cpu", "--checks", "layers"]) == 1
     assert [run["verdict"] for run in saved(tmp_path / "out")["runs"]] == ["crash", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("fate", "status", "verdict"), [("wedged", 1, "fail"), ("refuses floats", 3, "unsupported")]
+)
+def test_probes_that_could_not_run_are_never_green(tmp_path, monkeypatch, fate, status, verdict):
+    real, probes = Worker.call, []
+
+    def call(worker, method, *args):
+        if method == "start" and probes:
+            return Device("cpu", False, reason="It is gone.")
+        if method == "call_op" and args[0].operands()[0].dtype != "int64":
+            probes.append(args)
+            if fate == "wedged":
+                raise EngineFailure("timeout", "timeout", "gave no answer.")
+            raise EngineFailure("unsupported", "unsupported_op", "lacks it.")
+        return real(worker, method, *args)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr("harness._probes.prober.PROBES", PROBES[:2])
+    assert main(["run", "--checks", "ops", "--device", "cpu", "--dtype", "bf16", "--out", "out"]) == status
+    assert saved(tmp_path / "out")["runs"][0]["verdict"] == verdict

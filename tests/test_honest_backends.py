@@ -1,14 +1,14 @@
 """Arithmetic that differs from this CPU's, yet is right, must pass."""
 
-import backends
 import numpy as np
 import pytest
-from helpers import CHECKPOINTS, TINY, arrays, from_arrays, kinds, make_trial, small
-from planting import Replacing
+from helpers import CHECKPOINTS, TINY, arrays, from_arrays, kinds, make_trial, planted, small
 
 import reference
 from harness._checks.layers import check_layers
 from harness._checks.tokens import check_tokens
+from harness._faults import honest
+from harness._selftest.variants import LONGEST_SUM, VARIANTS
 
 DTYPES = ("fp32", "fp16", "bf16")
 
@@ -32,22 +32,44 @@ def test_trained_checkpoints(checkpoints, name, dtype):
         assert (outcome.status, outcome.findings) == ("pass", ())
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("version", ["4", "5.0", "6", "7"])
-@pytest.mark.parametrize("variant", backends.HONEST)
-def test_variants(variant, version, dtype):
-    trial = make_trial(small(version, width=96, head=32), dtype, prompt=24)
-    with backends.HONEST[variant]():
-        assert check_layers(trial).findings == ()
+EMULATED = [(variant, dtype) for variant in VARIANTS if variant.plant for dtype in variant.dtypes]
+
+
+@pytest.mark.parametrize(("variant", "dtype"), EMULATED, ids=lambda each: getattr(each, "name", each))
+def test_variants(variant, dtype):
+    models = [small(version, layers=1, width=96, head=32) for version in ("4", "5.0", "6", "7")]
+    if variant.long_sums:
+        models = [small("4", layers=1, width=16, ffn=LONGEST_SUM)]
+    for model in models:
+        options = {"allow_tf32": variant.allow_tf32, "prompt": 3 if variant.long_sums else 24, "tokens": 1}
+        trial = make_trial(model, dtype, variant.mode, **options)
+        with planted(variant.plant, model):
+            outcome = check_layers(trial)
+        excused = variant.allow_tf32 or (variant.name, dtype) == ("flushed subnormals", "fp16")
+        assert set(kinds(outcome)) <= ({("precision", "warning")} if excused else set())
+        assert outcome.status == "pass"
 
 
 @pytest.mark.parametrize(
-    ("dtype", "product"), [("fp16", backends.tensor_cores), ("fp32", backends.serial_sums)]
+    "variant",
+    [
+        each
+        for each in VARIANTS
+        if each.plant and not each.long_sums and "thread" not in each.name and "flushed" not in each.name
+    ],
+    ids=lambda each: each.name,
 )
-def test_sums_of_20480_terms(dtype, product):
-    trial = make_trial(small("4", layers=1, width=32, ffn=20480), dtype, prompt=3, tokens=1)
-    with Replacing(mm=product):
-        assert check_layers(trial).findings == ()
+def test_a_variant_really_computes_differently(variant):
+    engine = make_trial(small("7", width=96, head=32), variant.dtypes[0]).engine
+    plain = engine.forward("plain", range(24), False).logits
+    with planted(variant.plant, None):
+        assert (engine.forward("variant", range(24), False).logits != plain).any()
+
+
+def test_fused_kernels_fail_where_no_fusion_was_declared():
+    trial = make_trial(small("7"), "fp16", prompt=24)
+    with honest.fused_kernels(None, None):
+        assert check_layers(trial).status == "fail"
 
 
 def scaled_down(factor):
@@ -65,7 +87,7 @@ def scaled_down(factor):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_flushed_subnormals_pass(dtype):
     trial = make_trial(scaled_down(1e-37), dtype)
-    with backends.Flushing():
+    with honest.flushed_subnormals(None, None):
         assert check_layers(trial).findings == ()
 
 
@@ -73,7 +95,7 @@ def test_flushed_subnormals_are_a_warning_in_fp16():
     trial = make_trial(scaled_down(1e-3), "fp16")
     assert check_layers(trial).findings == ()
     trial = make_trial(scaled_down(1e-3), "fp16")
-    with backends.Flushing():
+    with honest.flushed_subnormals(None, None):
         outcome = check_layers(trial)
     assert (outcome.status, set(kinds(outcome))) == ("pass", {("precision", "warning")})
     assert "flushes fp16 subnormals" in outcome.findings[0].message

@@ -15,7 +15,7 @@ RUN = ("run", "--model", "rwkv4-tiny", "--device", "cpu", "--prompt-tokens", "6"
     ("fault", "verdict", "said", "logged"),
     [
         ("abort", "crash", "SIGABRT. Last words: planted fault: failed assertion", "failed assertion"),
-        ("hang", "timeout", "no answer in 6 s", "in strike"),
+        ("hang", "timeout", "no answer in 6 s", "in _wait_for_ever"),
         ("out-of-memory", "crash", "ran out of memory", "allocate"),
     ],
 )
@@ -89,3 +89,12 @@ def test_printing_at_start_up_does_not_disturb_the_worker(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = crosscheck(*RUN, "--dtype", "fp32", "--checks", "layers", cwd=tmp_path, env=environment)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_probes_go_on_in_a_new_worker_after_an_abort(tmp_path):
+    arguments = ("--device", "cpu", "--dtype", "fp32", "--fault", "multinomial-aborts", "-v")
+    done = crosscheck("suite", *arguments, "-k", "test_op and fp32 and (multinomial or gather)", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "multinomial] FAILED" in done.stdout
+    assert "was ended by SIGABRT" in done.stdout
+    assert "gather] PASSED" in done.stdout

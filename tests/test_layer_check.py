@@ -1,4 +1,3 @@
-import backends
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ from harness._checks.layers import check_layers
 from harness._checks.tokens import check_tokens
 from harness._engines.base import EngineFailure, within_block
 from harness._engines.pytorch.engine import TorchEngine
+from harness._faults import honest, products
 
 PROJECTIONS = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value")
 
@@ -140,7 +140,7 @@ def test_repeats_that_differ(amount, severity):
 @pytest.mark.parametrize("allowed", [False, True])
 def test_tf32_is_named(version, allowed):
     trial = make_trial(small(version, width=128, head=64), allow_tf32=allowed)
-    with Replacing(mm=backends.tf32, bmm=backends.tf32):
+    with Replacing(mm=tf32, bmm=tf32):
         outcome = check_layers(trial)
     assert kinds(outcome) == [("precision", "warning" if allowed else "error")]
     assert "TF32" in outcome.findings[0].message
@@ -150,7 +150,7 @@ def test_tf32_is_named(version, allowed):
 def test_tf32_is_a_warning_whoever_turned_it_on():
     trial = make_trial(small("4"))
     torch.set_float32_matmul_precision("high")
-    with Replacing(mm=backends.tf32):
+    with Replacing(mm=tf32):
         assert kinds(check_layers(trial)) == [("precision", "warning")]
 
 
@@ -162,7 +162,7 @@ def test_allowing_tf32_does_not_excuse_a_gain():
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_16_bit_sums_are_named(dtype):
     trial = make_trial(small("4", layers=1), dtype)
-    with Replacing(mm=backends.sums_in_16_bits):
+    with products.sums_in_16_bits(None, None):
         outcome = check_layers(trial)
     assert kinds(outcome) == [("precision", "error")]
     assert "16-bit sums" in outcome.findings[0].message
@@ -213,7 +213,22 @@ def test_flushing_excuses_only_a_backend_that_flushes():
     weights["emb.weight"] *= np.float32(4e-3)
     model = from_arrays(weights)
     trial = make_trial(model, "fp16")
-    with backends.Flushing():
+    with honest.flushed_subnormals(None, None):
         assert set(kinds(check_tokens(trial))) == {("precision", "warning")}
     outcome = planted(model, "head", lambda row, _: row * 1.02, streams=("untraced", "repeated"))
     assert kinds(outcome) == [("mismatch", "error")]
+
+
+def tf32(a, b):
+    return products.cut_to_tf32(a) @ products.cut_to_tf32(b) if a.dtype == torch.float32 else a @ b
+
+
+@pytest.mark.parametrize(
+    ("error", "allowed", "expected"),
+    [(3e-4, True, "precision"), (3e-4, False, "mismatch"), (0.02, True, "mismatch")],
+)
+def test_fast_math_excuses_only_an_estimate_and_only_with_its_flag(error, allowed, expected):
+    trial = make_trial(small("4", layers=1))
+    trial.engine._shortcuts = lambda: frozenset({"fast-math"} if allowed else ())
+    with Replacing(sigmoid=lambda x: torch.sigmoid(x) * (1 + error)):
+        assert kinds(check_layers(trial))[0] == (expected, "warning" if expected == "precision" else "error")

@@ -106,7 +106,11 @@ def test_without_pyopencl_the_message_gives_the_command(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
-    [("--device opencl:99", "numbered 0 to"), ("--device opencl --mode jit", "has no jit mode")],
+    [
+        ("--device opencl:99", "numbered 0 to"),
+        ("--device opencl --mode jit", "has no jit mode"),
+        ("--device opencl --checks ops", "has no torch ops"),
+    ],
 )
 def test_what_opencl_cannot_do_is_never_green(tmp_path, arguments, said):
     done = crosscheck("run", *QUICK[:-2], "--dtype", "fp32", *arguments.split(), cwd=tmp_path)

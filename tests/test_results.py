@@ -88,3 +88,10 @@ def test_exit_status(verdicts, named, status):
         )
         == status
     )
+
+
+def test_right_ops_do_not_make_up_for_a_model_that_could_not_run():
+    model = load_results(SAMPLES / "results-v1.json").runs[0].model
+    ops = Run("torch", "cpu", "fp32", "eager", "pass")
+    assert exit_status([ops], ["cpu"]) == 0
+    assert exit_status([dataclasses.replace(ops, model=model, verdict="unsupported"), ops], ["cpu"]) == 3

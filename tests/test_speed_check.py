@@ -21,11 +21,12 @@ WEIGHTS = sum(tensor.size for tensor in MODEL._tensors.values()) - 131 * 64
 class Clocked(TorchEngine):
     """Honestly decodes 100 tokens/s and prefills 1,000, on a device that could do twice as much."""
 
-    def __init__(self, seconds=None, limits=((200, 2000),), wrong=False):
+    def __init__(self, seconds=None, limits=((200, 2000),), wrong=False, late=0.0):
         super().__init__()
         self.seconds = seconds or (
             lambda calls: sum(0.01 if len(call) == 1 else len(call) / 1000 for call in calls)
         )
+        self.late = late
         self.limits, self.wrong, self.calls = list(limits), wrong, []
 
     def time(self, stream, calls):
@@ -33,7 +34,8 @@ class Clocked(TorchEngine):
         output = super().time(stream, calls)
         if self.wrong and len(self.calls) == 6:
             output.logits[-1] = output.logits[-2]
-        return replace(output, seconds=self.seconds(calls))
+        seconds = self.seconds(calls)
+        return replace(output, seconds=seconds, launch_seconds=seconds / 10, late_seconds=seconds * self.late)
 
     def ceilings(self, working_set):
         assert working_set == 4 * WEIGHTS
@@ -58,6 +60,23 @@ def test_the_median_and_spread_leave_out_the_warm_up():
     speed = timed(seconds=lambda _: next(seconds)).speed
     assert (speed.prefill_tok_s, speed.prefill_range) == (8, (1, 24))
     assert (speed.decode_tok_s, speed.decode_range) == (2, (0.5, 8))
+
+
+def test_what_an_unsynchronised_timer_would_claim_is_kept():
+    speed = timed().speed
+    assert (speed.prefill_unsynchronised_tok_s, speed.decode_unsynchronised_tok_s) == pytest.approx(
+        (10000, 1000)
+    )
+
+
+def test_a_synchronize_that_returns_early():
+    assert timed(late=0.1).findings == ()
+    outcome = timed(late=0.8)
+    assert (kinds(outcome), outcome.speed.valid) == ([("suspiciously_fast", "warning")], False)
+    assert (
+        "would claim 500 tokens/s of decode, where reading the result back shows 100"
+        in outcome.findings[0].message
+    )
 
 
 def test_every_repeat_gets_fresh_tokens():

@@ -6,7 +6,7 @@ import torch
 from helpers import ROOT, crosscheck
 
 QUICK = ("--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4")
-ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
+ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16", "--checks", "layers,tokens,speed")
 
 
 def suites(*arguments):
@@ -61,3 +61,18 @@ def test_crosscheck_suite_ignores_the_current_folders_settings(tmp_path):
 @pytest.mark.parametrize(("arguments", "status"), [("--device meta", 3), ("--dtype fp61", 2)])
 def test_crosscheck_suite_has_crosschecks_exit_statuses(tmp_path, arguments, status):
     assert crosscheck("suite", *QUICK, *arguments.split(), cwd=tmp_path).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("strict", "status", "word"), [((), 0, "XFAIL"), (("--strict-known-bugs",), 1, "FAILED")]
+)
+def test_the_ops_suite_runs_by_default_and_a_known_bug_is_an_xfail(strict, status, word):
+    done = suites(*QUICK, "--device", "cpu", "-k", "fp16-normalize or int64-cumsum", *strict)
+    assert done.returncode == status, done.stdout
+    assert f"test_op[cpu-fp16-normalize] {word}" in done.stdout
+    assert "test_op[cpu-int64-cumsum] PASSED" in done.stdout
+
+
+def test_an_op_that_the_device_lacks_is_not_a_pass():
+    done = suites("--checks", "ops", "--fault", "no-int64-cumsum", "--device", "cpu", "-k", "int64-cumsum")
+    assert "test_op[cpu-int64-cumsum] SKIPPED" in done.stdout

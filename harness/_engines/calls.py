@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness._engines.base import Shortcut
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -68,3 +70,5 @@ class Answer:
     """Each operand's storage after the call; None for one on the host."""
     fell_back: bool = False
     refused: bool = False
+    shortcuts: frozenset[Shortcut] = frozenset()
+    """What the backend's flags allowed."""

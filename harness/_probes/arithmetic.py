@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness._checks.allowance import allowance
+from harness._checks.allowance import allowance, shortcuts_in
 from harness._checks.allowance.common import exp_error, stored
 from harness._checks.rounding import A
 from harness._checks.thresholds import OWN_ERROR_LIMIT
@@ -68,10 +68,13 @@ def _sizes(m: Maker) -> tuple[int, int]:
 def _product(m: Maker, call: Call, x: Array, w: Array) -> Task:
     """`x` and `w` are batches of (rows, inner) and (outputs, inner)."""
     exact = x @ w.swapaxes(-1, -2)
-    allowed = np.stack(
-        [allowance(m.rounding, ops.linear, y, a, [b]) for y, a, b in zip(exact, x, w, strict=True)]
-    )
+    r = m.rounding
+    for shortcut in shortcuts_in(r, ops.linear):
+        r = r.taking(shortcut) if shortcut in m.shortcuts else r
+    allowed = np.stack([allowance(r, ops.linear, y, a, [b]) for y, a, b in zip(exact, x, w, strict=True)])
     if call.function == "bmm":
+        # A row times itself has only positive terms.
+        allowed += np.isclose(exact, np.abs(x) @ np.abs(w).swapaxes(-1, -2)) * _serial(x.shape[-1]) * exact
         return giving(exact, m.dtype, call, allowed)
     part = (0, 0) if call.function == "mv" else 0
     return giving(exact[part], m.dtype, call, allowed[part])
@@ -204,7 +207,9 @@ PROBES = (
     Probe("linear", _linear, values=FINITE),
     Probe("bmm", _bmm, forms=("out=",), values=FINITE),
     Probe("layer_norm", _layer_norm(), values=FINITE),
-    Probe("layer_norm with fp32 weights", _layer_norm("fp32"), ("fp16", "bf16"), values=FINITE),
+    Probe(
+        "layer_norm with fp32 weights", _layer_norm("fp32"), ("fp16", "bf16"), values=FINITE, optional=True
+    ),
     Probe("group_norm", _group_norm, values=FINITE),
     Probe("normalize", _normalize, values=FINITE),
     Probe("softmax", _softmax, values=(*FINITE, "masked")),

@@ -1,12 +1,14 @@
 """Makes a case's operands: its values, in its layouts, with other numbers all around them."""
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness._checks.rounding import Rounding
+from harness._engines.base import Shortcut
 from harness._engines.calls import Operand
 from harness._formats import FORMATS
 from harness._probes.cases import Case
@@ -22,8 +24,9 @@ _SMALLEST = 2.0**-6
 
 
 class Maker:
-    def __init__(self, case: Case, dtype: str, rng: np.random.Generator) -> None:
-        self.case, self.dtype, self.rng = case, dtype, rng
+    def __init__(self, case: Case, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> None:
+        self.case, self.dtype, self.shortcuts = case, dtype, shortcuts
+        self.rng = np.random.default_rng(seed)
         self.shape = (case.rows, case.width)
         self._layouts = itertools.cycle(case.layouts)
         self._written = case.form == "in place"

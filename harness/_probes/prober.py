@@ -13,13 +13,14 @@ from harness._engines.calls import Answer, Call
 from harness._probes import PROBES
 from harness._probes.cases import Case, generated
 from harness._probes.known import KnownBug
-from harness._probes.task import Failure, Probe, Symptom, failures
+from harness._probes.task import Failure, Probe, Task, failures
 from harness._results import Finding, Kind, OpResult, OpStatus, Severity
 from harness._worker.client import Worker
 
 GENERATED_CASES = {"quick": 6, "deep": 200}
 _SHORT = 4097
 """Cases up to this width are called twice, on new values: a first call may differ from a later one."""
+_WARNINGS = ("unsupported_op", "precision")
 _ATEN = {
     "normalize": None,
     "layer_norm": "native_layer_norm",
@@ -45,9 +46,9 @@ class _Row:
 
     def result(self, op: str, dtype: str) -> OpResult:
         symptoms = {symptom for symptom, _ in self.findings}
-        wrong = [each for each in self.findings.values() if each.kind != "unsupported_op"]
+        wrong = [each for each in self.findings.values() if each.kind not in _WARNINGS]
         status: OpStatus = "right" if self.cases else "unchecked"
-        if symptoms:
+        if symptoms - {"cheaper arithmetic"}:
             status = "wrong" if wrong else "unsupported" if "unsupported" in symptoms else "fallback"
         first = min(
             self.findings.values(), key=lambda each: (each not in wrong, bool(each.known_bug)), default=None
@@ -106,33 +107,19 @@ class Prober:
                 )
 
     def _probe(self, probe: Probe, dtype: str, cases: Sequence[Case], rng: np.random.Generator) -> None:
-        row = self._rows[probe.op, dtype]
         for case in cases:
             for later in range(1 + (case.width <= _SHORT and not probe.only)):
-                task = probe.task(case, dtype, rng)
-                account = _account(task.call, case, bool(later))
+                task = probe.task(case, dtype, int(rng.integers(1 << 31)))
                 answer = self._ask(task.call)
                 if isinstance(answer, EngineFailure):
-                    refused = answer.verdict == "unsupported"
-                    symptom: Symptom = (
-                        "unsupported" if refused else "timeout" if answer.kind == "timeout" else "crash"
-                    )
-                    self._note(
-                        probe, dtype, Failure(symptom, f"the device {answer.detail}", answer.kind), account
-                    )
-                    if refused:
-                        break
-                    return
-                row.cases += 1
-                if answer.fell_back:
-                    self._note(
-                        probe,
-                        dtype,
-                        Failure("fallback", "it falls back to the CPU, which is slow", "unsupported_op"),
-                        account,
-                    )
-                for failure in failures(task, answer):
-                    self._note(probe, dtype, failure, account)
+                    found = [_stopped(answer, probe.optional)]
+                else:
+                    self._rows[probe.op, dtype].cases += 1
+                    found = _judged(probe, case, dtype, task, answer)
+                for failure in found:
+                    self._note(probe, dtype, failure, _account(task.call, case, bool(later)))
+                if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
+                    return  # Each further case could cost a worker.
 
     def _ask(self, call: Call) -> Answer | EngineFailure:
         if self._worker is None:
@@ -155,7 +142,7 @@ class Prober:
         )
         link = next((bug.link for bug in covering), None)
         severity: Severity = (
-            "warning" if kind == "unsupported_op" or (link and not self._settings.strict) else "error"
+            "warning" if kind in _WARNINGS or (link and not self._settings.strict) else "error"
         )
         message = f"{probe.op} in {dtype}: {failure.text.rstrip('.')}. The case: {account}."
         name = probe.op.split()[0]
@@ -173,9 +160,29 @@ class Prober:
         self._rows[probe.op, dtype].findings.setdefault((failure.symptom, link), finding)
 
 
+def _stopped(failure: EngineFailure, optional: bool) -> Failure:
+    text = f"the device {failure.detail}"
+    if failure.verdict == "unsupported" or (optional and failure.detail.startswith("raised")):
+        return Failure("unsupported", text, "unsupported_op")
+    return Failure("timeout" if failure.kind == "timeout" else "crash", text, failure.kind)
+
+
+def _judged(probe: Probe, case: Case, dtype: str, task: Task, answer: Answer) -> list[Failure]:
+    found = failures(task, answer)
+    if (
+        found
+        and answer.shortcuts
+        and not failures(probe.task(case, dtype, task.call.seed, answer.shortcuts), answer)
+    ):
+        text = f"its error is within that of {' or '.join(sorted(answer.shortcuts))}, which the flags allowed"
+        found = [Failure("cheaper arithmetic", text, "precision")]
+    return found + [Failure("fallback", "it falls back to the CPU", "unsupported_op")] * answer.fell_back
+
+
 def _account(call: Call, case: Case, later: bool) -> str:
     operands = call.operands()
     shapes = ", ".join("×".join(map(str, each.shape)) for each in operands)
     layouts = ", ".join(dict.fromkeys(case.layouts[: len(operands)]))
     parts = [f"{call.function} on {shapes} ({layouts})", f"{case.values} values"]
+    parts += [key for key, value in call.kwargs.items() if value is True]
     return ", ".join(parts + [case.form] * (case.form != "plain") + ["a later call"] * later)

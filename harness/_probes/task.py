@@ -1,6 +1,6 @@
 """A probe, the task that it makes of a case, and the verdict on the answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._engines.base import Shortcut
 from harness._engines.calls import Answer, Call, Operand
 from harness._formats import FORMATS
 from harness._probes.cases import SWEEP, VALUES, Case
@@ -35,6 +36,7 @@ Symptom = Literal[
     "timeout",
     "unsupported",
     "fallback",
+    "cheaper arithmetic",
 ]
 SYMPTOMS = get_args(Symptom)
 """Known bugs are keyed by these, so none may be reworded."""
@@ -73,6 +75,8 @@ class Probe:
     values: Sequence[str] = VALUES
     only: Sequence[Case] = ()
     """Cases to run in place of the usual ones."""
+    optional: bool = False
+    """Whether torch lets a backend refuse the call, so that any exception means unsupported."""
 
     def cases(self, generated: Sequence[Case]) -> list[Case]:
         return [
@@ -84,11 +88,11 @@ class Probe:
             for case in self.only or (*SWEEP, *generated)
         ]
 
-    def task(self, case: Case, dtype: str, rng: np.random.Generator) -> Task:
-        maker = Maker(case, dtype, rng)
+    def task(self, case: Case, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> Task:
+        maker = Maker(case, dtype, seed, shortcuts)
         with np.errstate(all="ignore"):
             task = self.make(maker)
-        call = replace(task.call, seed=int(rng.integers(1 << 31)))
+        call = replace(task.call, seed=seed)
         if case.form == "in place":
             call = replace(call, function=f"Tensor.{call.function.rpartition('.')[2]}_")
             return replace(task, call=call, targets=(call.args[0],))

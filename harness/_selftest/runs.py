@@ -91,6 +91,7 @@ class Bench:
             seed=seed,
             sampling=Sampling(),
             checks=(*CHECKS, OPS),
+            ops_named=True,
             fault=None,
             plant=plant,
             probing=Probing(known=load_known_bugs(()), rows=rows),

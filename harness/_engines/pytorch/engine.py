@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -85,7 +86,9 @@ class TorchEngine:
 
     def call_op(self, call: Call) -> Answer:
         """This and `version` serve the op probes, which only this engine has."""
-        return probing.answer(call, self._device)
+        return replace(
+            probing.answer(call, self._device), shortcuts=flags.shortcuts(self._device, self._candidate.dtype)
+        )
 
     def ceilings(self, working_set: int) -> Ceilings:
         return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)

@@ -1,0 +1,53 @@
+"""What is the smallest gain error in one projection that is caught?
+
+"Traced" is the layer check. "Untraced" is a fault that shows only in logits, which the token check judges.
+Each of a few projections is tried, and the best and the worst are given.
+
+    python benchmarks/smallest_gain.py MODEL...
+"""
+
+import bisect
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+import reference
+from harness._checks.base import Outcome, Trial
+from harness._checks.layers import check_layers
+from harness._checks.tokens import check_tokens
+from harness._engines.base import Candidate
+from harness._engines.pytorch.engine import TorchEngine
+from harness._faults.products import projection_gain
+from harness._formats import FORMATS
+from harness._options import DEFAULT_TOKENS
+from harness._results import Sampling
+from reference._model import Model
+
+GAINS = [step * 10.0**power for power in range(-7, 1) for step in (1, 2, 5)]
+SITES = ("blocks.0.att.key", "blocks.3.att.receptance", "blocks.5.ffn.value", "head")
+
+
+def smallest(model: Model, dtype: str, site: str, check: Callable[[Trial], Outcome]) -> float:
+    def caught(gain: float) -> bool:
+        engine = TorchEngine()
+        engine.start(Candidate("cpu", dtype))
+        prompt = tuple(np.random.default_rng(0).integers(model.vocab, size=DEFAULT_TOKENS).tolist())
+        trial = Trial(
+            engine, model, engine.load(model), prompt, DEFAULT_TOKENS, 0, Sampling(), None, lambda *_: None
+        )
+        with projection_gain(model, site, 1 + gain):
+            return check(trial).status == "fail"
+
+    return [*GAINS, np.inf][bisect.bisect_left(GAINS, True, key=caught)]
+
+
+if __name__ == "__main__":
+    for source in sys.argv[1:]:
+        subject = reference.load(source)
+        for each_dtype in FORMATS:
+            for how, each_check in (("traced", check_layers), ("untraced", check_tokens)):
+                gains = [smallest(subject, each_dtype, site, each_check) for site in SITES]
+                print(
+                    f"{source} {each_dtype} {how}: {min(gains) * 100:g}% to {max(gains) * 100:g}%", flush=True
+                )
