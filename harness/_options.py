@@ -48,7 +48,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--checks": _option(
         "LIST", "of layers, tokens, speed and ops (default: all in the suites; in run, all but ops)"
     ),
-    "--probes": _option("DEPTH", "quick, or deep for about 12 times the op probes' cases", default="quick"),
+    "--probes": _option("DEPTH", "quick, or deep for 12 times as many cases of each op probe", default="quick"),
     "--known-bugs": _option("F", "a JSON file of more known upstream bugs; repeatable", action="append"),
     "--strict": {"action": "store_true", "help": "make a known upstream bug an error"},
     "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
