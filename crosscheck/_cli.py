@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from harness._options import OPTIONS, SELFTEST_OPTIONS
+from harness._options import OPTIONS, REPRO_OPTION, SELFTEST_OPTIONS, SIMULATE_OPTION
 from harness._safe_text import printable
 
 _STATUSES = """exit status:
@@ -25,6 +25,8 @@ _COMMANDS = {
     "devices": "crosscheck._commands:devices",
     "selftest": "crosscheck._selftest:selftest",
     "faults": "crosscheck._selftest:faults",
+    "watch": "crosscheck._watch:watch",
+    "plant": "crosscheck._watch:plant",
 }
 """Imported only when called, so that `--help` is quick."""
 _OUT = "where results go (default: a new folder in crosscheck-out)"
@@ -48,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="check devices against the reference", allow_abbrev=False)
     for flag, settings in OPTIONS.items():
         run.add_argument(flag, **settings)
+    run.add_argument("--repro-seconds", **REPRO_OPTION)
     run.add_argument("--out", metavar="DIR", help=_OUT)
     devices = commands.add_parser(
         "devices", help="list devices, and say why one is absent", allow_abbrev=False
@@ -64,6 +67,21 @@ def _parser() -> argparse.ArgumentParser:
     selftest.add_argument("--out", metavar="DIR", help=_OUT)
     faults = commands.add_parser("faults", help="list what --fault can plant", allow_abbrev=False)
     faults.add_argument("--json", action="store_true", help="print JSON")
+
+    watch = commands.add_parser("watch", help="judge every op of any PyTorch script", allow_abbrev=False)
+    watch.add_argument("--out", metavar="DIR", help=_OUT)
+    watch.add_argument("--repro-seconds", **REPRO_OPTION)
+    watch.add_argument("--fault", **OPTIONS["--fault"])
+    plant = commands.add_parser(
+        "plant", help="run a script, such as a repro, over a fault", allow_abbrev=False
+    )
+    plant.add_argument("--model", metavar="NAME_OR_PATH", help="the run's model, for a fault at a projection")
+    plant.add_argument("--seed", **OPTIONS["--seed"])
+    plant.add_argument("fault", metavar="FAULT", help="one of `crosscheck faults`, or none")
+    for command in (watch, plant):
+        command.add_argument("--simulate", **SIMULATE_OPTION)
+        command.add_argument("script", metavar="SCRIPT")
+        command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
     return parser
 
 

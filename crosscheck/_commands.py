@@ -1,22 +1,20 @@
 """What each command does."""
 
 import dataclasses
-import itertools
 import json
-import os
-import time
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 
 from harness._checks.base import Progress
 from harness._devices import list_devices
 from harness._environment import describe
-from harness._matrix import exit_status, make_plan, run_matrix
-from harness._request import Request, build_request
+from harness._matrix import exit_status, make_plan, open_pool, run_matrix
+from harness._options import MOST_REPRO_SECONDS
+from harness._request import Request, build_request, check_range
 from harness._results import SCHEMA_VERSION
 from harness._run import Case
-from harness._store import FILE_NAME, save_results, set_aside, writing_results
+from harness._store import FILE_NAME, output_folder, save_results, writing_results
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
 from reports._output import Output
@@ -25,8 +23,9 @@ from reports._terminal import print_devices, print_summary
 
 
 def run(options: Namespace) -> int:
-    request = build_request(options)
-    with closing(Pool(request.timeout)) as pool:
+    check_range("--repro-seconds", options.repro_seconds, 0, MOST_REPRO_SECONDS)
+    request = replace(build_request(options), repro_seconds=options.repro_seconds)
+    with closing(open_pool(request)) as pool:
         return _run(request, pool, options.out)
 
 
@@ -50,28 +49,6 @@ def _run(request: Request, pool: Pool, folder: str | None) -> int:
         if results.runs:
             print_summary(Output(), results, out)
     return exit_status(results.runs, request.devices)
-
-
-def output_folder(named: str | None, file: str) -> Path:
-    """An earlier `file` in it is kept under another name."""
-    with writing_results():
-        out = _new_folder() if named is None else Path(os.path.expanduser(named))  # noqa: PTH111
-        out.mkdir(parents=True, exist_ok=True)
-        set_aside(out / file)
-    return out
-
-
-def _new_folder() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        folder = Path("crosscheck-out", stamp if number == 1 else f"{stamp}-{number}")
-        folder.parent.mkdir(exist_ok=True)
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder
 
 
 def devices(options: Namespace) -> int:

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 
 import reference
-from crosscheck._commands import output_folder
 from harness._devices import survey
 from harness._engines import ENGINES, engine_for
 from harness._environment import describe
@@ -16,7 +15,7 @@ from harness._options import DEFAULT_DTYPES
 from harness._request import check_range, device_name
 from harness._selftest.results import FILE_NAME, SCHEMA_VERSION, SelfTest
 from harness._selftest.runs import TIMEOUT, Bench
-from harness._store import save_json, writing_results
+from harness._store import output_folder, save_json, writing_results
 from harness._worker.pool import Pool
 from reference import InputError
 from reports._output import Output

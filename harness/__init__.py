@@ -4,5 +4,6 @@ The names in `__all__` are public. Modules that start with an underscore are pri
 """
 
 from harness._store import load_results
+from harness._watch import watch
 
-__all__ = ["load_results"]
+__all__ = ["load_results", "watch"]

@@ -9,6 +9,9 @@ from harness._checks.base import Progress
 from harness._checks.speed import flag_fast_and_wrong
 from harness._devices import survey
 from harness._environment import describe
+from harness._journal import Journal
+from harness._repro import locate
+from harness._repro.bundle import Job
 from harness._request import OPS, Request
 from harness._results import SCHEMA_VERSION, Results, Run
 from harness._run import Case, run_case
@@ -21,6 +24,10 @@ from harness._worker.pool import Pool
 class Plan:
     cases: tuple[Case, ...]
     blank: Results
+
+
+def open_pool(request: Request) -> Pool:
+    return Pool(request.timeout, runs=max(1, len(request.subjects)) * len(request.dtypes))
 
 
 def make_plan(request: Request, pool: Pool) -> Plan:
@@ -61,16 +68,36 @@ def run_matrix(
     """Yields the results so far after each run, once they are saved."""
     runs: list[Run] = []
     unavailable: dict[str, str | None] = {}
-    for number, case in enumerate(plan.cases, 1):
+
+    def saved() -> Results:
+        results = replace(plan.blank, runs=tuple(runs), complete=len(runs) == len(plan.cases))
+        with writing_results():
+            save_results(results, out)
+        return results
+
+    for case in plan.cases:
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
-        runs.append(run := run_case(request, case, pool, out, free_log(out), watch(case)))
+        journal, progress = Journal(), watch(case)
+        runs.append(run := run_case(request, case, pool, out, free_log(out), progress, journal))
         if run.verdict == "unavailable":
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]
-        results = replace(plan.blank, runs=tuple(runs), complete=number == len(plan.cases))
-        with writing_results():
-            save_results(results, out)
-        yield results
+        yield saved()
+
+        # Another model would only show the same fault again, so a device gets one repro for each dtype.
+        done = any(
+            each.repro
+            for other in runs
+            if (other.device, other.dtype) == (run.device, run.dtype)
+            for each in other.findings
+        )
+        if request.repro_seconds and not done and (finding := locate.root_cause(runs[-1])):
+            progress("making a repro", 1.0)
+            model = (case.subject.source, request.seed) if case.subject else None
+            job = Job(out, plan.blank.environment, request.repro_seconds, request.plant, model)
+            steps = journal.steps[finding.check if case.subject else finding.message]
+            runs[-1] = locate.explain(runs[-1], finding, case.candidate, steps, request.timeout, job)
+            yield saved()
 
 
 def free_log(out: Path) -> str:

@@ -11,6 +11,8 @@ DEFAULT_TOKENS = 24
 DEFAULT_TIMEOUT = 300.0
 MODES = ("eager", "jit", "compile")
 MOST_TOKENS = 1_000_000
+DEFAULT_REPRO_SECONDS = 20.0
+MOST_REPRO_SECONDS = 86_400
 
 
 def _option(metavar: str, text: str, **more: Any) -> dict[str, Any]:
@@ -48,7 +50,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--checks": _option(
         "LIST", "of layers, tokens, speed and ops (default: all in the suites; in run, all but ops)"
     ),
-    "--probes": _option("DEPTH", "quick, or deep for 12 times as many cases of each op probe", default="quick"),
+    "--probes": _option(
+        "DEPTH", "quick, or deep for 12 times as many cases of each op probe", default="quick"
+    ),
     "--known-bugs": _option("F", "a JSON file of more known upstream bugs; repeatable", action="append"),
     "--strict": {"action": "store_true", "help": "make a known upstream bug an error"},
     "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
@@ -74,3 +78,8 @@ SELFTEST_OPTIONS: dict[str, dict[str, Any]] = {
     ),
     "--seed": _option("N", "of the faults' runs, and of the first honest run", type=int, default=0),
 }
+
+REPRO_OPTION = _option(
+    "N", "the time to spend shrinking a repro; 0 makes none", type=float, default=DEFAULT_REPRO_SECONDS
+)
+SIMULATE_OPTION: dict[str, Any] = {"action": "store_true", "help": "give torch the simulated device, sim"}

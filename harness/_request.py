@@ -57,6 +57,7 @@ class Request:
     plant: Plant | None
     probing: Probing
     timeout: float
+    repro_seconds: float = 0.0
 
     @property
     def model_checks(self) -> tuple[str, ...]:
@@ -110,8 +111,8 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
     sources = _unique(options.model or (() if checks == {OPS} else DEFAULT_MODELS))
     subjects = tuple(make_subject(source, text, options) for source in sources)
     for subject in subjects:
-        if fault and fault.movable:
-            _check_projection(str(fault.site), subject)
+        if fault and fault.place and fault.needs_the_model:
+            _check_projection(fault.place, subject)
     return Request(
         subjects=subjects,
         devices=devices,

@@ -48,6 +48,10 @@ class Finding:
     files: tuple[str, ...] = ()
     symptom: str | None = None
     known_bug: str | None = None
+    location: str | None = None
+    element: int | None = None
+    expected: float | None = None
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,7 @@ class Run:
     device_type: str | None = None
     simulated: bool = False
     ops: tuple[OpResult, ...] = ()
+    truth: str = "NumPy fp64"
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -2,18 +2,20 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness._checks import CHECKS
 from harness._checks.base import Outcome, Progress, Trial, status_of
-from harness._engines.base import Candidate, Engine, EngineFailure
+from harness._engines.base import Candidate, EngineFailure
+from harness._journal import Journal
 from harness._probes.prober import Prober
 from harness._request import OPS, Request
 from harness._results import Finding, Run, Severity, Verdict
 from harness._store import writing_results
 from harness._subjects import Subject
+from harness._watch.verdicts import KINDS, Seen
 from harness._worker.client import Worker
 from harness._worker.pool import Pool
 
@@ -40,16 +42,16 @@ def run_case(
     folder: Path,
     log: str,
     progress: Progress,
-    wrap: Callable[[Engine], Engine] = lambda engine: engine,
+    journal: Journal | None = None,
 ) -> Run:
     """What the worker prints is kept in `log`, which is relative to `folder`. Evidence goes beside it."""
-    runner = _Runner(request, case, pool, progress, log)
+    runner = _Runner(request, case, pool, progress, log, journal or Journal())
     if case.absent_because:
         return replace(runner.run, verdict="unavailable", reason=case.absent_because)
     start = time.monotonic()
     try:
         if case.subject:
-            runner.check_model(case.subject, wrap)
+            runner.check_model(case.subject)
         else:
             runner.probe_ops()
     except EngineFailure as failure:
@@ -67,7 +69,10 @@ def run_case(
 
 
 class _Runner:
-    def __init__(self, request: Request, case: Case, pool: Pool, progress: Progress, log: str) -> None:
+    def __init__(
+        self, request: Request, case: Case, pool: Pool, progress: Progress, log: str, journal: Journal
+    ) -> None:
+        self.journal = journal
         self.request, self.case, self.pool, self.progress, self.log = request, case, pool, progress, log
         self.files: dict[str, bytes] = {}
         self.phase = "start-up"
@@ -120,12 +125,12 @@ class _Runner:
                 if output := worker.take_output():
                     self.files[self.log] = self.files.get(self.log, b"") + output
 
-    def check_model(self, subject: Subject, wrap: Callable[[Engine], Engine]) -> None:
+    def check_model(self, subject: Subject) -> None:
         request = self.request
         with self._started() as worker:
             self.enter("model loading")
             arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
-            engine = wrap(worker.engine())
+            engine = self.journal.wrap(worker.engine())
             self.run = replace(self.run, flags=engine.flags())
             decode = subject.tokenizer.decode if subject.tokenizer else None
             trial = Trial(
@@ -141,14 +146,24 @@ class _Runner:
             )
             for name in request.model_checks:
                 known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
+                self.journal.check = name
                 outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
                 self._add(name, outcome)
+                if self.case.candidate.mode == "compile" and not outcome.failure:
+                    self._add_graphs(name, *worker.call("graph_verdicts"))
                 self.checks_done += 1
                 if outcome.failure:
                     self.stop(outcome.failure, name)
                     # After a refusal the worker is sound, and the next check may not need what was refused.
                     if outcome.failure.verdict != "unsupported":
                         return
+
+    def _add_graphs(self, check: str, judged: int, seen: Seen | None) -> None:
+        self.run = run = replace(self.run, flags=self.run.flags | {"graph_calls_judged": judged})
+        if seen and seen.wrong and not any(each.op == seen.op for each in run.findings):
+            kind = KINDS.get(seen.wrong.symptom, "mismatch")
+            finding = Finding(kind, "error", f"{seen.op} {seen.wrong.text}", op=seen.op, check=check)
+            self.run = replace(run, findings=(*run.findings, finding), checks=run.checks | {check: "fail"})
 
     def probe_ops(self) -> None:
         request, candidate = self.request, self.case.candidate
@@ -168,6 +183,7 @@ class _Runner:
             prober.run(request.probed_dtypes(candidate.dtype), self.enter)
         finally:
             self.run = replace(self.run, ops=prober.results(), findings=tuple(prober.findings()))
+            self.journal.steps.update(prober.steps)
         decided = any((each.dtype, each.status) == (candidate.dtype, "right") for each in self.run.ops)
         status = status_of(self.run.findings, decided)
         self.run = replace(self.run, checks={OPS: status})

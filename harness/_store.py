@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import time
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -90,3 +91,25 @@ def _build(kind: Any, value: Any) -> Any:
         fields = {field.name: field.type for field in dataclasses.fields(kind)}
         return kind(**{key: _build(fields[key], item) for key, item in value.items() if key in fields})
     return value
+
+
+def output_folder(named: str | os.PathLike[str] | None, file: str) -> Path:
+    """An earlier `file` in it is kept under another name."""
+    with writing_results():
+        out = _new_folder() if named is None else Path(os.path.expanduser(named))  # noqa: PTH111
+        out.mkdir(parents=True, exist_ok=True)
+        set_aside(out / file)
+    return out
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = Path("crosscheck-out", stamp if number == 1 else f"{stamp}-{number}")
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

@@ -87,10 +87,7 @@ def _findings(runs: Sequence[Run], folder: Path) -> Iterator[Text]:
     left = sum(len(run.findings) for run in troubled)
     for run in troubled[:_FINDINGS_IN_ALL]:
         for finding in _chosen(run, _FINDINGS_IN_ALL // len(troubled)):
-            heading = f"{_label(run)}: {finding.kind} ({finding.severity})"
-            yield plain(heading, _STYLES.get(finding.severity, "bold red"))
-            yield plain(f"  {finding.message}")
-            yield from (plain(f"  Saved: {folder / name}") for name in finding.files)
+            yield from finding_lines(_label(run), finding, folder)
             left -= 1
         if run.log and run.verdict != "pass":
             yield plain(f"  The worker's output: {folder / run.log}")
@@ -100,6 +97,14 @@ def _findings(runs: Sequence[Run], folder: Path) -> Iterator[Text]:
     doubts = dict.fromkeys(run.speed.invalid_because for run in runs if run.speed and not run.speed.valid)
     if doubts:
         yield plain(f"A speed in brackets is not valid: {'; '.join(map(str, doubts))}.")
+
+
+def finding_lines(label: str, finding: Finding, folder: Path) -> Iterator[Text]:
+    yield plain(f"{label}: {finding.kind} ({finding.severity})", _STYLES.get(finding.severity, "bold red"))
+    yield plain(f"  {finding.message}")
+    yield from (plain(f"  Saved: {folder / name}") for name in finding.files)
+    if finding.repro:
+        yield plain(f"  Repro of {finding.op}, with a draft issue beside it: {folder / finding.repro}")
 
 
 def _chosen(run: Run, room: int) -> list[Finding]:

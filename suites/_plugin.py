@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from harness._matrix import Plan, make_plan
+from harness._matrix import Plan, make_plan, open_pool
 from harness._options import OPTIONS
 from harness._probes import PROBES
 from harness._request import OPS, Request, build_request
@@ -43,7 +43,7 @@ def _plan(config: pytest.Config) -> tuple[Request, Plan, Pool]:
         options.strict |= bool(config.getoption("strict", False))
         try:
             request = build_request(options, ops_by_default=True)
-            pool = Pool(request.timeout)
+            pool = open_pool(request)
             config.add_cleanup(pool.close)
             config.stash[_PLAN] = (request, make_plan(request, pool), pool)
         except InputError as error:

@@ -1,10 +1,12 @@
 """Turns the faults of a replay into findings: the root cause first, and nothing that only inherits."""
 
+import math
 from collections.abc import Iterable
 
 from harness._checks.diagnosis import Cause, Excess
 from harness._checks.replay import Fault
 from harness._checks.series import figure
+from harness._checks.thresholds import OWN_ERROR_LIMIT
 from harness._engines.base import Breach, layer_of
 from harness._formats import Format
 from harness._results import Finding, Kind
@@ -68,6 +70,9 @@ def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, 
         position=fault.position,
         phase=phase,
         own_error=figure(excess.own_error),
+        element=None if fault.breach else excess.element,
+        expected=excess.exact if math.isfinite(excess.exact) else None,
+        tolerance=figure(OWN_ERROR_LIMIT * abs(excess.got - excess.exact) / excess.own_error),
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from harness._formats import FP32, Format
 from harness._results import Device, Kind, Sampling, Setting, Verdict
@@ -88,6 +88,22 @@ class Output:
     """The part of `seconds` before any waiting for the device, which is all that a careless timer sees."""
     late_seconds: float = 0.0
     """The part spent on work that was still going on after the device said that it had finished."""
+
+
+@dataclass(frozen=True)
+class Launched:
+    """One OpenCL step, ready to be launched again somewhere else."""
+
+    source: str
+    launches: list[tuple[str, tuple[int, ...], tuple[int, ...], list[str | float]]]
+    """Each kernel's name, grid, work-group and arguments. A string names a buffer."""
+    buffers: dict[str, Any]
+    """Their bits before the step, guards and all."""
+    guard: int
+    output: str
+    stored: str
+    start: int
+    """Where in the output the position in question begins."""
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ class Fault:
     """Those in which it changes a value."""
     model: Shape = _SMALL
     """What `selftest` plants it in."""
-    movable: bool = False
-    """Whether `NAME:SITE` can put it in another projection."""
+    place: str | None = None
+    """A projection or an op, which `NAME:PLACE` replaces."""
     kernels: str | None = None
     half: str | None = None
     name: str = ""
@@ -48,6 +48,11 @@ class Fault:
     def engine(self) -> str:
         return "opencl" if self.device == "opencl" else "torch"
 
+    @property
+    def needs_the_model(self) -> bool:
+        """Whether it knows its place by a model's weights."""
+        return self.name in ("projection-gain", "key-overflow", "skipped-rescale")
+
     def adapt(self, candidate: Candidate) -> Candidate:
         """Sets the OpenCL options that the fault needs."""
         return replace(candidate, kernels=self.kernels or candidate.kernels, half=self.half or candidate.half)
@@ -56,7 +61,7 @@ class Fault:
     def plant(self) -> Plant:
         return Plant(
             f"harness._faults.{self.module}:{self.name.replace('-', '_')}",
-            self.site if self.movable else None,
+            self.place,
         )
 
 
@@ -153,7 +158,11 @@ _FAMILIES = {
     },
     "precision-loss": {
         "projection-gain": Fault(
-            "products", "One projection is 1% too large", None, _WRONG, "blocks.1.ffn.key", movable=True),
+            "products", "One projection is 1% too large", None, _WRONG, "blocks.1.ffn.key",
+            place="blocks.1.ffn.key"),
+        "op-gain": Fault(
+            "values", "Every result of one op is 1% too large: sigmoid, or OP in op-gain:OP", None, _WRONG,
+            "blocks.0.att.receptance.sigmoid", place="sigmoid"),
         "tf32": Fault(
             "products", "fp32 products use TF32, though no flag allows it", _torch(53635), ("precision",),
             _FIRST_PRODUCT, dtypes=("fp32",)),
@@ -164,7 +173,7 @@ _FAMILIES = {
     "non-finite": {
         "key-overflow": Fault(
             "products", "One projection passes through fp16 at a scale that overflows",
-            _github("BlinkDL/ChatRWKV/pull/155"), _NAN, "blocks.0.att.key", movable=True),
+            _github("BlinkDL/ChatRWKV/pull/155"), _NAN, "blocks.0.att.key", place="blocks.0.att.key"),
         "tanh-by-exp": Fault(
             "values", "tanh is a ratio of exponentials, so NaN above 44", _torch(172406), _NAN, op="tanh"),
         "fast-math-exp": Fault(
@@ -267,6 +276,6 @@ def find_fault(text: str) -> Fault:
         raise InputError(
             f"There is no fault {name!r}.{suggestion(name, FAULTS)} `crosscheck faults` lists them."
         )
-    if site and not FAULTS[name].movable:
+    if site and not FAULTS[name].place:
         raise InputError(f"The fault {name} takes no site. Use --fault {name}.")
-    return replace(FAULTS[name], site=site) if site else FAULTS[name]
+    return replace(FAULTS[name], place=site) if site else FAULTS[name]

@@ -17,7 +17,7 @@ def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], 
     rounding nor rescaling changes."""
     weights = [model._tensors[f"{site}.weight"] for site in sites] if model else []
     targets = [(each.shape[::-1], each.rows(0, 1)[0].astype(np.float64)) for each in weights]
-    matches: dict[int, bool] = {}
+    matches: dict[int, tuple[bool, Tensor]] = {}
 
     def is_target(matrix: Tensor) -> bool:
         rows = [first_row for shape, first_row in targets if shape == matrix.shape]
@@ -27,8 +27,8 @@ def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], 
     def mm(op: Any, x: Tensor, matrix: Tensor, **out: Any) -> Tensor:
         key = matrix.untyped_storage()._cdata
         if key not in matches:
-            matches[key] = is_target(matrix)
-        return change(op(x, matrix, **out)) if matches[key] else op(x, matrix, **out)
+            matches[key] = (is_target(matrix), matrix)  # Kept, so that no other gets its address.
+        return change(op(x, matrix, **out)) if matches[key][0] else op(x, matrix, **out)
 
     return Intercepting(mm, "mm")
 

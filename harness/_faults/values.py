@@ -8,7 +8,22 @@ import torch
 from torch import Tensor
 
 from harness._faults.base import Intercepting, replacing
+from reference._errors import InputError
 from reference._model import Model
+
+
+def op_gain(model: Model | None, name: str | None) -> Intercepting:
+    name = str(name).removeprefix("aten.")
+    if not hasattr(torch.ops.aten, name):
+        raise InputError(f"There is no ATen op {name!r}. Name one as `watch` does, such as op-gain:addmm.")
+
+    def louder(op: Any, *args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if (first := result if isinstance(result, Tensor) else result[0]).is_floating_point():
+            first.mul_(1.01)
+        return result
+
+    return Intercepting(louder, name)
 
 
 @replacing("argmax", "multinomial")

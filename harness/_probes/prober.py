@@ -10,6 +10,7 @@ import numpy as np
 from harness._checks.base import Progress
 from harness._engines.base import EngineFailure
 from harness._engines.calls import Answer, Call
+from harness._journal import Step
 from harness._probes import PROBES
 from harness._probes.cases import Case, generated
 from harness._probes.known import KnownBug
@@ -75,6 +76,8 @@ class Prober:
         self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
         self._torch: str | None = None
         self._rows: dict[tuple[str, str], _Row] = {}
+        self.steps: dict[str | None, list[Step]] = {}
+        """For each finding's message, the call that showed it."""
         self._connection = contextlib.ExitStack()
         self._worker: Worker | None = None
 
@@ -117,7 +120,7 @@ class Prober:
                     self._rows[probe.op, dtype].cases += 1
                     found = _judged(probe, case, dtype, task, answer)
                 for failure in found:
-                    self._note(probe, dtype, failure, _account(task.call, case, bool(later)))
+                    self._note(probe, dtype, failure, task.call, _account(task.call, case, bool(later)))
                 if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
                     return  # Each further case could cost a worker.
 
@@ -133,7 +136,7 @@ class Prober:
                 self._worker = None
             return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
 
-    def _note(self, probe: Probe, dtype: str, failure: Failure, account: str) -> None:
+    def _note(self, probe: Probe, dtype: str, failure: Failure, call: Call, account: str) -> None:
         kind: Kind = failure.kind
         covering = (
             bug
@@ -157,7 +160,8 @@ class Prober:
             symptom=failure.symptom,
             known_bug=link,
         )
-        self._rows[probe.op, dtype].findings.setdefault((failure.symptom, link), finding)
+        if self._rows[probe.op, dtype].findings.setdefault((failure.symptom, link), finding) is finding:
+            self.steps[finding.message] = [("call_op", (call,))]
 
 
 def _stopped(failure: EngineFailure, optional: bool) -> Failure:

@@ -1,12 +1,12 @@
 """The usual rules for judging a backend by its logits, scored on the same runs as the checks."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 import numpy as np
 
 import reference
-from harness._engines.base import Candidate, Engine, Output
+from harness._engines.base import Candidate, Output
+from harness._journal import Journal
 from harness._subjects import Subject
 from harness._worker.pool import Pool
 from reference._tensors import Array, Floats
@@ -20,23 +20,17 @@ _RMSE_RATIO = {"fp32": 2.0, "fp16": 3.0, "bf16": 3.0}
 """torch.compile's rule: a multiple of an honest run's error."""
 
 
-class Recorder:
-    """Stands between the checks and an engine, and keeps the first stream's tokens and logits."""
+class Recorder(Journal):
+    """Also keeps the first stream's tokens and logits."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.calls: list[Sequence[int]] = []
         self.logits: list[Floats] = []
         self._stream: str | None = None
 
-    def wrap(self, engine: Engine) -> Engine:
-        self._engine = engine
-        return cast(Engine, self)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
-        output = self._engine.forward(stream, tokens, trace)
+        output: Output = self.call("forward", stream, tokens, trace)
         self._stream = self._stream or stream
         if stream == self._stream:
             self.calls.append(tokens)

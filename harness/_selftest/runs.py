@@ -97,8 +97,7 @@ class Bench:
             probing=Probing(known=load_known_bugs(()), rows=rows),
             timeout=self.pool.timeout,
         )
-        wrap = (recorder or rivals.Recorder()).wrap
-        return run_case(request, case, self.pool, self.folder, free_log(self.folder), progress, wrap)
+        return run_case(request, case, self.pool, self.folder, free_log(self.folder), progress, recorder)
 
 
 def _fault_outcome(fault: Fault, run: Run) -> Outcome:

@@ -15,9 +15,13 @@ MOST_AT_ONCE = 4
 class Pool:
     """No worker is still starting while another works. The pool must be closed."""
 
-    def __init__(self, timeout: float, reuse: bool = False) -> None:
-        """Without `reuse`, no worker serves two runs, so that each run has a true first call."""
+    def __init__(self, timeout: float, reuse: bool = False, runs: int = MOST_AT_ONCE) -> None:
+        """Without `reuse`, no worker serves two runs, so that each run has a true first call.
+
+        `runs` is how many are expected of each engine, at least.
+        """
         self.timeout, self._reuse = timeout, reuse
+        self._at_once = 1 if reuse else min(runs, MOST_AT_ONCE, os.cpu_count() or 1)
         self._idle: dict[str, list[Worker]] = defaultdict(list)
 
     @contextlib.contextmanager
@@ -35,7 +39,7 @@ class Pool:
                 stack.pop_all()
 
     def _start_several(self, engine: str) -> None:
-        for _ in range(1 if self._reuse else min(MOST_AT_ONCE, os.cpu_count() or 1)):
+        for _ in range(self._at_once):
             self._idle[engine].append(Worker(engine, self.timeout))
         for worker in self._idle[engine]:
             # A failure to start is raised again in that worker's own run.

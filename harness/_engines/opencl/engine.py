@@ -7,7 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from harness._engines.arithmetic import usual_arithmetic
-from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
+from harness._engines.base import (
+    Arithmetic,
+    Candidate,
+    Ceilings,
+    EngineFailure,
+    Launched,
+    Output,
+    Shortcut,
+    Survey,
+)
 from harness._engines.opencl import ceilings, devices, errors, sampler
 from harness._engines.opencl.memory import Buffer, decode, encode
 from harness._engines.opencl.network import Network
@@ -69,6 +78,10 @@ class OpenCLEngine:
             return Output(decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts)
         sites, breaches = self._network.run_guarded(plan, tokens)
         return Output(sites["head"], self._shortcuts, sites, breaches=tuple(breaches))
+
+    def launch_of(self, stream: str, tokens: Sequence[int], site: str, row: int) -> Launched:
+        """For a repro. The stream cannot go on afterwards."""
+        return self._network.run_until(self._network.plan(stream, len(tokens), True), tokens, site, row)
 
     def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
         return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)

@@ -82,10 +82,14 @@ class Buffer:
         )
         return self
 
-    def inspect(self, site: str) -> tuple[Floats, list[Breach]]:
-        """The values of a poisoned buffer, and what was written that should not be, or the reverse."""
+    def with_guards(self) -> NDArray[Any]:
         bits = np.empty(self._whole.size // self._bits.itemsize, self._bits)
         cl.enqueue_copy(self.queue, bits, self._whole)
+        return bits
+
+    def inspect(self, site: str) -> tuple[Floats, list[Breach]]:
+        """The values of a poisoned buffer, and what was written that should not be, or the reverse."""
+        bits = self.with_guards()
         guard, size = self._guard // self._bits.itemsize, self.rows * self.width
         inside = slice(guard, guard + size)
         wrong = bits != self._poison

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness._engines.base import Arithmetic, Breach
+from harness._engines.base import Arithmetic, Breach, Launched
 from harness._engines.opencl import v4, v5, v6, v7
-from harness._engines.opencl.memory import Buffer, encode
+from harness._engines.opencl.memory import Buffer, encode, guard_bytes
 from harness._engines.opencl.plan import Plan
 from harness._engines.opencl.program import Program
 from harness._engines.opencl.weights import upload
@@ -89,3 +89,34 @@ class Network:
             for site, buffer in step.updates.items():
                 breaches += [replace(each, row=len(tokens) - 1) for each in buffer.inspect(site)[1]]
         return sites, breaches
+
+    def run_until(self, plan: Plan, tokens: Sequence[int], site: str, row: int) -> Launched:
+        """Stops before the step that makes this site."""
+        plan.tokens.write(np.array(tokens, np.int32))
+        for step in plan.steps:
+            if site in step.outputs:
+                break
+            self.program.run(*step.launches)
+        output = step.outputs[site].poison()
+        used = (each for launch in step.launches for each in launch.given if isinstance(each, Buffer))
+        names = {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys(used))}
+        launches = [
+            (
+                each.kernel.function_name,
+                each.grid,
+                each.group,
+                [names[x] if isinstance(x, Buffer) else x for x in each.given],
+            )
+            for each in step.launches
+        ]
+        buffers = {name: buffer.with_guards() for buffer, name in names.items()}
+        guard = guard_bytes(self.program.queue.device)
+        return Launched(
+            self.program.source,
+            launches,
+            buffers,
+            guard,
+            names[output],
+            output.stored.name,
+            row * output.width,
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 from typing import Any
 
@@ -30,7 +31,11 @@ class Launch:
     kernel: cl.Kernel
     grid: tuple[int, ...]
     group: tuple[int, ...]
-    arguments: tuple[Any, ...]
+    given: Sequence[Argument]
+
+    @cached_property
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(each.inner if isinstance(each, Buffer) else each for each in self.given)
 
 
 class Program:
@@ -72,9 +77,19 @@ class Program:
         try:
             self._program = program.build(self._options)
         except cl.Error as error:
-            source = program.get_info(cl.program_info.SOURCE)
             extensions = self.queue.device.extensions.split()
-            raise errors.build_failure(str(error), str(source), extensions, self.half == "native") from error
+            raise errors.build_failure(
+                str(error), self._source_of(program), extensions, self.half == "native"
+            ) from error
+
+    @property
+    def source(self) -> str:
+        return self._source_of(self._program)
+
+    @staticmethod
+    def _source_of(program: cl.Program) -> str:
+        """As the driver got it."""
+        return str(program.get_info(cl.program_info.SOURCE))
 
     def for_elements(self, name: str, width: int, positions: int, *arguments: Argument) -> Launch:
         """One work-item for each element."""
@@ -82,7 +97,7 @@ class Program:
 
     def for_groups(self, name: str, groups: int, *arguments: Argument) -> Launch:
         """One work-group for each sum."""
-        return Launch(self._kernel(name, arguments), (groups * self.lanes,), (self.lanes,), _raw(arguments))
+        return Launch(self._kernel(name, arguments), (groups * self.lanes,), (self.lanes,), arguments)
 
     def for_product(self, rows: int, positions: int, *arguments: Argument) -> Launch:
         if self.shape == "gpu":
@@ -100,7 +115,7 @@ class Program:
         kernel = self._kernel(name, arguments)
         most: Any = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
         group = min(group, most, self._largest_group)
-        return Launch(kernel, (-(-width // group) * group, height), (group, 1), _raw(arguments))
+        return Launch(kernel, (-(-width // group) * group, height), (group, 1), arguments)
 
     def _kernel(self, name: str, arguments: Sequence[Argument]) -> cl.Kernel:
         if name not in self._kernels:
@@ -108,7 +123,3 @@ class Program:
             types = {Buffer: None, bool: np.int32, int: np.int32, float: np.float32}
             kernel.set_scalar_arg_dtypes([types[type(each)] for each in arguments])
         return self._kernels[name]
-
-
-def _raw(arguments: Sequence[Argument]) -> tuple[Any, ...]:
-    return tuple(each.inner if isinstance(each, Buffer) else each for each in arguments)

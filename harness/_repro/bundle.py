@@ -1,0 +1,178 @@
+"""Writes `repro.py` and `issue.md`, and runs the script in a fresh process before it is offered."""
+
+import contextlib
+import itertools
+import re
+import string
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness import _simulated
+from harness._faults.catalogue import Plant
+from harness._repro import planted, simplify
+from harness._repro.script import DATA_FILE, HANG_SECONDS, script_of
+from harness._repro.shrink import Shrinker
+from harness._repro.suspect import Suspect
+from harness._results import Environment, Finding, Run
+from harness._store import writing_results
+from harness._subjects import Source
+from harness._watch.verdicts import GRAPH, Seen, Symptom
+
+_SCRIPT_SECONDS = 240 + HANG_SECONDS
+_WRONG = "gives wrong values"
+_TITLES: dict[Symptom, str] = {
+    "not finite": "gives NaN or infinity",
+    "stray write": "writes outside its view",
+    "impossible result": "gives an impossible result",
+    "biased draws": "is biased",
+    "bad call accepted": "accepts an index out of range",
+    "unsupported": "is not supported",
+    "raised": "raises an error",
+    "crash": "ends the process",
+    "timeout": "hangs",
+}
+_BY_TORCH = (
+    "The expected value is from the same op in fp64 on the CPU, which is second best to a reference outside "
+    "torch. The tolerance is four times the error that rounding can cause there."
+)
+_BY_EAGER = "The graph was judged against eager fp64 on the CPU. The script compares with plain eager mode."
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    environment: Environment
+    seconds: float
+    plant: Plant | None = None
+    model: tuple[Source, int] | None = None
+    """What the fault is planted in, with its seed."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    title: str
+    reason: str
+    truth: str
+    script: str
+    data: dict[str, Any]
+    files: dict[str, str]
+
+
+def with_repro(run: Run, message: str, seen: Seen, suspect: Suspect, job: Job) -> Run:
+    """Gives the finding with this message its `op` and a bundle."""
+    assert seen.wrong
+    with contextlib.closing(Shrinker(seen, job.seconds, job.plant, job.model)) as shrinker:
+        cases = shrinker.shrink(suspect) or [(simplify.filled_in(suspect), seen.wrong)]
+
+    def drafts() -> Iterable[Draft]:
+        for case, wrong in cases:
+            title = f"{seen.op} {_TITLES.get(wrong.symptom, _WRONG)} on {seen.device} in {seen.dtype}"
+            truth = (
+                _BY_EAGER
+                if seen.op == GRAPH
+                else _BY_TORCH
+                if wrong.symptom in ("wrong values", "not finite")
+                else ""
+            )
+            yield Draft(title, f"`{seen.op}` {wrong.text}", truth, *script_of(case, wrong, title), {})
+
+    return with_bundle(run, message, seen.op, drafts(), job)
+
+
+def with_bundle(run: Run, message: str, op: str, drafts: Iterable[Draft], job: Job) -> Run:
+    """Keeps the first draft that reproduces, or else the last."""
+    folder = next(
+        path for number in itertools.count(1) if not (path := job.folder / f"repro/{number}").exists()
+    )
+    for draft in drafts:
+        with writing_results():
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / DATA_FILE).unlink(missing_ok=True)
+            if draft.data:
+                np.savez_compressed(folder / DATA_FILE, **draft.data)
+            for name, text in {"repro.py": draft.script, **draft.files}.items():
+                (folder / name).write_text(text, encoding="utf-8")
+        output, reproduces = _try_out(folder, job, run.device == _simulated.NAME)
+        if reproduces:
+            break
+    with writing_results():
+        (folder / "issue.md").write_text(_issue(draft, output, reproduces, run, job), encoding="utf-8")
+
+    def updated(finding: Finding) -> Finding:
+        if finding.message != message:
+            return finding
+        script = (folder / "repro.py").relative_to(job.folder).as_posix()
+        if reproduces:
+            return replace(finding, op=op, repro=script)
+        note = (
+            "A script of this case did not fail in a fresh process, so it is kept unshrunk and is no repro."
+        )
+        return replace(finding, op=op, message=f"{message} {note}", files=(*finding.files, script))
+
+    return replace(run, findings=tuple(map(updated, run.findings)))
+
+
+def _try_out(folder: Path, job: Job, simulate: bool) -> tuple[str, bool]:
+    """A traceback exits with 1 too, so the script must also have printed its comparison."""
+    with planted.environment(job.plant, job.model, simulate) as variables:
+        try:
+            done = subprocess.run(
+                [sys.executable, "repro.py"],
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_SCRIPT_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            return "Nothing: it did not end.", False
+    return done.stdout.strip() or done.stderr.strip()[
+        -2000:
+    ], done.returncode == 1 and "expected:" in done.stdout
+
+
+def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: Job) -> str:
+    caveats = {
+        "This script did not fail in a fresh process. The fault may need earlier calls.": not reproduces,
+        f"The fault {run.fault} was planted, so this is no real bug. Do not file it.": run.fault is not None,
+        "The device was simulated. Do not file this.": run.simulated,
+        f"The script needs {DATA_FILE}, which may hold a model's weights and activations.": bool(draft.data),
+    }
+    about = job.environment
+    versions = {
+        "PyTorch": about.torch,
+        "pyopencl": about.pyopencl if run.engine == "opencl" else None,
+        "NumPy": about.numpy,
+        "Python": about.python,
+        "OS": about.os,
+        "Processor": f"{about.chip} ({about.chip_arch})",
+        "Process": f"{about.process_arch}{' under Rosetta' if about.rosetta else ''}",
+        "Device": ", ".join(filter(None, (run.device, run.device_name, run.platform, run.driver))),
+        **about.variables,
+    }
+    text = string.Template(Path(__file__).with_name("issue.md").read_text(encoding="utf-8")).substitute(
+        title=draft.title,
+        caveats="".join(f"> {caveat}\n\n" for caveat, holds in caveats.items() if holds),
+        reason=draft.reason,
+        script=draft.script,
+        output=output.replace("```", "'''"),
+        truth=draft.truth,
+        versions="\n".join(f"{name}: {value}" for name, value in versions.items() if value),
+    )
+    # A driver's or torch's message may name any path.
+    for home in (repr(str(Path.home()))[1:-1], str(Path.home()), Path.home().as_posix()):
+        text = text.replace(home, "~") if len(home) > 1 else text
+    text = re.sub(
+        r"(?<![\w:/.~])(?:[A-Z]:|~)?(?:[/\\][\w.@+-]+(?: [\w.@+-]+(?=[/\\]))?){2,}",
+        lambda path: re.split(r"[/\\]", path[0])[-1],
+        text,
+    )
+    return re.sub(r"\n{3,}###", "\n\n###", text)

@@ -1,0 +1,76 @@
+"""Completes a watched program's results once it is over: how it died, and a repro of the root cause."""
+
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+from harness._faults.catalogue import Plant
+from harness._repro.bundle import Job, with_repro
+from harness._repro.trail import last_call
+from harness._results import Finding, Results, Run
+from harness._safe_text import printable
+from harness._store import load_results, save_results
+from harness._watch.verdicts import SUSPECT_FILE, TRAIL_FILE, Seen, Wrong
+
+
+def finish(folder: Path, plant: Plant | None, seconds: float, death: str | None = None) -> Results:
+    """`death` says what ended the process, if it was not the program itself."""
+    results = load_results(folder)
+    try:
+        kept = (
+            pickle.loads((folder / SUSPECT_FILE).read_bytes()) if (folder / SUSPECT_FILE).exists() else None
+        )
+        suspect = last_call(folder / TRAIL_FILE) if death and "SIGKILL" not in death else None
+    finally:
+        for name in (SUSPECT_FILE, TRAIL_FILE):
+            (folder / name).unlink(missing_ok=True)
+
+    if death:
+        seen = (
+            Seen(suspect.op, suspect.device, suspect.dtype, Wrong("crash", f"ended the process: it {death}"))
+            if suspect
+            else None
+        )
+        message = (
+            f"{seen.op} in {seen.dtype} ended the process: it {death}" if seen else f"The script {death}"
+        )
+        results = _with_crash(
+            results, seen, Finding("crash", "error", message, op=seen.op if seen else None, check="ops")
+        )
+        if seen and not any(run.errors[:1] and run.errors[0].message != message for run in results.runs):
+            kept = (message, seen, suspect)
+        save_results(results, folder)
+    if kept and seconds:
+        message, seen, suspect = kept
+        job = Job(folder, results.environment, seconds, plant)
+        runs = [
+            with_repro(run, message, seen, suspect, job) if run.device == seen.device else run
+            for run in results.runs
+        ]
+        save_results(results := replace(results, runs=tuple(runs)), folder)
+    return results
+
+
+def _with_crash(results: Results, seen: Seen | None, finding: Finding) -> Results:
+    device = seen.device if seen else results.runs[-1].device if results.runs else "cpu"
+    blank = Run("torch", device, seen.dtype if seen else "fp32", "eager", "crash", truth="torch fp64")
+    run = next((run for run in results.runs if run.device == device), blank)
+    warnings = [each for each in run.findings if each.severity != "error"]
+    run = replace(run, verdict="crash", findings=(*run.errors, finding, *warnings), checks={"ops": "fail"})
+    return replace(
+        results, runs=(*(each for each in results.runs if each.device != device), run), complete=False
+    )
+
+
+def brief(results: Results, folder: Path) -> str:
+    """What `harness.watch` prints."""
+    ops = [each for run in results.runs for each in run.ops]
+    unjudged = sum(each.cases for each in ops if each.status == "unchecked")
+    lines = [f"{sum(each.cases for each in ops) - unjudged:,} ops judged, and {unjudged:,} not."]
+    for run in results.runs:
+        lines += [f"{run.device}: {run.verdict}{' (simulated)' * run.simulated}."]
+        lines += [f"{each.kind} ({each.severity}): {each.message}" for each in run.findings[:1]]
+        lines += [f"Repro: {folder / each.repro}" for each in run.findings if each.repro]
+    return "\n".join(
+        f"crosscheck: {printable(line)}" for line in [*lines, f"Results: {folder / 'results.json'}"]
+    )
