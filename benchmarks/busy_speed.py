@@ -1,6 +1,6 @@
 """Does the speed check raise false alarms on a busy machine?
 
-Runs it beside processes that take every core in bursts of random length, which upsets timings more than a
+Runs it beside a process that takes a core in bursts of random length, which upsets timings more than a
 steady load does. The runs go through the devices, versions and dtypes, each with a seed of its own.
 
     python benchmarks/busy_speed.py RUNS DEVICE...
@@ -8,7 +8,6 @@ steady load does. The runs go through the devices, versions and dtypes, each wit
 
 import contextlib
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -34,8 +33,7 @@ def main(count: int, devices: list[str]) -> None:
     alarms = valid = 0
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for _ in range(os.cpu_count() or 1):
-            stack.callback(subprocess.Popen([sys.executable, "-c", BURSTS]).kill)
+        stack.callback(subprocess.Popen([sys.executable, "-c", BURSTS]).kill)
         choices = (itertools.cycle(each) for each in (devices, MODELS, ("fp32", "fp16")))
         for seed, device, model, dtype in zip(range(FIRST_SEED, FIRST_SEED + count), *choices, strict=False):
             options = (

@@ -19,12 +19,20 @@ from harness._results import Device
 from harness._worker.client import Worker
 
 QUICK = ("run", "--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4", "--out", "out")
-ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16")
+ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16", "--repro-seconds", "0")
 
 
-def test_the_default_run(tmp_path):
+def test_the_default_matrix(tmp_path):
     # As on a fresh machine, the only OpenCL driver is the one that came in a wheel.
-    done = crosscheck("run", cwd=tmp_path, env=os.environ | {"OCL_ICD_VENDORS": str(tmp_path)})
+    done = crosscheck(
+        "run",
+        "--tokens",
+        "1",
+        "--prompt-tokens",
+        "1",
+        cwd=tmp_path,
+        env=os.environ | {"OCL_ICD_VENDORS": str(tmp_path)},
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24
     assert "crosscheck run --model MODEL.pth" in done.stdout

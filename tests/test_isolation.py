@@ -8,7 +8,19 @@ import psutil
 import pytest
 from helpers import COMMAND, crosscheck, saved
 
-RUN = ("run", "--model", "rwkv4-tiny", "--device", "cpu", "--prompt-tokens", "6", "--out", "out")
+RUN = (
+    "run",
+    "--model",
+    "rwkv4-tiny",
+    "--device",
+    "cpu",
+    "--prompt-tokens",
+    "6",
+    "--out",
+    "out",
+    "--repro-seconds",
+    "0",
+)
 
 
 @pytest.mark.parametrize(

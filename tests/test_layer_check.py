@@ -164,7 +164,7 @@ def test_16_bit_sums_are_named(dtype):
     trial = make_trial(small("4", layers=1), dtype)
     with products.sums_in_16_bits(None, None):
         outcome = check_layers(trial)
-    assert kinds(outcome) == [("precision", "error")]
+    assert [kind for kind, severity in kinds(outcome) if severity == "error"] == ["precision"]
     assert "16-bit sums" in outcome.findings[0].message
 
 

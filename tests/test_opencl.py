@@ -133,7 +133,7 @@ def test_an_unwritten_element_is_named(dtype):
     (launch,) = step.launches
     # The kernel is told of one column too few.
     step.launches[0] = type(launch)(
-        launch.kernel, launch.grid, launch.group, (launch.arguments[0], 63, *launch.arguments[2:])
+        launch.kernel, launch.grid, launch.group, (launch.given[0], 63, *launch.given[2:])
     )
     outcome = check_layers(trial)
     assert kinds(outcome) == [("mismatch", "error")]

@@ -44,7 +44,9 @@ def test_the_suites_pass_on_it_and_say_that_it_is_simulated(tmp_path):
 
 
 def test_right_when_traced_and_wrong_when_timed(tmp_path):
-    done = crosscheck("run", *QUICK, "--fault", "wrong-when-timed", "--out", "out", cwd=tmp_path)
+    done = crosscheck(
+        "run", *QUICK, "--fault", "wrong-when-timed", "--out", "out", "--repro-seconds", "0", cwd=tmp_path
+    )
     (run,) = saved(tmp_path / "out")["runs"]
     assert (run["device"], run["simulated"], run["speed"]["valid"]) == ("sim", True, False)
     assert run["checks"] == {"layers": "pass", "tokens": "pass", "speed": "fail"}

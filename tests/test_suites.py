@@ -58,7 +58,7 @@ def test_crosscheck_suite_ignores_the_current_folders_settings(tmp_path):
     assert "1 passed, 2 deselected" in done.stdout
 
 
-@pytest.mark.parametrize(("arguments", "status"), [("--device meta", 3), ("--dtype fp61", 2)])
+@pytest.mark.parametrize(("arguments", "status"), [("--device meta -k layers", 3), ("--dtype fp61", 2)])
 def test_crosscheck_suite_has_crosschecks_exit_statuses(tmp_path, arguments, status):
     assert crosscheck("suite", *QUICK, *arguments.split(), cwd=tmp_path).returncode == status
 
