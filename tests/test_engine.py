@@ -12,9 +12,12 @@ import reference
 from harness._checks.layers import check_layers
 from harness._checks.speed import check_speed
 from harness._checks.tokens import check_tokens
+from harness._engines.base import Candidate
 from harness._engines.pytorch import errors
 from harness._engines.pytorch.network import Network
 from harness._formats import FORMATS
+from harness._worker.host import Host
+from reference._presets import Shape
 from reference._versions import VERSIONS as EQUATIONS
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -190,3 +193,28 @@ def test_host_rounding_is_torchs(dtype):
 def test_exceptions_become_verdicts(error, verdict, kind, op):
     failure = errors.explain(error)
     assert (failure.verdict, failure.kind, failure.op) == (verdict, kind, op)
+
+
+@pytest.mark.parametrize(("version", "spoils"), [("4", False), ("6", False), ("4", True)])
+def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils):
+    def backend(graph, examples):
+        def compiled(*args):
+            outputs = graph(*args)
+            if spoils:
+                next(each for each in args if each.is_floating_point()).add_(1)
+            return outputs
+
+        return compiled
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda stage, **options: real(stage, backend=backend, **options))
+    torch._dynamo.reset()
+    host = Host()
+    host.open("torch")
+    host.start(Candidate("cpu", "fp16", "compile"))
+    host.load_from(Shape(version, 1, 32, 41, 16, (4, 4, 4, 4)), 0, None)
+    host.forward("own", [1], True)
+    torch._dynamo.reset()
+    judged, wrong = host.graph_verdicts()
+    assert judged == 6
+    assert (wrong is not None and "after the call" in wrong.wrong.text) == spoils

@@ -185,6 +185,7 @@ def test_a_users_entry_covers_only_its_case_and_version(tmp_path, encoding, monk
         ({"symptom": "zero-probability draw"}, "Give its rate as well"),
         ({"torch": "2.13"}, "as in ==2.13"),
         ({"dtypes": ["fp8"]}, "It takes: fp32"),
+        ({"devices": ["mps, cuda"]}, "is not a device"),
         ({"link": None}, "with all of"),
         ({"rate": "often"}, "Give a number"),
         ({"devise": "mps"}, "Did you mean devices?"),

@@ -21,6 +21,7 @@ from harness._watch import graphs
 ON_TORCH_2_13 = pytest.mark.skipif(
     not torch.__version__.startswith("2.13.0"), reason="the bugs are torch 2.13.0's"
 )
+LARGE = torch.arange(9) << 40
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,11 @@ def with_a_nan():
         ("wide-product", lambda: torch.randn(4, 9) @ torch.randn(9, 50277), "32769"),
         ("fill-overruns", lambda: torch.ones(999)[200:400].zero_(), "host(memory0)"),
         ("maximum-drops-nan", with_a_nan, "np.array([np.nan])"),
+        (
+            "repeat-as-int32",
+            lambda: torch.index_select(LARGE, 0, torch.tensor([1]), out=LARGE[:1] * 0),
+            "out=x2",
+        ),
         ("int64-min-token", lambda: torch.randn(999).argmax(), "argmax"),
         ("topk-past-16", lambda: torch.rand(999).topk(50), "topk"),
         ("no-int64-cumsum", lambda: torch.ones(3, 99).long().cumsum(1), "torch.int64"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,8 @@ def _entry(place: str, entry: Any) -> KnownBug:
 
     def words(key: str) -> tuple[str, ...]:
         return tuple(
-            str(each).lower() for each in (entry[key] if isinstance(entry[key], list) else [entry[key]])
+            str(each).strip().lower()
+            for each in (entry[key] if isinstance(entry[key], list) else [entry[key]])
         )
 
     for key in entry:
@@ -108,6 +110,8 @@ def _entry(place: str, entry: Any) -> KnownBug:
         raise InputError(
             f"{place}: {symptom!r} alone could cover another fault. Give its {narrowing} as well."
         )
+    if odd := [each for each in words("devices") if not re.fullmatch(r"[a-z0-9_]+(:[0-9]+)?", each)]:
+        raise InputError(f"{place}: {odd[0]!r} is not a device. Give types such as mps or cuda.")
     rate = entry.get("rate")
     if rate is not None and not (type(rate) in (int, float) and 0 < rate <= 1):
         raise InputError(f"{place}: rate is {rate!r}. Give a number above 0 and up to 1.")

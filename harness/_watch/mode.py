@@ -16,7 +16,7 @@ from harness._repro.suspect import Suspect
 from harness._watch import capture, graphs
 from harness._watch.compare import dtype_name
 from harness._watch.kinds import kind_of
-from harness._watch.oracle import Observation
+from harness._watch.observation import Observation
 from harness._watch.replay import switched_off, tensors_in
 from harness._watch.verdicts import GRAPH, Seen, Unjudged, Wrong
 

@@ -53,7 +53,10 @@ def to_host(tensor: Tensor, copy: bool = False) -> Tensor:
     host = tensor.detach().cpu()
     if type(host) is not Tensor:
         raise Unjudged(f"it takes a {type(tensor).__name__}")
-    return host.clone() if copy and tensor.device.type == "cpu" else host
+    if not copy or tensor.device.type != "cpu":
+        return host
+    with switched_off("TorchDispatch"):  # The copy must not pass through what is being judged.
+        return host.clone()
 
 
 def widened(value: Any) -> Any:
