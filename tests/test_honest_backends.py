@@ -7,7 +7,7 @@ from helpers import CHECKPOINTS, TINY, arrays, from_arrays, kinds, make_trial, p
 import reference
 from harness._checks.layers import check_layers
 from harness._checks.tokens import check_tokens
-from harness._faults import honest
+from harness._faults import honest, products
 from harness._selftest.variants import LONGEST_SUM, VARIANTS
 
 DTYPES = ("fp32", "fp16", "bf16")
@@ -117,3 +117,11 @@ def test_a_run_of_several_windows():
 def test_a_repeated_token_whose_rounding_errors_add_up(checkpoints, dtype):
     model = reference.load(checkpoints / "rwkv7.safetensors")
     assert check_tokens(make_trial(model, dtype, prompt=b" " * 300, tokens=2)).findings == ()
+
+
+@pytest.mark.parametrize("name", ["rwkv4", "rwkv7"])
+def test_the_bias_of_tf32s_truncation_is_simulated(checkpoints, name):
+    model = reference.load(checkpoints / f"{name}.safetensors")
+    trial = make_trial(model, prompt=48, allow_tf32=True)
+    with products.tf32(None, None):
+        assert check_layers(trial).layers.untraced_drift_ratio < 2

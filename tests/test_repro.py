@@ -77,6 +77,7 @@ def with_a_nan():
             lambda: torch.index_select(LARGE, 0, torch.tensor([1]), out=LARGE[:1] * 0),
             "out=x2",
         ),
+        ("fast-math-exp", lambda: torch.full((99,), 95.0).exp(), "np.inf"),
         ("int64-min-token", lambda: torch.randn(999).argmax(), "argmax"),
         ("topk-past-16", lambda: torch.rand(999).topk(50), "topk"),
         ("no-int64-cumsum", lambda: torch.ones(3, 99).long().cumsum(1), "torch.int64"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness._checks.allowance import WITH_FUNCTIONS, shortcuts_in
 from harness._checks.rounding import A, AsCandidate, Rounding
-from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR
+from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR, MEAN_TRUNCATION
 from harness._engines.base import Arithmetic, Shortcut
 from harness._formats import FP16
 from reference import _ops as ops
@@ -65,7 +65,10 @@ class Simulation(AsCandidate):
             error = (r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)) * np.abs(y)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
-                error += self._with_shortcuts(r, op).product(terms) * size[:, None]
+                cheaper = self._with_shortcuts(r, op)
+                error += cheaper.product(terms) * size[:, None]
+                # Truncated operands all shrink, so unlike noise this adds up from one product to the next.
+                y = y * (1 - MEAN_TRUNCATION * cheaper.operands)
             error *= self._noise[site]
             y = np.add(error, y, out=error)
         y = r.out.round(y)

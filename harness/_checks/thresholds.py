@@ -20,6 +20,9 @@ FAST_MATH_ERROR = 2.0**-12
 TRUNCATING_ADDS = 16
 """Tensor cores truncate as they add a block of this many products, so their error also grows as n/16."""
 
+MEAN_TRUNCATION = 0.72
+"""Roundoffs. Truncation loses half an ulp on average, which over log-uniform values is 1/(2 ln 2) of one."""
+
 WILD_VALUE = 1e15
 """The square of a larger value nears fp32's range, so steps after a fault this big are not judged."""
 

@@ -12,6 +12,7 @@ from harness._repro.suspect import Input, Memory, Suspect, dense_strides
 _SPARE = 3
 """Elements kept after a view, for a stray write to land in."""
 _MOST_REPEATS = 20_000
+_NORMAL, _LOUD = "rng.randn({n})", "rng.randn({n}) * 100"
 _AXES = 3
 """An integer argument up to this is taken for an axis, and never for a size."""
 
@@ -24,8 +25,8 @@ def _swapped(suspect: Suspect, new: dict[Memory, Memory]) -> Suspect:
 def _recipes(memory: Memory, width: int) -> list[str]:
     if memory.is_float:
         if memory.values is not None and np.count_nonzero(memory.values) < memory.size / 2:
-            return [f"np.arange({{n}}) % {width} == 0", "rng.randn({n})"]
-        return ["rng.randn({n})", "rng.rand({n})", "rng.randn({n}) * 100"]
+            return [f"np.arange({{n}}) % {width} == 0", _NORMAL]
+        return [_NORMAL, "rng.rand({n})", _LOUD]
     if "bool" in memory.dtype:
         return ["rng.rand({n}) < 0.5"]
     if memory.values is None or not memory.size:
@@ -168,6 +169,7 @@ def plainer(suspect: Suspect) -> Iterator[Suspect]:
 
 def sparser(suspect: Suspect) -> Iterator[Suspect]:
     """Values that cannot be seeded: zeroes one end of them, until the rest can be written out, and rounds."""
+    louder = {each: replace(each, recipe=_LOUD) for each in suspect.memories if each.recipe == _NORMAL}
     for memory in suspect.memories:
         if (values := memory.values) is None:
             continue
@@ -192,7 +194,10 @@ def sparser(suspect: Suspect) -> Iterator[Suspect]:
                 if not np.array_equal(each.astype(values.dtype), values, equal_nan=True)
             ]
         for option in options:
-            yield _swapped(suspect, {memory: replace(memory, values=option.astype(values.dtype))})
+            sparse = {memory: replace(memory, values=option.astype(values.dtype))}
+            yield _swapped(suspect, sparse)
+            if louder:  # With fewer values left, the fault may need the other inputs larger.
+                yield _swapped(suspect, sparse | louder)
 
 
 PASSES = (seeded, smaller, sparser, plainer)

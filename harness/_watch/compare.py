@@ -1,5 +1,7 @@
 """Compares a result with its exact value, and says what is wrong in a way that a script can check."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -44,6 +46,10 @@ def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Te
     count = int((flat > OWN_ERROR_LIMIT).sum())
     worst = flat.topk(min(_SHOWN, count)).indices
     observed, expected = got.reshape(-1)[worst].tolist(), exact.reshape(-1)[worst].tolist()
+    if got.is_floating_point():  # A right backend overflows where the exact value does not fit.
+        expected = [
+            math.copysign(math.inf, x) if abs(x) > torch.finfo(got.dtype).max else x for x in expected
+        ]
     room = torch.as_tensor(allowed).expand(ratios.shape).reshape(-1)[worst].nan_to_num(0.0, 0.0)
     # One tolerance serves the script, so elements that would slip under it are left out.
     tolerance = OWN_ERROR_LIMIT * float(room[0])
@@ -56,9 +62,7 @@ def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Te
     detail = f"{count:,} of {flat.numel():,} elements are off; "
     detail += f"element {indices[0]} is {shown[0]} and should be {shown[1]}."
     if got.is_floating_point() and not got.reshape(-1)[flat > OWN_ERROR_LIMIT].isfinite().any():
-        return Wrong(
-            "not finite", f"is not finite where its exact value is in range. {detail}", None, evidence
-        )
+        return Wrong("not finite", f"gave NaN or infinity where it should not. {detail}", None, evidence)
     if own == torch.inf:
         return Wrong("wrong values", f"gave wrong values. {detail}", None, evidence)
     text = f"is off by {own:,.0f} × what {dtype_name(got.dtype)} rounding allows. {detail}"
