@@ -11,14 +11,19 @@ INSTALL_TORCH := $(BIN)/pip install torch==2.13.0 || $(BIN)/pip install --upgrad
 endif
 TORCH_STAMP := $(VENV)/.torch-$(or $(TORCH),default)
 
-.PHONY: run test lint intel-opencl
+.PHONY: run test test-slow lint intel-opencl
 
 run: $(VENV)/.installed
 	$(BIN)/crosscheck run $(ARGS)
 
 # The tests run side by side, so each gets one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest tests -n auto --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

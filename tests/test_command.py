@@ -22,6 +22,7 @@ QUICK = ("run", "--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4"
 ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16", "--repro-seconds", "0")
 
 
+@pytest.mark.slow
 def test_the_default_matrix(tmp_path):
     # As on a fresh machine, the only OpenCL driver is the one that came in a wheel.
     done = crosscheck(

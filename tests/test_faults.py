@@ -70,6 +70,7 @@ def selftest(folder, *arguments):
     return done.stdout, json.loads((folder / "out" / "selftest.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_share_of_the_faults(tmp_path):
     names = "projection-gain,int64-min-token,no-int64-cumsum,no-half-extension,cpu-fallback"
     said, saved = selftest(tmp_path, "--honest-runs", "0", "--faults", names)
@@ -80,6 +81,7 @@ def test_a_share_of_the_faults(tmp_path):
     assert saved["faults"][2]["rivals"] == dict.fromkeys(rivals.RULES, False)
 
 
+@pytest.mark.slow
 def test_a_seeded_share_of_the_honest_runs(tmp_path):
     _, saved = selftest(tmp_path, "--faults", "none", "--honest-runs", "8", "--seed", "7000")
     assert [each["outcome"] for each in saved["honest"]] == ["passed"] * 8

@@ -31,6 +31,7 @@ def call(*command, cwd):
 
 
 @pytest.mark.parametrize("form", ["wheel", "git URL"])
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_main_job(tmp_path, form):
     source, home = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(

@@ -10,6 +10,8 @@ import runtimes
 from helpers import crosscheck, require, saved
 from runtimes import INTEL, debian_library, with_drivers
 
+pytestmark = pytest.mark.slow
+
 EVERY_KERNEL = ("4", "5.0", "6", "7")
 QUICK = ("--model", "rwkv4-tiny", "--tokens", "2", "--prompt-tokens", "2", "--device", "opencl")
 

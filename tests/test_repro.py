@@ -134,6 +134,7 @@ def test_a_script_that_does_not_fail_is_not_offered(tmp_path):
     assert "See a.pth" in issue
 
 
+@pytest.mark.slow
 def test_run_goes_from_a_site_to_a_verified_bundle(tmp_path):
     options = "--model rwkv4-tiny --device cpu --dtype fp16 --checks layers --tokens 1 --out out"
     done = crosscheck(
@@ -163,6 +164,7 @@ def test_run_goes_from_a_site_to_a_verified_bundle(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["dropped-tail", "no-row-guard"])
+@pytest.mark.slow
 def test_a_kernels_repro_passes_once_the_kernel_is_mended(tmp_path, fault):
     options = "--model rwkv7-tiny --device opencl --dtype fp32 --checks layers --tokens 1 --out out"
     crosscheck("run", *options.split(), "--opencl-kernels", "cpu", "--fault", fault, cwd=tmp_path)

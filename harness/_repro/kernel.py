@@ -60,7 +60,8 @@ def _capture(
         pool.worker("opencl") as worker,
     ):
         engine = worker.engine()
-        engine.start(candidate)
+        if not engine.start(candidate).available:
+            return None
         worker.call("load_from", *job.model, job.plant)
         row = finding.position
         for stream, tokens, _ in (args for method, args in steps if method == "forward" and args[2]):

@@ -65,7 +65,8 @@ def _search(
         trail = Path(folder, "trail")
         try:
             with pool.worker("torch") as worker:
-                worker.engine().start(candidate)
+                if not worker.engine().start(candidate).available:
+                    return None
                 worker.call("load_from", *job.model, job.plant) if job.model else worker.call(
                     "plant", job.plant, None
                 )
