@@ -10,7 +10,14 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from harness._options import OPTIONS, REPRO_OPTION, SELFTEST_OPTIONS, SIMULATE_OPTION
+from harness._options import (
+    COMPARE_OPTIONS,
+    OPTIONS,
+    REPRO_OPTION,
+    SELFTEST_OPTIONS,
+    SIMULATE_OPTION,
+    TRACE_OPTIONS,
+)
 from harness._safe_text import printable
 
 _STATUSES = """exit status:
@@ -27,6 +34,8 @@ _COMMANDS = {
     "faults": "crosscheck._selftest:faults",
     "watch": "crosscheck._watch:watch",
     "plant": "crosscheck._watch:plant",
+    "compare": "crosscheck._traces:compare",
+    "trace": "crosscheck._traces:trace",
 }
 """Imported only when called, so that `--help` is quick."""
 _OUT = "where results go (default: a new folder in crosscheck-out)"
@@ -82,6 +91,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--simulate", **SIMULATE_OPTION)
         command.add_argument("script", metavar="SCRIPT")
         command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+
+    compare = commands.add_parser("compare", help="judge a trace that a port saved", allow_abbrev=False)
+    compare.add_argument("--out", metavar="DIR", help=_OUT)
+    trace = commands.add_parser("trace", help="write the reference's trace, for a port", allow_abbrev=False)
+    for command, options in ((compare, COMPARE_OPTIONS), (trace, TRACE_OPTIONS)):
+        command.add_argument("trace", metavar="TRACE", help="a .safetensors or .npz file")
+        for flag, settings in options.items():
+            command.add_argument(flag, **settings)
     return parser
 
 

@@ -43,6 +43,7 @@ def describe(versions: Mapping[str, str | None], seed: int | None) -> Environmen
         crosscheck=own_version(),
         torch=versions.get("torch"),
         pyopencl=versions.get("opencl"),
+        libraries={name: its for name, its in versions.items() if its and name not in ("torch", "opencl")},
         numpy=np.__version__,
         python=platform.python_version(),
         os=f"macOS {_sysctl('kern.osproductversion') or mac}" if mac else platform.platform(),

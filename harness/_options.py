@@ -79,6 +79,21 @@ SELFTEST_OPTIONS: dict[str, dict[str, Any]] = {
     "--seed": _option("N", "of the faults' runs, and of the first honest run", type=int, default=0),
 }
 
+_ONE_MODEL = {
+    "--model": _option("NAME_OR_PATH", "the checkpoint or preset", required=True),
+    "--seed": _option("N", "seeds presets and random prompts", type=int, default=0),
+    "--group-norm-eps": _option("X", "of RWKV-5 to 7 (default: 64e-5, as in the rwkv package)", type=float),
+}
+
+COMPARE_OPTIONS: dict[str, dict[str, Any]] = _ONE_MODEL | {
+    "--dtype": _option("T", "what the port computes in (default: what the trace says, or else fp32)"),
+    "--allow-tf32": OPTIONS["--allow-tf32"],
+}
+
+TRACE_OPTIONS: dict[str, dict[str, Any]] = _ONE_MODEL | {
+    flag: OPTIONS[flag] for flag in ("--prompt", "--prompt-file", "--prompt-tokens", "--tokenizer")
+}
+
 REPRO_OPTION = _option(
     "N", "the time to spend shrinking a repro; 0 makes none", type=float, default=DEFAULT_REPRO_SECONDS
 )

@@ -122,6 +122,22 @@ class Generation:
     text: str | None
     invalid_token: int | None
     plausible: bool | None
+    pieces: tuple[str, ...] = ()
+    """Each token's share of `text`."""
+    bad: tuple[int, ...] = ()
+    """The indices of the tokens that the reference rules out, given the tokens before them."""
+    reference_tokens: tuple[int, ...] = ()
+    """For greedy generation, what the reference writes from the same prompt. It may stop sooner."""
+    reference_text: str | None = None
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """What quantising costs by itself: the reference on the quantised weights, against the true one."""
+
+    logit_drift: float | None
+    kl_divergence: float | None
+    top_token_agreement: float
 
 
 @dataclass(frozen=True)
@@ -176,6 +192,12 @@ class Run:
     simulated: bool = False
     ops: tuple[OpResult, ...] = ()
     truth: str = "NumPy fp64"
+    strategy: str | None = None
+    coverage: str | None = None
+    """How coarse the verdict is, where the engine does not show every step."""
+    notes: tuple[str, ...] = ()
+    """What an outside engine does that its user may not expect."""
+    quantisation: Quantisation | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -198,6 +220,11 @@ class Environment:
     seed: int | None = None
     started: str | None = None
     pyopencl: str | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of outside engines."""
+    machine: str | None = None
+    """The name that its owner gave this machine. Reports and the history tell machines apart by it."""
+    virtual_gpu: bool = False
 
 
 @dataclass(frozen=True)
