@@ -14,8 +14,9 @@ import numpy as np
 
 import reference
 from harness._checks.allowance import allowance
-from harness._checks.replay import Replay, Window
+from harness._checks.replay import Replay
 from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._checks.window import Window
 from harness._engines.base import Candidate, within_block
 from harness._engines.pytorch.engine import TorchEngine
 from reference._steps import Op

@@ -2,29 +2,30 @@
 
 from collections.abc import Sequence
 
-from harness._engines import ENGINES
+from harness._engines import ON_TORCH, OURS
 from harness._engines.base import Candidate, EngineFailure, Survey
 from harness._results import Device
 from harness._worker.pool import Pool
 
-_USUAL = {"torch": ("cpu", "cuda", "mps"), "opencl": ("opencl",)}
+_USUAL = {**dict.fromkeys(ON_TORCH, ("cpu", "cuda", "mps")), "opencl": ("opencl",)}
 
 
 def survey(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
+    usual = _USUAL.get(engine, ("cpu",))
     try:
         with pool.worker(engine, used_up=False) as worker:
             return worker.engine().survey(named)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
-            absent = tuple(Device(each, False, reason=failure.detail) for each in named or _USUAL[engine])
+            absent = tuple(Device(each, False, reason=failure.detail) for each in named or usual)
             return Survey(None, (), absent)
         # One driver's crash must not hide the other devices, so each is left to speak for itself.
-        return Survey(None, _USUAL[engine], ())
+        return Survey(None, usual, ())
 
 
 def list_devices(pool: Pool) -> tuple[dict[str, str | None], list[Device]]:
     """Each engine's version, and every device, each tried in a worker of its own."""
-    surveys = {engine: survey(pool, engine) for engine in ENGINES}
+    surveys = {engine: survey(pool, engine) for engine in OURS}
     tried = [_try_out(pool, engine, device) for engine, found in surveys.items() for device in found.devices]
     absent = [device for found in surveys.values() for device in found.absent]
     return {engine: found.version for engine, found in surveys.items()}, tried + absent

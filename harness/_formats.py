@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reference._tensors import Array, Floats
+from reference._tensors import Array, Floats, Stored, Tensor
 
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 _BLOCK = 1 << 14
@@ -51,3 +51,8 @@ FP32 = Format("fp32", 4, 24, 2.0**-126, (2 - 2.0**-23) * 2.0**127)
 FP16 = Format("fp16", 2, 11, 2.0**-14, 65504.0)
 BF16 = Format("bf16", 2, 8, 2.0**-126, (2 - 2.0**-7) * 2.0**127)
 FORMATS = {dtype.name: dtype for dtype in (FP32, FP16, BF16)}
+
+
+def stored_format(tensor: Tensor) -> Format:
+    kinds = {np.dtype(np.uint16): BF16, np.dtype(np.float16): FP16}
+    return kinds.get(tensor.array.dtype, FP32) if isinstance(tensor, Stored) else FP32

@@ -16,6 +16,7 @@ from harness._request import OPS, Request
 from harness._results import SCHEMA_VERSION, Results, Run
 from harness._run import Case, run_case
 from harness._store import save_results, writing_results
+from harness._strategies import with_strategy
 from harness._subjects import Subject
 from harness._worker.pool import Pool
 
@@ -27,7 +28,9 @@ class Plan:
 
 
 def open_pool(request: Request) -> Pool:
-    return Pool(request.timeout, runs=max(1, len(request.subjects)) * len(request.dtypes))
+    return Pool(
+        request.timeout, runs=max(1, len(request.subjects)) * len(request.strategies or request.dtypes)
+    )
 
 
 def make_plan(request: Request, pool: Pool) -> Plan:
@@ -43,15 +46,23 @@ def make_plan(request: Request, pool: Pool) -> Plan:
         # A torch that cannot be used, or the only engine finding nothing, must show as a run.
         for device in found.devices or ([found.absent[0].device] if engine == request.engines[0] else [])
     }
-    cases = tuple(
-        Case(
-            subject, replace(request.settings, device=device, dtype=dtype, engine=engine), reasons.get(device)
-        )
+    candidates = [
+        (subject, replace(request.settings, device=device, dtype=dtype, engine=engine))
         for device, engine in devices.items()
         for subject in _subjects(request, device, engine)
         for dtype in request.dtypes
-    )
-    environment = describe({engine: found.version for engine, found in surveys.items()}, request.seed)
+    ]
+    if request.strategies:
+        candidates = [
+            (subject, with_strategy(request.settings, strategy, subject.model.version))
+            for strategy in request.strategies
+            for subject in request.subjects
+        ]
+    cases = tuple(Case(subject, each, reasons.get(each.device)) for subject, each in candidates)
+    versions = {engine: found.version for engine, found in surveys.items()}
+    for found in surveys.values():
+        versions |= found.libraries
+    environment = describe(versions, request.seed)
     return Plan(cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent))
 
 
@@ -79,7 +90,7 @@ def run_matrix(
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
         journal, progress = Journal(), watch(case)
         runs.append(run := run_case(request, case, pool, out, free_log(out), progress, journal))
-        if run.verdict == "unavailable":
+        if run.verdict == "unavailable" and not run.strategy:
             unavailable[run.device] = run.reason
         runs = [flag_fast_and_wrong(each, runs) for each in runs]
         yield saved()
@@ -114,4 +125,7 @@ def exit_status(runs: Sequence[Run], named_devices: Collection[str]) -> int:
     checked = {run.device for run in deciding if run.verdict == "pass"}
     # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
     no_torch = any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
-    return 0 if checked and checked.issuperset(named_devices) and not no_torch else 3
+    # A strategy is named as a device is, and may span several.
+    strategies = {run.strategy for run in runs if run.strategy}
+    strategies -= {run.strategy for run in runs if run.verdict == "pass"}
+    return 0 if checked and checked.issuperset(named_devices) and not (no_torch or strategies) else 3

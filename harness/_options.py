@@ -32,9 +32,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
         action="append",
     ),
     "--dtype": _option("T", "fp32, fp16 or bf16; repeatable (default: fp32 and fp16)", action="append"),
-    "--mode": _option("M", "eager, jit or compile", default="eager"),
-    "--engine": _option("E", "torch or opencl (default: the one that each device implies)"),
-    "--strategy": _option("S", "a ChatRWKV strategy, which neither engine takes"),
+    "--mode": _option("M", "eager, jit or compile (default: eager; for the rwkv package, what it would do)"),
+    "--engine": _option(
+        "E", "torch, opencl, rwkv, transformers or module:Class (default: the one that each device implies)"
+    ),
+    "--strategy": _option(
+        "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'; repeatable", action="append"
+    ),
     "--prompt": _option("TEXT", "the text to start from"),
     "--prompt-file": _option("F", "a UTF-8 file that holds the prompt"),
     "--prompt-tokens": _option("N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}", type=int),

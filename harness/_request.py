@@ -1,12 +1,13 @@
 """Turns the options, as typed, into a checked request. Bad input is refused here, before anything runs."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from harness._checks import CHECKS
-from harness._engines import ENGINES, engine_for
+from harness._engines import ENGINES, ON_TORCH, OURS, engine_for
 from harness._engines.base import Candidate
 from harness._faults.catalogue import Fault, Plant, find_fault
 from harness._formats import FORMATS
@@ -14,11 +15,15 @@ from harness._options import DEFAULT_DTYPES, DEFAULT_MODELS, MODES, MOST_TOKENS
 from harness._probes.known import load_known_bugs
 from harness._probes.prober import GENERATED_CASES, Probing
 from harness._results import Sampling
+from harness._strategies import named_devices
 from harness._subjects import Subject, make_subject, read_prompt
 from reference._errors import InputError, suggestion
 
 OPS = "ops"
 """The check that needs no model."""
+
+_RWKV_4_MODELS = ("rwkv4-tiny", "rwkv4-wide")
+"""The default models for an engine that has no other version."""
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
@@ -58,6 +63,8 @@ class Request:
     probing: Probing
     timeout: float
     repro_seconds: float = 0.0
+    strategies: tuple[str, ...] = ()
+    """If given, they take the place of devices and dtypes."""
 
     @property
     def model_checks(self) -> tuple[str, ...]:
@@ -71,11 +78,9 @@ class Request:
 def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
     for name, (low, high) in _RANGES.items():
         check_range(f"--{name.replace('_', '-')}", getattr(options, name), low, high)
-    engine = None if options.engine is None else _one_of("--engine", options.engine, ENGINES)
-    if options.strategy is not None:
-        raise InputError("Neither engine takes a --strategy. For 'mps fp16', use --device mps --dtype fp16.")
-    mode = _one_of("--mode", options.mode, MODES)
-    dtypes = _unique(_dtype(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
+    engine = _engine(options)
+    mode = _mode(options.mode, engine)
+    dtypes = _unique(dtype_name(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
     fault = find_fault(options.fault) if options.fault is not None else None
     names = [device_name(word) for word in _words("--device", options.device or ())]
     if fault and fault.device == "sim":
@@ -108,11 +113,17 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
         settings = fault.adapt(settings)
 
     text = read_prompt(options)
-    sources = _unique(options.model or (() if checks == {OPS} else DEFAULT_MODELS))
+    if engine and engine not in OURS and OPS in checks:
+        raise InputError(f"The op probes test torch itself, and not {engine}. Run them without --engine.")
+    usual = _RWKV_4_MODELS if engine == "transformers" else DEFAULT_MODELS
+    sources = _unique(options.model or (() if checks == {OPS} else usual))
     subjects = tuple(make_subject(source, text, options) for source in sources)
     for subject in subjects:
         if fault and fault.place and fault.needs_the_model:
             _check_projection(fault.place, subject)
+    strategies = _unique(options.strategy or ())
+    if strategies:
+        devices = dict.fromkeys(named_devices(strategies, [each.model.version for each in subjects]), "rwkv")
     return Request(
         subjects=subjects,
         devices=devices,
@@ -132,7 +143,34 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
             options.strict,
         ),
         timeout=options.timeout,
+        strategies=strategies,
     )
+
+
+def _engine(options: Namespace) -> str | None:
+    engine: str | None = options.engine
+    if engine is not None and not re.fullmatch(r".+:\w+", engine):
+        engine = _one_of("--engine", engine, (*ENGINES, "module:Class"))
+    if not options.strategy:
+        return engine
+    if engine not in (None, "rwkv"):
+        raise InputError(
+            "Only --engine rwkv takes a --strategy. For 'mps fp16', use --device mps --dtype fp16."
+        )
+    if options.device or options.dtype:
+        raise InputError("A --strategy names its own devices and dtypes. Leave out --device and --dtype.")
+    return "rwkv"
+
+
+def _mode(given: str | None, engine: str | None) -> str:
+    switched_off = "0" in (os.environ.get("RWKV_JIT_ON"), os.environ.get("PYTORCH_JIT"))
+    usual = "jit" if engine == "rwkv" and not switched_off else "eager"
+    mode = _one_of("--mode", usual if given is None else given, MODES)
+    if engine and engine not in OURS and mode not in (modes := MODES[: 1 + (engine == "rwkv")]):
+        raise InputError(f"{engine} has no {mode} mode. It takes: {', '.join(modes)}.")
+    if engine == "rwkv" and mode == "jit" and os.environ.get("PYTORCH_JIT") == "0":
+        raise InputError("TorchScript is switched off. Unset PYTORCH_JIT, or use --mode eager.")
+    return mode
 
 
 def _checks(options: Namespace, ops_by_default: bool) -> tuple[set[str], bool]:
@@ -172,7 +210,7 @@ def _one_of(flag: str, word: str, choices: Collection[str]) -> str:
     return word.lower()
 
 
-def _dtype(word: str) -> str:
+def dtype_name(word: str) -> str:
     word = word.removeprefix("torch.")
     return _one_of("--dtype", _DTYPE_SPELLINGS.get(word, word), FORMATS)
 
@@ -202,13 +240,13 @@ def _engines(
     """With no device or engine named, all engines that can do what is asked."""
     engines = _unique(devices.values()) or ((named,) if named else ())
     if fault:
-        if other := set(engines) - {fault.engine}:
+        if other := set(engines) - set(ON_TORCH if fault.engine == "torch" else [fault.engine]):
             raise InputError(
                 f"That fault sits beneath the {fault.engine} engine, and not {other.pop()}. "
                 "Name another fault or another device."
             )
-        return (fault.engine,)
-    return engines or (tuple(ENGINES) if suits_all else ("torch",))
+        return engines or (fault.engine,)
+    return engines or (OURS if suits_all else ("torch",))
 
 
 def _check_projection(site: str, subject: Subject) -> None:

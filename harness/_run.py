@@ -8,9 +8,12 @@ from pathlib import Path
 
 from harness._checks import CHECKS
 from harness._checks.base import Outcome, Progress, Trial, status_of
+from harness._checks.findings import spoils_logits
+from harness._checks.quantisation import quantisation_cost
 from harness._engines.base import Candidate, EngineFailure
 from harness._journal import Journal
 from harness._probes.prober import Prober
+from harness._quantised import as_quantised
 from harness._request import OPS, Request
 from harness._results import Finding, Run, Severity, Verdict
 from harness._store import writing_results
@@ -18,9 +21,6 @@ from harness._subjects import Subject
 from harness._watch.verdicts import KINDS, Seen
 from harness._worker.client import Worker
 from harness._worker.pool import Pool
-
-_FORWARD_KINDS = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
-"""Errors of these kinds make the logits wrong, so later checks would only find them again."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class Case:
 
     @property
     def label(self) -> tuple[str, str, str]:
-        return self.subject.info.name if self.subject else OPS, self.candidate.device, self.candidate.dtype
+        name, candidate = self.subject.info.name if self.subject else OPS, self.candidate
+        if candidate.strategy:
+            return name, candidate.engine, candidate.strategy
+        return name, candidate.device, candidate.dtype
 
 
 def run_case(
@@ -88,6 +91,7 @@ class _Runner:
             checks=dict.fromkeys(request.model_checks if subject else (OPS,), "unchecked"),
             fault=request.fault,
             seed=request.seed,
+            strategy=candidate.strategy,
         )
         if subject:
             self.run = replace(
@@ -131,11 +135,15 @@ class _Runner:
             self.enter("model loading")
             arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
             engine = self.journal.wrap(worker.engine())
-            self.run = replace(self.run, flags=engine.flags())
+            self.run = replace(self.run, flags=engine.flags(), notes=arithmetic.notes)
+            model = as_quantised(subject.model, arithmetic)
+            if model is not subject.model:
+                cost = quantisation_cost(subject.model, model, subject.prompt)
+                self.run = replace(self.run, quantisation=cost)
             decode = subject.tokenizer.decode if subject.tokenizer else None
             trial = Trial(
                 engine,
-                subject.model,
+                model,
                 arithmetic,
                 subject.prompt,
                 request.tokens,
@@ -145,7 +153,7 @@ class _Runner:
                 self.enter,
             )
             for name in request.model_checks:
-                known_wrong = any(finding.kind in _FORWARD_KINDS for finding in self.run.errors)
+                known_wrong = any(map(spoils_logits, self.run.findings))
                 self.journal.check = name
                 outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
                 self._add(name, outcome)
@@ -196,6 +204,7 @@ class _Runner:
             layers=outcome.layers or run.layers,
             generations=outcome.generations or run.generations,
             speed=outcome.speed or run.speed,
+            coverage=outcome.coverage or run.coverage,
         )
         for finding in outcome.findings:
             if not any(finding.message in earlier.message for earlier in self.run.findings):

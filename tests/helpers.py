@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 from harness._checks.base import Trial
-from harness._engines import ENGINES, engine_for
+from harness._engines import engine_class, engine_for
 from harness._engines.base import Candidate
 from harness._probes.prober import Prober, Probing
+from harness._quantised import as_quantised
 from harness._results import Sampling
 from reference._model import assemble
 from reference._presets import Shape, make_tensors
@@ -48,14 +49,15 @@ def from_arrays(weights):
 
 def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
     device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
-    engine = engine or pkgutil.resolve_name(ENGINES[engine_for(device)])()
+    if engine is None or isinstance(engine, str):
+        engine = engine_class(engine or engine_for(device))()
     found = engine.start(Candidate(device, dtype, mode, **options))
     require(found.available, found.reason)
     if isinstance(prompt, int):
         prompt = np.random.default_rng(seed).integers(model.vocab, size=prompt).tolist()
-    return Trial(
-        engine, model, engine.load(model), tuple(prompt), tokens, seed, sampling, None, lambda *_: None
-    )
+    arithmetic = engine.load(model)
+    model = as_quantised(model, arithmetic)
+    return Trial(engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None)
 
 
 def planted(plant, model):
@@ -64,7 +66,7 @@ def planted(plant, model):
 
 def probed(ops, dtype, seed=0, known=(), strict=False, **options):
     """Runs the probes of these ops, or of all, on the CPU in this process."""
-    engine = pkgutil.resolve_name(ENGINES["torch"])()
+    engine = engine_class("torch")()
     engine.start(Candidate("cpu", "fp32", **options))
 
     def call(method, *args):

@@ -1,5 +1,6 @@
 """What every check is given, and what it returns."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -41,6 +42,7 @@ class Outcome:
     layers: LayerReport | None = None
     generations: tuple[Generation, ...] = ()
     speed: Speed | None = None
+    coverage: str | None = None
 
 
 def status_of(findings: Sequence[Finding], decided: bool) -> Status:
@@ -56,7 +58,11 @@ def chunks(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
 def joined(outputs: Sequence[Output]) -> Output:
     """The logits of several calls as one, with every shortcut that any of them could take."""
     logits = np.concatenate([output.logits for output in outputs])
-    return Output(logits, frozenset().union(*(output.shortcuts for output in outputs)))
+    starts = itertools.accumulate((len(output.logits) for output in outputs), initial=0)
+    hidden = tuple(
+        start + row for start, output in zip(starts, outputs, strict=False) for row in output.hidden
+    )
+    return Output(logits, frozenset().union(*(output.shortcuts for output in outputs)), hidden=hidden)
 
 
 class _Call(Protocol):

@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness._checks.allowance import allowance, shortcuts_in
 from harness._checks.rounding import Rounding
 from harness._checks.thresholds import GAIN_SHARE, NOISE_ELEMENTS, NOISE_SHARE, OWN_ERROR_LIMIT
+from harness._checks.window import Mask
 from harness._engines.base import Shortcut
-from harness._formats import FP16
+from harness._formats import FP16, FP32
 from reference._steps import Op
 from reference._tensors import Array
 
-Mask = NDArray[np.bool_]
-Cause = Shortcut | Literal["mismatch", "non_finite", "overflow"]
+Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "the checkpoint's dtype"]
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,17 @@ class Step:
     got: Array
     finite: Mask
     """Whether each position's recorded values are finite, before any restating."""
+    inherited: Array | None = None
+    """For each position, what the unseen steps before this one may add to its error."""
+    as_stored: Rounding | None = None
 
     def ratios(self, rounding: Rounding) -> Array:
-        ratios = np.abs(self.got - self.exact) / allowance(rounding, self.op, self.exact, *self.args)
+        allowed = _rows(allowance(rounding, self.op, self.exact, *self.args))
+        if self.inherited is not None:
+            allowed = allowed + self.inherited[:, None]
+        ratios = _rows(np.abs(self.got - self.exact)) / allowed
         ratios[np.isnan(ratios)] = np.inf
-        return _rows(ratios)
+        return ratios
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,16 @@ class Excess:
     got: float = np.nan
     exact: float = np.nan
     gain: float | None = None
+    bridged: bool = False
 
 
 def diagnose(
-    step: Step, judged: Mask, flags: Sequence[frozenset[Shortcut]], weight_overflows: bool
+    step: Step, judged: Mask, flags: Sequence[frozenset[Shortcut]], overflowed: Mask
 ) -> tuple[Array, list[Excess]]:
-    """Returns each position's own error, NaN where not `judged`, and what is out of bounds."""
+    """Returns each position's own error, NaN where not `judged`, and what is out of bounds.
+
+    `overflowed` says where a weight, or an unseen step before this one, was beyond the dtype's range.
+    """
     ratios = step.ratios(step.rounding)
     own = np.where(judged, ratios.max(-1), np.nan)
     left = own > OWN_ERROR_LIMIT
@@ -73,8 +82,13 @@ def diagnose(
 
     brink = step.rounding.out.largest * (1 - OWN_ERROR_LIMIT * step.rounding.u)
     beyond = ~(np.abs(_rows(step.exact)) < brink)
-    settle("overflow", (beyond & (ratios > OWN_ERROR_LIMIT)).any(-1) | (weight_overflows & ~step.finite))
+    settle("overflow", (beyond & (ratios > OWN_ERROR_LIMIT)).any(-1) | (overflowed & ~step.finite))
     settle("non_finite", ~step.finite)
+
+    if step.as_stored:
+        # Whoever chose 16 bits has accepted errors of nearly this size.
+        fits = step.ratios(step.as_stored).max(-1) <= OWN_ERROR_LIMIT
+        settle("the checkpoint's dtype", fits, allowed=step.rounding.dtype != FP32)
 
     flushing = _flushing(step)
     flushed = step.ratios(flushing).max(-1)
@@ -143,4 +157,5 @@ def _excess(step: Step, ratios: Array, rows: Mask, cause: Cause, allowed: bool) 
         got=float(_rows(step.got)[row, element]),
         exact=float(_rows(step.exact)[row, element]),
         gain=_gain(step, rows) if elements_out > 1 else None,
+        bridged=step.inherited is not None and bool(step.inherited[row] > 0),
     )

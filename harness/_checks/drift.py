@@ -1,52 +1,65 @@
 """How far a free run moves from the free-running reference. This is reported, never judged."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from harness._checks.rounding import residual_scale
+from harness._checks.rounding import Truth, residual_scale
 from harness._checks.series import Worst
+from harness._checks.window import Window
 from harness._engines.base import Arithmetic
 from reference._model import Model
-from reference._steps import Op, Recurrence, Steps
-from reference._tensors import Array, Floats
+from reference._steps import Op, Recurrence
+from reference._tensors import Array
 
 
-class Drift(Steps):
-    """The true reference, which compares itself with `sites` as it runs. Drift is relative, in RMS."""
+class Drift(Truth):
+    """The true reference, which compares itself with `window` as it runs. Drift is relative, in RMS."""
+
+    window: Window
 
     def __init__(self, model: Model, arithmetic: Arithmetic, positions: int) -> None:
-        super().__init__(model)
-        self.arithmetic = arithmetic
-        self.sites: Mapping[str, Floats] = {}
+        super().__init__(model, arithmetic)
+        self._candidate = arithmetic
         self.residual: dict[int | None, Worst] = defaultdict(lambda: Worst(positions))
         self.state: dict[int | None, Worst] = defaultdict(lambda: Worst(positions))
         self.logits, self.divergence = Worst(positions), Worst(positions)
-        self.positions = self.top_tokens_agreeing = 0
+        self.positions = self.top_tokens_agreeing = self.top_tokens_compared = 0
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
         exact = op(*args)
-        if site.endswith("ffn.residual"):
-            got = self.sites[site].astype(np.float64) / residual_scale(self.arithmetic, self.layer or 0)
-            self.residual[self.layer].add(self.positions, _relative(got, exact))
+        if site.endswith("ffn.residual") and site in self.window.sites:
+            ours, theirs = (
+                residual_scale(each, self.layer or 0) for each in (self.arithmetic, self._candidate)
+            )
+            got = self.window.recorded(site, exact.shape) * (ours / theirs)
+            self._add(self.residual[self.layer], site, relative(got, exact))
         elif site == "head":
-            got = self.sites[site].astype(np.float64)
-            truth = log_softmax(exact)
-            divergence = (np.exp(truth) * (truth - log_softmax(got))).sum(-1)
-            self.logits.add(self.positions, _relative(got, exact))
-            self.divergence.add(self.positions, np.maximum(_or_infinite(divergence), 0))
+            got, shown = self.window.filled(site, exact), self.window.shown(site)
+            self._add(self.logits, site, relative(got, exact))
+            self._add(self.divergence, site, divergence(got, exact))
             agree = (got.argmax(-1) == exact.argmax(-1)) & np.isfinite(got).all(-1)
-            self.top_tokens_agreeing += int(agree.sum())
+            self.top_tokens_agreeing += int(agree[shown].sum())
+            self.top_tokens_compared += int(shown.sum())
             self.positions += len(exact)
         return exact
 
+    def _add(self, worst: Worst, site: str, values: Array) -> None:
+        worst.add(self.positions, np.where(self.window.shown(site), values, np.nan))
+
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
-        recorded = self.sites[self.name("att.state")][position].astype(np.float64).reshape(state.shape)
-        got, exact = (recurrence.comparable(each, state).reshape(1, -1) for each in (recorded, state))
-        self.state[self.layer].add(self.positions + position, _relative(got, exact))
+        if self.window.shown(site := self.name("att.state"))[position]:
+            recorded = self.window.sites[site][position].astype(np.float64).reshape(state.shape)
+            got, exact = (recurrence.comparable(each, state).reshape(1, -1) for each in (recorded, state))
+            self.state[self.layer].add(self.positions + position, relative(got, exact))
         return state
+
+
+def divergence(got: Array, exact: Array) -> Array:
+    """Kullback-Leibler, for each position's logits."""
+    truth = log_softmax(exact)
+    return np.maximum(_or_infinite((np.exp(truth) * (truth - log_softmax(got))).sum(-1)), 0)
 
 
 def log_softmax(logits: Array) -> Array:
@@ -54,7 +67,7 @@ def log_softmax(logits: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def _relative(got: Array, exact: Array) -> Array:
+def relative(got: Array, exact: Array) -> Array:
     size = np.maximum(np.linalg.norm(exact, axis=-1), np.finfo(np.float64).tiny)
     return _or_infinite(np.linalg.norm(got - exact, axis=-1) / size)
 

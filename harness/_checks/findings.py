@@ -3,25 +3,29 @@
 import math
 from collections.abc import Iterable
 
-from harness._checks.diagnosis import Cause, Excess
+from harness._checks.diagnosis import Cause
 from harness._checks.replay import Fault
 from harness._checks.series import figure
 from harness._checks.thresholds import OWN_ERROR_LIMIT
-from harness._engines.base import Breach, layer_of
-from harness._formats import Format
+from harness._engines.base import Arithmetic, Breach, layer_of
 from harness._results import Finding, Kind
 
 _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite", "overflow": "overflow"}
 
 WIDER_RANGE = "The dtype is at fault, not the backend: use bf16 or fp32."
 FLUSH_ADVICE = "This backend flushes fp16 subnormals to zero. If small values matter, use bf16 or fp32."
+STORED_LN0 = "ln0 in the checkpoint's dtype"
+"""The symptom of a finding that the other checks allow for, so that they stay sharp."""
 
 
-def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) -> list[Finding]:
+def site_findings(faults: Iterable[Fault], arithmetic: Arithmetic, prompt_length: int) -> list[Finding]:
+    def minor(fault: Fault) -> bool:
+        return fault.excess.allowed or fault.excess.cause == "the checkpoint's dtype"
+
     ordered = sorted(
-        faults, key=lambda fault: (fault.excess.allowed, fault.call, fault.order, fault.position)
+        faults, key=lambda each: (each.excess.allowed, minor(each), each.call, each.order, each.position)
     )
-    errors = [fault for fault in ordered if not fault.excess.allowed]
+    errors = [fault for fault in ordered if not minor(fault)]
 
     # Cheaper arithmetic is one cause however many sites it touches; any other fault stands alone.
     groups: dict[tuple[Cause, bool, str, Breach | None], list[Fault]] = {}
@@ -32,7 +36,7 @@ def site_findings(faults: Iterable[Fault], dtype: Format, prompt_length: int) ->
             groups.setdefault(key, []).append(fault)
     return [
         _finding(
-            group[0], len(group) - 1, dtype, prompt_length, first=not _follows_an_error(group[0], errors)
+            group[0], len(group) - 1, arithmetic, prompt_length, first=not _follows_an_error(group[0], errors)
         )
         for group in groups.values()
     ]
@@ -54,10 +58,12 @@ def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:
     return any(other.order < fault.order and other.position <= fault.position for other in errors)
 
 
-def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, first: bool) -> Finding:
+def _finding(
+    fault: Fault, other_sites: int, arithmetic: Arithmetic, prompt_length: int, first: bool
+) -> Finding:
     excess = fault.excess
     phase = "prefill" if fault.position < prompt_length else "decode"
-    what = _describe_breach(fault.breach) if fault.breach else _describe(excess, dtype, first)
+    what = _describe_breach(fault.breach) if fault.breach else _describe(fault, arithmetic, first)
     message = f"{fault.site}, token {fault.position}: {what}"
     if other_sites:
         message += f" The same goes for {other_sites} more sites."
@@ -70,6 +76,7 @@ def _finding(fault: Fault, other_sites: int, dtype: Format, prompt_length: int, 
         position=fault.position,
         phase=phase,
         own_error=figure(excess.own_error),
+        symptom=STORED_LN0 if excess.cause == "the checkpoint's dtype" else None,
         element=None if fault.breach else excess.element,
         expected=excess.exact if math.isfinite(excess.exact) else None,
         tolerance=figure(OWN_ERROR_LIMIT * abs(excess.got - excess.exact) / excess.own_error),
@@ -83,11 +90,14 @@ def _describe_breach(breach: Breach) -> str:
     return f"the step wrote {elements} {breach.how} of its buffer. Suspect a missing bounds check."
 
 
-def _describe(excess: Excess, dtype: Format, first: bool) -> str:
+def _describe(fault: Fault, arithmetic: Arithmetic, first: bool) -> str:
+    excess, dtype = fault.excess, arithmetic.dtype_at(fault.site)
     element = f"element {excess.element} is {excess.got:.7g} and should be {excess.exact:.7g}"
     inputs = (
         "Its inputs were correct." if first else "It is judged on its own inputs, so this is a fault too."
     )
+    if excess.bridged:
+        inputs = "The fault is in this step, or in an unseen one since the last site shown."
     if excess.cause == "overflow":
         return f"a value or weight is beyond the range of {dtype.name}: {element}. {WIDER_RANGE}"
     if excess.cause == "non_finite":
@@ -97,6 +107,11 @@ def _describe(excess: Excess, dtype: Format, first: bool) -> str:
     size = f"error is {times} × what {dtype.name} rounding allows."
     if excess.cause == "fp16 flushing":
         return f"{size} {FLUSH_ADVICE}"
+    if excess.cause == "the checkpoint's dtype" and arithmetic.stored:
+        return (
+            f"{size} The engine normalises the embedding in the checkpoint's own {arithmetic.stored.name}. "
+            "That is too small to cause gibberish. To avoid it, save the checkpoint in fp32."
+        )
     if excess.cause != "mismatch":
         if excess.allowed:
             return f"{size} It is within the error of {excess.cause}, which the backend's flags allowed."
@@ -108,3 +123,9 @@ def _describe(excess: Excess, dtype: Format, first: bool) -> str:
         detail = f"{excess.elements_out} of {excess.elements} elements are off; {element}"
     tokens = "this token only" if excess.count == 1 else f"{excess.count} tokens"
     return f"{size} {inputs} {detail}. Seen at {tokens}."
+
+
+def spoils_logits(finding: Finding) -> bool:
+    """Later checks would only find such an error again."""
+    kinds = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
+    return finding.severity == "error" and finding.kind in kinds and finding.symptom != STORED_LN0

@@ -1,55 +1,35 @@
 """The layer check: own error at every site, drift, an untraced run, and a repeat of that."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, status_of, windows
+from harness._checks.base import Outcome, Trial, chunks, joined, status_of, windows
 from harness._checks.breaches import Breaches
-from harness._checks.drift import Drift
-from harness._checks.findings import site_findings
-from harness._checks.logits import Judgement, LogitJudge, distances
-from harness._checks.replay import Replay, Window
-from harness._checks.series import bucket_size, figure
-from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._checks.findings import site_findings, spoils_logits
+from harness._checks.logits import Judgement, distances
+from harness._checks.tracing import TraceJudge, window_size
+from harness._checks.window import Traced, gather
 from harness._engines.base import EngineFailure, Output
-from harness._results import Finding, Layer, LayerReport, Site
-from reference._forward import initial_state
-from reference._model import Model
+from harness._results import Finding
 
-TRACE_BYTES = 1 << 28
-"""About how much of a trace is held before it is judged."""
-
-_UNTRACED, _REPEAT, _BETWEEN = "Untraced run", "Repeated run", "Between the two"
+_FIRST, _UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
 _RACE = "Two runs on the same tokens differ by more than rounding: suspect a race or stale memory."
 _HIDDEN = "The traced run was right, so watching hides the fault: suspect fusion, views or timing."
-
-
-@dataclass(frozen=True)
-class _Traced:
-    number: int
-    tokens: Sequence[int]
-    output: Output
 
 
 def check_layers(trial: Trial) -> Outcome:
     return _LayerCheck(trial).run()
 
 
-def _window_size(model: Model) -> int:
-    per_layer = 32 * model.width + 2 * model._sizes["ffn"] + initial_state(model)[0].wkv.size
-    return int(np.clip(TRACE_BYTES // (4 * (model.layers * per_layer + 4 * model.vocab)), 8, LONGEST_CALL))
-
-
 class _LayerCheck:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.positions = len(trial.prompt) + trial.tokens
-        self.window_size = _window_size(trial.model)
-        self.replay = Replay(trial.model, trial.arithmetic, self.positions)
-        self.drift = Drift(trial.model, trial.arithmetic, self.positions)
-        self.judge = LogitJudge(trial.model, trial.arithmetic, self.drift)
+        self.window_size = window_size(trial.model)
+        self.trace = TraceJudge(trial.model, trial.arithmetic, self.positions, _FIRST)
+        self.judge = self.trace.logits
         self.breaches = Breaches()
         self.first_difference: int | None = None
         self.done = 0
@@ -58,17 +38,25 @@ class _LayerCheck:
     def run(self) -> Outcome:
         for calls in windows(self._traced_calls(), self.window_size):
             self._judge(calls)
-        faults = self.breaches.among(self.replay.faults.values(), list(self.replay.own_error))
-        findings = site_findings(faults, self.trial.arithmetic.dtype, len(self.trial.prompt))
+        replay = self.trace.replay
+        faults = self.breaches.among(replay.faults.values(), list(replay.own_error))
+        findings = site_findings(faults, self.trial.arithmetic, len(self.trial.prompt))
         if self.failure:
             return Outcome(status_of(findings, decided=False), tuple(findings), self.failure)
 
-        traced_right = status_of(findings, decided=True) == "pass"
+        if not self.trace.shows_sites and (first := self.judge.judge(_FIRST)).right is False:
+            findings += [first.finding] if first.finding else []
+        traced_right = not any(map(spoils_logits, findings))
         untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
         if traced_right:
-            findings += self._untraced_findings(untraced)
-        # Own error decides every step, even where logits alone cannot be judged; a warning then says so.
-        return Outcome(status_of(findings, decided=True), tuple(findings), layers=self._report(untraced))
+            findings = self._untraced_findings(untraced) + findings
+            findings.sort(key=lambda finding: finding.severity != "error")
+        # Own error can decide every step where logits alone cannot be judged; a warning then says so.
+        decided = self.trace.decides() or untraced.right is not None
+        report = self.trace.report(untraced, self.first_difference is None)
+        return Outcome(
+            status_of(findings, decided), tuple(findings), layers=report, coverage=self.trace.coverage()
+        )
 
     def _forward(self, run: str, tokens: Sequence[int], position: int) -> Output | None:
         """None once the engine has failed. What it did before that is still judged."""
@@ -83,7 +71,7 @@ class _LayerCheck:
             self.failure = failure
             return None
 
-    def _traced_calls(self) -> Iterator[_Traced]:
+    def _traced_calls(self) -> Iterator[Traced]:
         """The prompt goes in at least two calls, so that prefill also starts from a state."""
         trial = self.trial
         prefill = chunks(trial.prompt, min(self.window_size, -(-2 * len(trial.prompt) // 3)))
@@ -100,36 +88,28 @@ class _LayerCheck:
             self.breaches.add(output.breaches, number, position)
             logits = output.logits[-1]
             position += len(tokens)
-            yield _Traced(number, tokens, output)
+            yield Traced(number, tokens, output)
 
-    def _judge(self, calls: list[_Traced]) -> None:
-        start = self.drift.positions
-        names = list(calls[0].output.sites)
-        window = Window(
-            tokens=[token for call in calls for token in call.tokens],
-            sites={name: np.concatenate([call.output.sites.pop(name) for call in calls]) for name in names},
-            calls=[call.number for call in calls for _ in call.tokens],
-            flags=[call.output.shortcuts for call in calls for _ in call.tokens],
-        )
-        self.replay.judge(window)
+    def _judge(self, calls: list[Traced]) -> None:
+        start = self.trace.drift.positions
+        window = gather(calls)
+        self.trace.judge_steps(window)
         self.done += len(window.tokens)
 
         runs = [list(self._untraced_calls(run, calls, start)) for run in ("untraced", "repeated")]
         if self.failure:
             return
         untraced, repeated = map(joined, runs)
-        self.drift.sites = window.sites
-        exact, _ = self.judge.advance(window.tokens, untraced.shortcuts | repeated.shortcuts)
-        self.drift.sites = {}
+        exact = self.trace.advance(window, untraced.shortcuts | repeated.shortcuts)
         first, second = untraced.logits, repeated.logits
-        self.judge.record(_UNTRACED, distances(first, exact))
-        self.judge.record(_REPEAT, distances(second, exact))
+        self.judge.record(_UNTRACED, distances(first, exact, untraced.hidden))
+        self.judge.record(_REPEAT, distances(second, exact, repeated.hidden))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)
         self.judge.record(_BETWEEN, np.where(differs[:, None], distances(first, second), 0.0))
         if self.first_difference is None and differs.any():
             self.first_difference = start + int(differs.argmax())
 
-    def _untraced_calls(self, run: str, calls: list[_Traced], position: int) -> Iterator[Output]:
+    def _untraced_calls(self, run: str, calls: list[Traced], position: int) -> Iterator[Output]:
         for call in calls:
             if output := self._forward(run, call.tokens, position):
                 yield output
@@ -151,35 +131,3 @@ class _LayerCheck:
             )
             findings.append(Finding("nondeterministic", "warning", message, position=self.first_difference))
         return findings
-
-    def _report(self, untraced: Judgement) -> LayerReport:
-        replay, drift = self.replay, self.drift
-        judged = {site: error for site, error in replay.own_error.items() if not np.isnan(error)}
-        worst = max(judged, key=judged.__getitem__)
-        return LayerReport(
-            positions=self.positions,
-            positions_per_bucket=bucket_size(self.positions),
-            steps_judged=replay.judged,
-            steps_not_judged=replay.not_judged,
-            own_error=figure(judged[worst]),
-            own_error_site=worst,
-            own_error_limit=OWN_ERROR_LIMIT,
-            untraced_drift_ratio=figure(untraced.ratio),
-            repeat_identical=self.first_difference is None,
-            top_token_agreement=drift.top_tokens_agreeing / self.positions,
-            logit_drift=drift.logits.series(),
-            kl_divergence=drift.divergence.series(),
-            layers=tuple(
-                Layer(
-                    replay.by_layer[layer, False].series(),
-                    replay.by_layer[layer, True].series(),
-                    drift.residual[layer].series(),
-                    drift.state[layer].series(),
-                )
-                for layer in range(self.trial.model.layers)
-            ),
-            sites=tuple(
-                Site(site, figure(error), figure(replay.largest[site]))
-                for site, error in replay.own_error.items()
-            ),
-        )

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness._checks.findings import FLUSH_ADVICE, WIDER_RANGE
+from harness._checks.rounding import Truth
 from harness._checks.simulation import Simulation
 from harness._checks.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
 from harness._engines.base import Arithmetic, Shortcut, layer_of
 from harness._results import Finding
 from reference._forward import State, run
 from reference._model import Model
-from reference._steps import Steps
 from reference._tensors import Array, Floats
 
 
@@ -26,20 +26,21 @@ class Judgement:
     finding: Finding | None = None
 
 
-def distances(logits: Array | Floats, exact: Array | Floats) -> Array:
+def distances(logits: Array | Floats, exact: Array | Floats, hidden: Sequence[int] = ()) -> Array:
     """For each position, the RMS and the largest difference: infinite if anything is not finite."""
     with np.errstate(all="ignore"):
         differences = (np.subtract(*rows, dtype=np.float64) for rows in zip(logits, exact, strict=True))
         both = np.array([(np.sqrt(np.square(row).mean()), np.abs(row).max()) for row in differences])
+    both[list(hidden)] = 0
     return np.where(np.isnan(both), np.inf, both)
 
 
 class LogitJudge:
     """Follows one sequence of tokens, a window at a time, for any number of named runs on it."""
 
-    def __init__(self, model: Model, arithmetic: Arithmetic, exact: Steps | None = None) -> None:
+    def __init__(self, model: Model, arithmetic: Arithmetic, exact: Truth | None = None) -> None:
         self._model, self._arithmetic = model, arithmetic
-        self._exact = exact or Steps(model)
+        self._exact = exact or Truth(model, arithmetic)
         self._state: State | None = None
         self._simulation = Simulation(model, arithmetic, draw=0)
         self._draws = 1
@@ -89,7 +90,7 @@ class LogitJudge:
         self._draws += 1
         state, parts = None, []
         for tokens, shortcuts in self._windows:
-            exact, state = run(Steps(self._model), tokens, state)
+            exact, state = run(Truth(self._model, self._arithmetic), tokens, state)
             parts.append(distances(simulation.advance(tokens, shortcuts), exact))
         return np.concatenate(parts)
 

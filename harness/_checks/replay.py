@@ -1,31 +1,22 @@
 """Recomputes every step in fp64 from the candidate's own recorded inputs, so that no error is inherited."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from harness._checks.bridge import Bridge
 from harness._checks.diagnosis import Cause, Excess, Step, diagnose
-from harness._checks.rounding import AsCandidate
 from harness._checks.series import Worst
-from harness._checks.thresholds import OWN_ERROR_LIMIT, WILD_VALUE
-from harness._engines.base import Arithmetic, Breach, Shortcut
+from harness._checks.thresholds import DECISIVE_SHARE, OWN_ERROR_LIMIT, WILD_VALUE
+from harness._checks.window import Following, Window
+from harness._engines.base import Arithmetic, Breach
+from harness._sites import outline
 from reference._forward import State, run
 from reference._model import Model, largest_weight
 from reference._steps import Op, Recurrence
-from reference._tensors import Array, Floats
-
-
-@dataclass(frozen=True)
-class Window:
-    """A stretch of a traced run. Every field has one entry per position."""
-
-    tokens: Sequence[int]
-    sites: Mapping[str, Floats]
-    calls: Sequence[int]
-    flags: Sequence[frozenset[Shortcut]]
+from reference._tensors import Array
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,7 @@ class Fault:
     """If given, it is the cause, and `excess` says only that this is a mismatch."""
 
 
-class Replay(AsCandidate):
+class Replay(Following):
     def __init__(self, model: Model, arithmetic: Arithmetic, positions: int) -> None:
         super().__init__(model, arithmetic)
         self.faults: dict[tuple[str, Cause, bool], Fault] = {}
@@ -49,46 +40,61 @@ class Replay(AsCandidate):
         self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
         """Keyed by layer, and by whether it is the state's own error."""
         self.judged = self.not_judged = 0
+        self.unseen: set[str] = set()
+        """Sites that were not shown, at some position or at all."""
         self._state: State | None = None
         self._start = 0
         self._wrecked_from: dict[str, int] = {}
+        self._sites = list(outline(model))
+        self._bridge: Bridge | None = None
 
     def judge(self, window: Window) -> None:
-        self._window = window
+        self.unseen |= {site for site in self._sites if not window.whole(site)}
+        if self.unseen and not self._bridge:
+            self._bridge = Bridge(self.model, self.arithmetic, self._state)
+        self._inherited = self._bridge.inherited(window) if self._bridge else {}
+        self.window = window
         self._order = 0
         self._sound_until = np.inf
+        self._overflowed = np.zeros(len(window.tokens), bool)
         _, self._state = run(self, window.tokens, self._state)
         self._start += len(window.tokens)
-        del self._window
+        del self.window
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
         exact = op(*args)
-        got = self._recorded(site, exact.shape)
+        if site not in self.window.sites:
+            sizes = np.maximum(
+                np.abs(exact).reshape(len(exact), -1).max(-1), largest_weight(self.model, site)
+            )
+            self._overflowed |= sizes > self.arithmetic.site_format(site).largest
+            self._order += 1
+            return exact
+        got = self.window.filled(site, exact)
         self._judge(site, op, args, exact, got, got)
         return got
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
-        site = self.name("att.state")
-        after = self._recorded(site, (-1, *state.shape))
-        before = np.concatenate([state[None], after[:-1]])
-        exact = recurrence.update(before, *inputs)
-        pair = (recurrence.comparable(exact, exact), recurrence.comparable(after, exact))
-        self._judge(site, recurrence.update, (before, *inputs), *pair, after)
+        before, after = self.states(recurrence, state, *inputs)
+        if (site := self.name("att.state")) in self.window.sites:
+            exact = recurrence.update(before, *inputs)
+            pair = (recurrence.comparable(exact, exact), recurrence.comparable(after, exact))
+            self._judge(site, recurrence.update, (before, *inputs), *pair, after)
         wkv = self("att.wkv", recurrence.read, before, after, *inputs)
         return wkv.reshape(len(wkv), -1), after[-1].copy()
-
-    def _recorded(self, site: str, shape: tuple[int, ...]) -> Array:
-        return self._window.sites[site].astype(np.float64).reshape(shape)
 
     def _judge(self, site: str, op: Op, args: tuple[Any, ...], exact: Array, got: Array, raw: Array) -> None:
         # NaN and wild values spread to every later step and position, where nothing can be judged.
         positions = self._start + np.arange(len(got))
         self._sound_until = min(self._sound_until, self._wrecked_from.get(site, np.inf))
         sizes = np.abs(raw).reshape(len(raw), -1).max(-1)
-        rounding = self.rounding(site)
-        step = Step(rounding, op, args, exact, got, np.isfinite(sizes))
-        weight_overflows = largest_weight(self.model, site) > rounding.out.largest
-        own, excesses = diagnose(step, positions < self._sound_until, self._window.flags, weight_overflows)
+        rounding, shown, inherited = self.rounding(site), self.window.shown(site), self._inherited.get(site)
+        step = Step(rounding, op, args, exact, got, np.isfinite(sizes), inherited, self.as_stored(site))
+        overflowed = self._overflowed | (largest_weight(self.model, site) > rounding.out.largest)
+        own, excesses = diagnose(step, shown & (positions < self._sound_until), self.window.flags, overflowed)
+        if inherited is not None:
+            # Where garbage would be within bounds, being within them says nothing.
+            own[(own <= OWN_ERROR_LIMIT) & (OWN_ERROR_LIMIT * inherited > DECISIVE_SHARE * sizes)] = np.nan
 
         wrecked = (own > OWN_ERROR_LIMIT) & ~(sizes < WILD_VALUE)
         if wrecked.any():
@@ -98,12 +104,12 @@ class Replay(AsCandidate):
             excesses = [replace(each, count=1) for each in excesses if each.row <= row]
         for excess in excesses:
             self._add(
-                Fault(site, self._order, self._window.calls[excess.row], self._start + excess.row, excess)
+                Fault(site, self._order, self.window.calls[excess.row], self._start + excess.row, excess)
             )
 
         judged = int((~np.isnan(own)).sum())
         self.judged += judged
-        self.not_judged += len(own) - judged
+        self.not_judged += int(shown.sum()) - judged
         self.own_error[site] = np.fmax.reduce(own, initial=self.own_error.get(site, np.nan))
         self.largest[site] = np.max(sizes, initial=self.largest.get(site, 0.0))
         self.by_layer[self.layer, site.endswith("att.state")].add(self._start, own)

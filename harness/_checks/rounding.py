@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness._checks.thresholds import HALF_FUNCTION_ULPS, TRUNCATING_ADDS
-from harness._engines.base import Arithmetic, Shortcut, layer_of
+from harness._engines.arithmetic import upload_scale
+from harness._engines.base import Arithmetic, Shortcut
 from harness._formats import BF16, FP16, FP32, Format
+from harness._quantised import Quantised
 from reference import _ops as ops
 from reference._model import Model
 from reference._steps import Steps
 from reference._tensors import Array, Floats
-from reference._versions.layout import RESIDUAL_WRITERS
 
 A = FP32.roundoff
 """The roundoff of accumulators, of the recurrence, and inside `exp` and its kin."""
@@ -30,6 +31,9 @@ class Rounding:
     """How much a product's operands may be cut before they are multiplied."""
     sums: float = A
     fast_math: bool = False
+    narrow_recurrence: bool = False
+    weight_error: Array | None = None
+    """For each output of a product, how far its weights may be off as they are restored from `i8`."""
 
     @property
     def u(self) -> float:
@@ -82,28 +86,62 @@ class Rounding:
         return replace(self, operands=2 * (FP16 if shortcut == "TF32" else BF16).roundoff)
 
 
-class AsCandidate(Steps):
-    """Uses the checkpoint's weights rounded here. Reading them back would hide a bad upload."""
-
+class Rescaled(Steps):
     def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
         super().__init__(model)
         self.arithmetic = arithmetic
-
-    def rounding(self, site: str) -> Rounding:
-        arithmetic, out = self.arithmetic, self.arithmetic.site_format(site)
-        return Rounding(out, arithmetic.dtype, arithmetic.fused, arithmetic.narrow_functions and out != FP32)
-
-    def widen(self, tensor: str, values: Floats) -> Array:
-        if self.arithmetic.rescale_every and tensor.endswith(RESIDUAL_WRITERS):
-            values = values * np.float32(residual_scale(self.arithmetic, layer_of(tensor) or 0))
-        stored = self.arithmetic.weight_format(tensor)
-        return values.astype(np.float64) if stored == FP32 else stored.round(values)
 
     def end_block(self, x: Array) -> Array:
         every = self.arithmetic.rescale_every
         if every and self.layer is not None and (self.layer + 1) % every == 0:
             return self("rescale", ops.copy, x / 2)
         return x
+
+
+class Truth(Rescaled):
+    """The free-running reference. It rescales only beside a run that does so in fp32: LayerNorm's eps makes
+    that inexact by far more than fp32 rounding, and allowing for it would hide faults."""
+
+    def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
+        super().__init__(
+            model, arithmetic if arithmetic.dtype == FP32 else replace(arithmetic, rescale_every=0)
+        )
+
+    def widen(self, tensor: str, values: Floats) -> Array:
+        scale = upload_scale(self.arithmetic, tensor)
+        return super().widen(tensor, values if scale == 1 else values * np.float32(scale))
+
+
+class AsCandidate(Rescaled):
+    """Uses the checkpoint's weights rounded here. Reading them back would hide a bad upload."""
+
+    def rounding(self, site: str) -> Rounding:
+        arithmetic, out = self.arithmetic, self.arithmetic.site_format(site)
+        dtype, matrix = arithmetic.dtype_at(site), self.model._tensors.get(f"{site}.weight")
+        return Rounding(
+            out,
+            dtype,
+            arithmetic.fused,
+            arithmetic.narrow_functions and out != FP32,
+            narrow_recurrence=arithmetic.narrow_recurrence and dtype != FP32,
+            weight_error=matrix.error if isinstance(matrix, Quantised) else None,
+        )
+
+    def as_stored(self, site: str) -> Rounding | None:
+        """For `ln0`, if the engine computes it in a checkpoint's format that is coarser than the dtype."""
+        stored = self.arithmetic.stored
+        if site == "blocks.0.ln0" and stored and stored.digits < self.arithmetic.dtype_at(site).digits:
+            return Rounding(stored, stored)
+        return None
+
+    def widen(self, tensor: str, values: Floats) -> Array:
+        arithmetic, quantised = self.arithmetic, isinstance(self.model._tensors[tensor], Quantised)
+        if (scale := upload_scale(arithmetic, tensor)) != 1:
+            values = values * np.float32(scale)
+            if arithmetic.stored == FP16 and not quantised:
+                values = FP16.round(values).astype(np.float32)
+        kept = FP32 if quantised else arithmetic.weight_format(tensor)
+        return values.astype(np.float64) if kept == FP32 else kept.round(values)
 
 
 def residual_scale(arithmetic: Arithmetic, layer: int) -> float:

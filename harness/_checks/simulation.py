@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness._checks.allowance import WITH_FUNCTIONS, shortcuts_in
-from harness._checks.rounding import A, AsCandidate, Rounding
+from harness._checks.allowance import WITH_FUNCTIONS, taking_all
+from harness._checks.rounding import A, AsCandidate
 from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR, MEAN_TRUNCATION
 from harness._engines.base import Arithmetic, Shortcut
 from harness._formats import FP16
@@ -43,7 +43,11 @@ class Simulation(AsCandidate):
         )
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
-        return self._rounded(site, op, op(*args), args[0].shape[-1] if op is ops.linear else 0)
+        if op is not ops.linear:
+            return self._rounded(site, op, op(*args), 0)
+        x, weight_error = args[0], self.rounding(site).weight_error
+        restoring = 0.0 if weight_error is None else np.linalg.norm(x, axis=-1, keepdims=True) * weight_error
+        return self._rounded(site, op, op(*args), x.shape[-1], restoring)
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
         wkv, state = super().scan(recurrence, state, *inputs)
@@ -53,9 +57,9 @@ class Simulation(AsCandidate):
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
         return state.astype(np.float32).astype(np.float64)
 
-    def _rounded(self, site: str, op: Op, y: Array, terms: int) -> Array:
-        """`terms` is the length of the step's sums, if it is a product."""
-        r = self.rounding(site)
+    def _rounded(self, site: str, op: Op, y: Array, terms: int, more: Array | float = 0.0) -> Array:
+        """`terms` is the length of the step's sums, if it is a product, and `more` any further error."""
+        r = self.as_stored(site) or self.rounding(site)
         if op is not ops.copy:
             # The noise is the same at every position. So are real errors on a constant decay or a repeated
             # token, and the state adds those up.
@@ -65,8 +69,9 @@ class Simulation(AsCandidate):
             error = (r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)) * np.abs(y)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
-                cheaper = self._with_shortcuts(r, op)
-                error += cheaper.product(terms) * size[:, None]
+                cheaper = taking_all(r if op is ops.linear else r.of_fp32(), op, self._shortcuts)
+                narrow = r.dtype.roundoff if r.narrow_recurrence and op is not ops.linear else 0.0
+                error += (cheaper.product(terms) + narrow) * size[:, None] + more
                 # Truncated operands all shrink, so unlike noise this adds up from one product to the next.
                 y = y * (1 - MEAN_TRUNCATION * cheaper.operands)
             error *= self._noise[site]
@@ -79,12 +84,6 @@ class Simulation(AsCandidate):
         if beyond.any() and (self.overflow is None or self._start + beyond.argmax() < self.overflow[0]):
             self.overflow = (self._start + int(beyond.argmax()), site)
         return _flushed(y) if self._flushes and r.out == FP16 else y
-
-    def _with_shortcuts(self, r: Rounding, op: Op) -> Rounding:
-        for shortcut in shortcuts_in(r, op):
-            if shortcut in self._shortcuts:
-                r = r.taking(shortcut)
-        return r if op is ops.linear else r.of_fp32()
 
 
 def _flushed(values: Array) -> Array:

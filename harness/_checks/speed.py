@@ -78,8 +78,13 @@ class _Timer:
         self.rng = np.random.default_rng([trial.seed, 3])
         self.timed: list[_Timed] = []
         self.prefill_tokens = int(np.clip(len(trial.prompt), SHORTEST_PREFILL, LONGEST_CALL))
-        self.weights = sum(each.size for name, each in trial.model._tensors.items() if name != "emb.weight")
-        self.bytes = self.weights * trial.arithmetic.dtype.size
+        read = {name: each.size for name, each in trial.model._tensors.items() if name != "emb.weight"}
+        self.weights, self.head = sum(read.values()), read["head.weight"]
+        arithmetic = trial.arithmetic
+        self.bytes = sum(
+            size * (1 if arithmetic.quantises(name) else arithmetic.dtype_at(name).size)
+            for name, size in read.items()
+        )
 
     def _time(self, calls: int, size: int) -> Output:
         tokens = self.rng.integers(self.trial.model.vocab, size=calls * size).tolist()
@@ -129,13 +134,14 @@ class _Timer:
 
     def _speed(self, prefills: list[Output], decodes: list[Output], ceilings: Ceilings) -> Speed:
         prefill, decode = ([_rate(each, each.seconds) for each in part] for part in (prefills, decodes))
+        per_token = self.weights - self.head * len(prefills[0].hidden) / self.prefill_tokens
         return Speed(
             prefill_tok_s=statistics.median(prefill),
             decode_tok_s=statistics.median(decode),
             valid=False,
             prefill_range=(min(prefill), max(prefill)),
             decode_range=(min(decode), max(decode)),
-            prefill_ceiling_tok_s=ceilings.operations_per_second / (2 * self.weights) or None,
+            prefill_ceiling_tok_s=ceilings.operations_per_second / (2 * per_token) or None,
             decode_ceiling_tok_s=ceilings.bytes_per_second / self.bytes or None,
             prefill_tokens=self.prefill_tokens,
             decode_tokens=DECODE_TOKENS,
@@ -150,7 +156,7 @@ class _Timer:
         for calls in windows(iter(self.timed), LONGEST_CALL):
             output = joined([call.output for call in calls])
             exact, _ = judge.advance([token for call in calls for token in call.tokens], output.shortcuts)
-            judge.record(_TITLE, distances(output.logits, exact))
+            judge.record(_TITLE, distances(output.logits, exact, output.hidden))
         return judge.judge(_TITLE, thorough=not self.trial.known_wrong)
 
 
@@ -197,6 +203,9 @@ def flag_fast_and_wrong(run: Run, others: Sequence[Run]) -> Run:
         if other.speed and other.speed.valid and other.speed.decode_tok_s
         if (other.model, other.engine, other.device, other.mode)
         == (run.model, run.engine, run.device, run.mode)
+        if not any(
+            "->" in strategy or "i8" in strategy for strategy in (other.strategy or "", run.strategy or "")
+        )
         if FORMATS[other.dtype].size >= FORMATS[run.dtype].size
     ]
     if not peers or rate <= MUCH_FASTER * max(peers)[0]:

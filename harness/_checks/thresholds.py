@@ -33,6 +33,10 @@ NOISE_ELEMENTS = 8
 GAIN_SHARE = 0.9
 """An error is called a gain when one factor accounts for this share of its square."""
 
+BRIDGE_DRAWS = 4
+"""Simulations of the steps that an engine does not show. Each makes every such step's error half its
+allowance or more, and the worst element of the worst draw counts, so a few are enough."""
+
 # Runs that show only logits
 
 DRIFT_LIMIT = 4.0
@@ -60,8 +64,13 @@ FALSE_ALARM_RATE = 1e-6
 """The chance, at most, that one honestly sampled sequence of any length is called implausible."""
 
 DRAW_ALARM_RATE = 1e-9
-"""The chance, at most, that an op probe calls one honest batch of draws biased, or calls the hits of a known
-bug too many for it."""
+"""The chance, at most, that one honest batch of draws is called biased or stuck, or that an op probe calls
+the hits of a known bug too many for it."""
+
+STUCK_POSITIONS = 16
+SUREST_TOKEN = 0.85
+"""A sampler is asked again and again at the first few positions where its top token has at most this
+chance. Beyond that it would take over 128 draws to show that it is stuck."""
 
 # Speed
 

@@ -9,9 +9,12 @@ from harness._checks.base import LONGEST_CALL, Outcome, Trial, chunks, joined, s
 from harness._checks.logits import LogitJudge, distances
 from harness._checks.plausibility import Plausibility
 from harness._checks.sampling import apply_filters, objection
+from harness._checks.stuck import StuckSampler
+from harness._checks.texts import pieces, written_by_reference
 from harness._checks.thresholds import FALSE_ALARM_RATE
 from harness._engines.base import EngineFailure, Output
 from harness._results import Finding, Generation, Sampling
+from reference._tensors import Array
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class _Writer:
         self.implausible_at: int | None = None
         self.logits_right: bool | None = None
         self.failure: EngineFailure | None = None
+        self.top_p_first = trial.arithmetic.sampler == "top-p first"
+        self.stuck = StuckSampler(trial, self.name, sampling) if sampling else None
+        self.bad: list[int] = []
+        self.truth: list[int] = []
+        """The reference's own greedy tokens, as far as the first that differs."""
 
     def run(self) -> None:
         for calls in windows(self._until_failure(), LONGEST_CALL):
@@ -98,12 +106,14 @@ class _Writer:
             except EngineFailure:
                 yield _Call(tokens, output)
                 raise
-            if reason := objection(token, logits, self.sampling, sorted(seen)):
+            if reason := objection(token, logits, self.sampling, sorted(seen), self.top_p_first):
                 self.invalid = (token, reason)
                 yield _Call(tokens, output)
                 return
             self.written.append(token)
             yield _Call(tokens, output, token)
+            if self.stuck:
+                self.stuck.ask_again(logits, sorted(seen), len(trial.prompt) + len(self.written) - 1)
             tokens = [token]
             seen.add(token)
 
@@ -113,20 +123,29 @@ class _Writer:
         exact, leeway = self.judge.advance(
             [token for call in calls for token in call.tokens], output.shortcuts
         )
-        self.judge.record(self._title, distances(logits, exact))
+        self.judge.record(self._title, distances(logits, exact, output.hidden))
         row = -1
         for call in calls:
             row += len(call.tokens)
             self.judged_tokens.update(call.tokens)
-            if self.sampling and call.chosen is not None and self.implausible_at is None:
+            if call.chosen is not None:
                 # The reference's logits, moved toward the candidate's as far as rounding allows.
                 honest = np.clip(logits[row], exact[row] - leeway[row], exact[row] + leeway[row])
-                self.plausibility.add(
-                    call.chosen, apply_filters(honest, self.sampling, sorted(self.judged_tokens))
-                )
-                if not self.plausibility.plausible:
-                    self.implausible_at = self.judged + row + 1
+                self._vet(call.chosen, np.where(np.isnan(honest), exact[row], honest), self.judged + row + 1)
+                if not self.sampling and self.truth == self.written[: len(self.truth)]:
+                    self.truth.append(int(exact[row].argmax()))
         self.judged += len(logits)
+
+    def _vet(self, token: int, honest: Array, position: int) -> None:
+        allowed = honest[token] == honest.max()
+        if self.sampling:
+            filtered = apply_filters(honest, self.sampling, sorted(self.judged_tokens), self.top_p_first)
+            allowed = filtered.possible[token]
+            if self.implausible_at is None:
+                self.plausibility.add(token, filtered)
+                self.implausible_at = None if self.plausibility.plausible else position
+        if not allowed:
+            self.bad.append(position - len(self.trial.prompt))
 
     @property
     def _title(self) -> str:
@@ -146,7 +165,10 @@ class _Writer:
             blame = " The logits were right, so the sampler's ops are at fault." if judgement.right else ""
             message = f"{self._title}, token {position}: id {token} {reason}. It was not fed back.{blame}"
             findings.append(Finding("invalid_token", "error", message, position=position))
-        if self.implausible_at is not None and not (self.trial.known_wrong and inherited):
+        stuck = self.stuck.findings if self.stuck else []
+        findings += stuck
+        explained = (self.trial.known_wrong and inherited) or any(each.severity == "error" for each in stuck)
+        if self.implausible_at is not None and not explained:
             blame = " The logits were right, so the sampler is biased." if judgement.right else ""
             message = (
                 f"{self._title}, token {self.implausible_at}: the reference finds the text implausible. "
@@ -156,10 +178,18 @@ class _Writer:
         return findings
 
     def generation(self) -> Generation:
+        trial, decode = self.trial, self.trial.decode
+        truth = self.truth
+        if decode and truth != self.written:
+            truth = written_by_reference(trial.model, trial.prompt, truth, trial.tokens)
         return Generation(
             sampling=self.sampling,
             tokens=tuple(self.written),
-            text=self.trial.decode(self.written) if self.trial.decode else None,
+            text=decode(self.written) if decode else None,
             invalid_token=self.invalid[0] if self.invalid else None,
             plausible=self.implausible_at is None if self.sampling and self.written else None,
+            pieces=pieces(decode, self.written) if decode else (),
+            bad=tuple(self.bad),
+            reference_tokens=tuple(truth),
+            reference_text=decode(truth) if decode and truth else None,
         )

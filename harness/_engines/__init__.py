@@ -1,9 +1,29 @@
 """The engines. Each is imported only inside a worker."""
 
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
 ENGINES = {
     "torch": "harness._engines.pytorch.engine:TorchEngine",
     "opencl": "harness._engines.opencl.engine:OpenCLEngine",
+    "rwkv": "harness._engines.outside.package:PackageEngine",
+    "transformers": "harness._engines.outside.hugging_face:TransformersEngine",
 }
+"""Any other name is a user's own `module:Class`."""
+
+OURS = ("torch", "opencl")
+"""Those that run unless another is named."""
+
+ON_TORCH = ("torch", "rwkv", "transformers")
+"""Those whose ops can be watched, and have faults planted beneath them."""
+
+
+def engine_class(name: str) -> Callable[[], Any]:
+    if name in ENGINES:
+        return pkgutil.resolve_name(ENGINES[name])
+    return functools.partial(pkgutil.resolve_name("harness._engines.outside.custom:CustomEngine"), name)
 
 
 def engine_for(device: str) -> str:

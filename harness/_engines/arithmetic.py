@@ -1,5 +1,7 @@
 """Where our own engines keep fp32 under a 16-bit dtype, and rescale, as the `rwkv` package does."""
 
+from dataclasses import replace
+
 from harness._engines.base import Arithmetic, layer_of
 from harness._formats import FORMATS
 
@@ -24,6 +26,17 @@ def usual_arithmetic(
     sites, weights = (frozenset(f"att.{name}" for name in names.split()) for names in _WIDE[version[0]])
     rescale_every = RESCALE_EVERY if dtype == "fp16" and version != "7" else 0
     return Arithmetic(FORMATS[dtype], sites, weights, fused, rescale_every, narrow_functions)
+
+
+def port_arithmetic(version: str, dtype: str, rescale_every: int) -> Arithmetic:
+    """For code that we do not know. It may fuse or round anything but the state and its decay."""
+    usual = usual_arithmetic(version, dtype, fused=True, narrow_functions=True)
+    return replace(
+        usual,
+        wide_sites=usual.wide_sites - {"att.wkv", "att.w0"},
+        rescale_every=rescale_every,
+        narrow_recurrence=version == "7",
+    )
 
 
 def upload_scale(arithmetic: Arithmetic, tensor: str) -> float:

@@ -31,6 +31,8 @@ class Candidate:
     """This and the next two are OpenCL's."""
     half: str = "auto"
     fast_math: bool = False
+    strategy: str | None = None
+    """The `rwkv` package's. `device` and `dtype` are then those of its main stage."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,38 @@ class Arithmetic:
     rescale_every: int = 0
     narrow_functions: bool = False
     """Whether `exp` and `tanh` are computed in the dtype itself, and not in fp32 and then rounded."""
+    narrow_recurrence: bool = False
+    """Whether the recurrence rounds the operands of its products to the dtype, though the state is fp32."""
+    stages: tuple[Format, ...] = ()
+    """Where they differ, the dtype of each block and then of the head. `dtype` is the coarsest."""
+    quantised: frozenset[int] = frozenset()
+    """The places in `stages` whose matrices are `i8`."""
+    stored: Format | None = None
+    """The checkpoint's own format, if the engine computes `ln0` and rescales weights in that."""
+    sampler: Literal["ours", "theirs", "top-p first", "host"] = "ours"
+    """The third is an outside one too. It cuts by top-p, then by top-k, and only then applies temperature."""
+    notes: tuple[str, ...] = ()
+
+    def _stage(self, name: str) -> int:
+        layer = layer_of(name)
+        return layer if layer is not None else 0 if name.startswith("emb") else len(self.stages) - 1
+
+    def dtype_at(self, name: str) -> Format:
+        """For a site or a tensor."""
+        return self.stages[self._stage(name)] if self.stages else self.dtype
+
+    def quantises(self, tensor: str) -> bool:
+        return self._stage(tensor) in self.quantised and tensor.endswith(".weight") and tensor != "emb.weight"
 
     def site_format(self, site: str) -> Format:
-        return FP32 if within_block(site) in self.wide_sites else self.dtype
+        if within_block(site) in self.wide_sites:
+            return FP32
+        if self.stages and site.endswith("ffn.residual"):  # It is seen only once the next stage has cast it.
+            return min(self.stages[self._stage(site) :][:2], key=lambda each: each.digits)
+        return self.dtype_at(site)
 
     def weight_format(self, tensor: str) -> Format:
-        return FP32 if within_block(tensor) in self.wide_weights else self.dtype
+        return FP32 if within_block(tensor) in self.wide_weights else self.dtype_at(tensor)
 
 
 def layer_of(name: str) -> int | None:
@@ -88,6 +116,8 @@ class Output:
     """The part of `seconds` before any waiting for the device, which is all that a careless timer sees."""
     late_seconds: float = 0.0
     """The part spent on work that was still going on after the device said that it had finished."""
+    hidden: tuple[int, ...] = ()
+    """Rows of `logits` that are only padding, since the engine gives a call's last position alone."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +150,8 @@ class Survey:
     devices: tuple[str, ...]
     """Those worth a trial."""
     absent: tuple[Device, ...]
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of what else the engine rests on."""
 
 
 class EngineFailure(Exception):
@@ -155,7 +187,7 @@ class Engine(Protocol):
     def flags(self) -> dict[str, Setting]: ...
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
-        """One call: the logits of every token, and every site if traced."""
+        """One call: the logits of every token, and if traced, the sites that the engine can show."""
 
     def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
         """Picks the next token on the device, greedily if `sampling` is None. It is not fed back."""

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness._checks.findings import STORED_LN0
+from harness._engines import ON_TORCH
 from harness._engines.base import Candidate, EngineFailure
 from harness._journal import Step
 from harness._repro import kernel
@@ -25,11 +27,13 @@ _SEARCHES = 2
 
 def root_cause(run: Run) -> Finding | None:
     """The finding that deserves a repro: an error of the backend's, or a refusal."""
+    if run.engine not in (*ON_TORCH, "opencl"):
+        return None
     for finding in run.findings:
         if finding.kind == "build_error" and run.engine == "opencl":
             return finding
         if finding.severity == "error":
-            return None if finding.kind in _WITH_NO_OP else finding
+            return None if finding.kind in _WITH_NO_OP or finding.symptom == STORED_LN0 else finding
         if finding.kind == "unsupported_op" and finding.symptom != "fallback" and run.engine == "torch":
             return finding
     return None
@@ -64,7 +68,7 @@ def _search(
     ):
         trail = Path(folder, "trail")
         try:
-            with pool.worker("torch") as worker:
+            with pool.worker(candidate.engine) as worker:
                 if not worker.engine().start(candidate).available:
                     return None
                 worker.call("load_from", *job.model, job.plant) if job.model else worker.call(

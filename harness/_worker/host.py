@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import _simulated
-from harness._engines import ENGINES
+from harness._engines import engine_class
 from harness._engines.base import Arithmetic, Candidate, Engine, EngineFailure, Output, Survey
 from harness._faults.catalogue import Plant
 from harness._results import Device
@@ -25,7 +25,7 @@ class Host:
 
     def open(self, engine: str) -> None:
         try:
-            self._new_engine = pkgutil.resolve_name(ENGINES[engine])
+            self._new_engine = engine_class(engine)
         except InputError as error:
             raise EngineFailure("unavailable", "crash", str(error)) from error
         self.engine = self._new_engine()

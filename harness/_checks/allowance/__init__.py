@@ -4,6 +4,7 @@ A function in `ON_THE_WAY` takes the rounding `r`, the exact result `y` and the 
 returns the error made before the result is stored. Nothing here comes from a run of a backend.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from harness._checks.allowance import common, versions
@@ -28,6 +29,13 @@ def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
         in_fp32 = _ON_THE_WAY[op](Rounding(FP32, FP32), y, *args)
         error = error + in_fp32 * FAST_MATH_ERROR / (EXP_ULPS * A)
     return common.stored(r, y, error)
+
+
+def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:
+    for shortcut in shortcuts_in(r, op):
+        if shortcut in allowed:
+            r = r.taking(shortcut)
+    return replace(r, flushes_inputs=True, flushes_outputs=True) if "fp16 flushing" in allowed else r
 
 
 def shortcuts_in(r: Rounding, op: Op) -> tuple[Shortcut, ...]:

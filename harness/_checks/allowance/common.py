@@ -59,6 +59,8 @@ def _linear(r: Rounding, y: Array, x: Array, matrix: ops.Matrix) -> Error:
         parts.append(part)
     # Each product and partial sum that underflows in the accumulator may be lost.
     lost = np.sqrt(x.shape[-1]) * FP32.smallest_normal
+    if r.weight_error is not None:
+        lost = lost + np.linalg.norm(x, axis=-1, keepdims=True) * r.weight_error
     return np.concatenate(parts, axis=-1) + relative * np.abs(y) + lost
 
 

@@ -77,7 +77,10 @@ def _state_product(r: Rounding, y: Array, state: Array, x: Array) -> Array:
     """The error of y = state · x."""
     weights = np.stack([x, r.slack(x)], axis=-1)
     spread, inputs = np.moveaxis(np.sqrt(np.square(state) @ np.square(weights)), -1, 0)
-    return _product(r, x.shape[-1], y, spread) + inputs + _flushed(r, x)
+    error = _product(r, x.shape[-1], y, spread) + inputs + _flushed(r, x)
+    if r.narrow_recurrence:
+        error += r.dtype.roundoff * spread + r.dtype.underflow * np.linalg.norm(x, axis=-1, keepdims=True)
+    return error
 
 
 def _v7_decay(r: Rounding, y: Array, x: Array) -> Error:
@@ -111,6 +114,11 @@ def _v7_update(
     error += recall_error[..., :, None] * np.abs(kk * a)[..., None, :]
     if not r.exact_inputs:
         error += np.abs(recalled)[..., :, None] * multiply(r, y, kk, a)[..., None, :]
+    if r.narrow_recurrence:
+        # Both outer products are rounded, and so is the removal rate within the second.
+        error += r.dtype.roundoff * np.abs(v[..., :, None] * k[..., None, :])
+        error += r.dtype.roundoff * np.abs(recalled[..., :, None] * (kk * a)[..., None, :])
+        error += r.dtype.underflow * (1 + np.linalg.norm(state, axis=-1, keepdims=True))
     return error
 
 

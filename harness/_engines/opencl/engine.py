@@ -102,6 +102,8 @@ class OpenCLEngine:
         return Output(values, self._shortcuts, seconds=seconds, launch_seconds=launching)
 
     def ceilings(self, working_set: int) -> Ceilings:
+        if not hasattr(self, "_network"):  # It is measuring for a user's own engine.
+            self._program.build()
         return ceilings.measure(self._program, working_set)
 
     def explain(self, error: Exception) -> EngineFailure:

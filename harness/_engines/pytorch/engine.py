@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,14 +12,27 @@ import torch
 from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
 from harness._engines.calls import Answer, Call
 from harness._engines.pytorch import ceilings, devices, errors, flags, probing, sampler
-from harness._engines.pytorch.network import DTYPES, Memory, Network
+from harness._engines.pytorch.network import DTYPES, Network
+from harness._engines.pytorch.stages import Trace
 from harness._results import Device, Sampling, Setting
 from reference._model import Model
 
 
+class _Network(Protocol):
+    """Ours, or an outside one."""
+
+    arithmetic: Arithmetic
+
+    def new_state(self) -> Any: ...
+
+    def forward(self, tokens: Sequence[int], state: Any, sites: Trace = None, /) -> torch.Tensor: ...
+
+
 class TorchEngine:
+    _network: _Network
+
     def __init__(self) -> None:
-        self._states: dict[str, list[Memory]] = {}
+        self._states: dict[str, Any] = {}
         self._last_logits: dict[str, torch.Tensor] = {}
 
     def survey(self, named: Sequence[str]) -> Survey:
@@ -37,7 +51,7 @@ class TorchEngine:
     def flags(self) -> dict[str, Setting]:
         return flags.current() | {"rescale_every": self._network.arithmetic.rescale_every or None}
 
-    def _state(self, stream: str) -> list[Memory]:
+    def _state(self, stream: str) -> Any:
         if stream not in self._states:
             self._states[stream] = self._network.new_state()
         return self._states[stream]
@@ -67,7 +81,7 @@ class TorchEngine:
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
         state = self._state(stream)
-        devices.wait_for(state[-1].ffn_x)
+        devices.wait_for(torch.ones(1).to(self._device) + 1)
         logits, launching, late = [], 0.0, 0.0
         start = time.perf_counter()
         for tokens in calls:

@@ -8,16 +8,19 @@ from torch import Tensor
 from harness._results import Sampling
 
 
+def penalised(logits: Tensor, sampling: Sampling, seen: Sequence[int]) -> Tensor:
+    scores, penalty = logits.float(), sampling.repetition_penalty
+    if penalty == 1 or not seen:
+        return scores
+    ids = torch.tensor(seen).to(scores.device)
+    old = scores.gather(0, ids)
+    return scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
+
+
 def choose(logits: Tensor, sampling: Sampling | None, seen: Sequence[int]) -> int:
     if sampling is None:
         return int(torch.argmax(logits).cpu())
-    scores = logits.float()
-    if sampling.repetition_penalty != 1 and seen:
-        ids = torch.tensor(seen).to(scores.device)
-        old = scores.gather(0, ids)
-        penalty = sampling.repetition_penalty
-        scores = scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
-    scores = scores / sampling.temperature
+    scores = penalised(logits, sampling, seen) / sampling.temperature
 
     if 0 < sampling.top_k < len(scores):
         ranked, ids = torch.topk(scores, sampling.top_k)

@@ -1,0 +1,59 @@
+"""`crosscheck compare` and `crosscheck trace`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import reference
+from harness._environment import describe
+from harness._matrix import exit_status
+from harness._options import MOST_TOKENS
+from harness._request import check_range, dtype_name
+from harness._results import SCHEMA_VERSION, Results
+from harness._store import FILE_NAME, output_folder, save_results, writing_results
+from harness._subjects import make_subject, read_prompt, with_random_prompt
+from harness._traces import compare as comparing
+from harness._traces.files import SUFFIXES, read_trace, write_trace
+from harness._traces.truth import true_sites
+from reference import InputError
+from reference._model import Model
+from reports._output import Output, plain
+from reports._progress import MatrixProgress
+from reports._terminal import print_summary
+
+
+def compare(options: Namespace) -> int:
+    check_range("--seed", options.seed, 0, 2**63 - 1)
+    dtype = options.dtype and dtype_name(options.dtype.strip().lower())
+    subject = with_random_prompt(options.model, options.seed, 1)
+    model = _with_eps(subject.model, options)
+    saved = read_trace(Path(options.trace), model)
+    out = output_folder(options.out, FILE_NAME)
+    with MatrixProgress(Output(stderr=True), 1) as progress:
+        advance = progress.begin(options.trace)
+        run = comparing.compare(saved, model, subject.info, dtype or saved.dtype, options.allow_tf32, advance)
+    results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
+    with writing_results():
+        save_results(results, out)
+    print_summary(Output(), results, out)
+    return exit_status(results.runs, ())
+
+
+def trace(options: Namespace) -> int:
+    check_range("--seed", options.seed, 0, 2**63 - 1)
+    check_range("--prompt-tokens", options.prompt_tokens, 1, MOST_TOKENS)
+    path = Path(options.trace)
+    if path.suffix not in SUFFIXES:
+        raise InputError(f"{path} does not say which format to write. End it in {' or '.join(SUFFIXES)}.")
+    subject = make_subject(options.model, read_prompt(options), options)
+    sites = true_sites(_with_eps(subject.model, options), subject.prompt)
+    write_trace(path, subject.prompt, sites)
+    Output().print(
+        plain(f"{len(sites):,} sites at {len(subject.prompt):,} positions: {path}"), soft_wrap=True
+    )
+    return 0
+
+
+def _with_eps(model: Model, options: Namespace) -> Model:
+    if options.group_norm_eps is None:
+        return model
+    return reference.load(options.model, group_norm_eps=options.group_norm_eps, seed=options.seed)

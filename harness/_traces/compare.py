@@ -1,0 +1,119 @@
+"""Judges a saved trace, and looks for a known variant that explains a failure."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from harness._checks.base import Progress, status_of
+from harness._checks.findings import site_findings
+from harness._checks.tracing import TraceJudge, window_size
+from harness._checks.window import Window
+from harness._engines.arithmetic import port_arithmetic
+from harness._engines.base import Shortcut
+from harness._results import Finding, LayerReport, ModelInfo, Run, Status
+from harness._traces.files import Trace
+from harness._traces.variants import Reading, honest_readings, variants
+from reference._model import Model
+
+_NAME = "The trace"
+
+
+@dataclass(frozen=True)
+class _Judged:
+    status: Status
+    findings: tuple[Finding, ...]
+    layers: LayerReport
+    coverage: str | None
+    rescale_every: int
+
+    @property
+    def distance(self) -> tuple[int, float]:
+        """Of two readings that both fail, the nearer one names the better place."""
+        worst = self.layers.untraced_drift_ratio
+        return len(self.findings), np.inf if worst is None else worst
+
+
+def compare(
+    trace: Trace, model: Model, info: ModelInfo, dtype: str, allow_tf32: bool, progress: Progress
+) -> Run:
+    start = time.monotonic()
+    shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if allow_tf32 else [])
+    arithmetic = port_arithmetic(model.version, dtype, 0)
+    plain = Reading(model, arithmetic, tuple(trace.tokens), trace.sites, np.ones(len(trace.tokens), bool))
+    progress("judging the trace", 0.0)
+    judged = _best(honest_readings(plain), shortcuts)
+
+    findings = judged.findings
+    if judged.status == "fail":
+        root = findings[0]
+        for explanation, readings in variants(plain, root.position or 0):
+            progress("trying known variants", 0.5)
+            if _best(readings, shortcuts).status == "pass":
+                message = f"{root.message} A known variant explains all of it. {explanation}"
+                findings = (replace(root, message=message),)
+                break
+    undecided = judged.status == "unchecked"
+    return Run(
+        engine="trace",
+        device="trace",
+        dtype=dtype,
+        mode="eager",
+        verdict="unsupported" if undecided else "fail" if judged.status == "fail" else "pass",
+        findings=tuple(replace(each, check="layers", phase=None) for each in findings),
+        model=info,
+        reason="Rounding alone moves the logits too far to tell. Add sites." if undecided else None,
+        checks={"layers": judged.status},
+        flags={"rescale_every": judged.rescale_every or None, "allow_tf32": allow_tf32},
+        prompt_tokens=len(trace.tokens),
+        tokens=0,
+        layers=replace(judged.layers, untraced_drift_ratio=None),
+        seconds=round(time.monotonic() - start, 2),
+        coverage=judged.coverage,
+    )
+
+
+def _best(readings: list[Reading], shortcuts: frozenset[Shortcut]) -> _Judged:
+    failed = []
+    for reading in readings:
+        if (judged := _judge(reading, shortcuts)).status != "fail":
+            return judged
+        failed.append(judged)
+    return min(failed, key=lambda each: each.distance)
+
+
+def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Judged:
+    judge = TraceJudge(reading.model, reading.arithmetic, len(reading.tokens), _NAME)
+    judge.shows_sites = len(reading.sites) > 1
+    for window in _windows(reading, shortcuts):
+        judge.judge_steps(window)
+        judge.advance(window, shortcuts)
+    findings = site_findings(judge.replay.faults.values(), reading.arithmetic, len(reading.tokens))
+    wrong = status_of(findings, decided=True) == "fail"
+    logits = judge.logits.judge(_NAME, thorough=not wrong)
+    findings += [logits.finding] if logits.finding and not wrong else []
+    findings.sort(key=lambda finding: finding.severity != "error")
+    return _Judged(
+        status_of(findings, decided=judge.decides() or logits.right is not None),
+        tuple(findings),
+        judge.report(logits, repeat_identical=True),
+        judge.coverage(),
+        reading.arithmetic.rescale_every,
+    )
+
+
+def _windows(reading: Reading, shortcuts: frozenset[Shortcut]) -> Iterator[Window]:
+    size, listed = window_size(reading.model), np.flatnonzero(reading.listed)
+    for start in range(0, len(reading.tokens), size):
+        tokens = reading.tokens[start : start + size]
+        sites, gaps = {}, {}
+        for name, rows in reading.sites.items():
+            places = listed[-len(rows) :] - start
+            inside = (places >= 0) & (places < len(tokens))
+            if inside.any():
+                sites[name] = np.zeros((len(tokens), rows.shape[1]), np.float32)
+                sites[name][places[inside]] = rows[inside]
+                if inside.sum() < len(tokens):
+                    gaps[name] = ~np.isin(np.arange(len(tokens)), places)
+        yield Window(tokens, sites, [0] * len(tokens), [shortcuts] * len(tokens), gaps)

@@ -1,0 +1,132 @@
+"""Reads and writes the trace format, which docs/traces.md describes."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness._sites import as_rows, outline
+from harness._tokenizers import MOST_PADDING
+from reference._errors import InputError
+from reference._model import Model
+from reference._tensors import Floats, Stored
+
+VERSION = 1
+SUFFIXES = (".safetensors", ".npz")
+
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "I16": "<i2"}
+_TYPES |= {"I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1"}
+_FORMAT = "docs/traces.md describes the format."
+
+
+@dataclass(frozen=True)
+class Trace:
+    tokens: Sequence[int]
+    sites: Mapping[str, Floats]
+    """`head` holds the logits. Each has a flat row for every position, or for the last alone."""
+    dtype: str
+    """What the file's own types suggest."""
+
+
+def read_trace(path: Path, model: Model) -> Trace:
+    arrays, narrow = _arrays(path)
+    try:
+        return _checked(arrays, model, narrow)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _checked(arrays: dict[str, NDArray[Any]], model: Model, narrow: str | None) -> Trace:
+    version = arrays.pop("version", np.array(VERSION))
+    if version.size != 1 or version.item() != VERSION:
+        raise InputError(f"its version is {version.tolist()}, not {VERSION}. Upgrade Crosscheck to read it.")
+    for name in ("tokens", "logits"):
+        if name not in arrays:
+            raise InputError(
+                f"there is no `{name}`, only {', '.join(list(arrays)[:4]) or 'nothing'}. {_FORMAT}"
+            )
+    for name, values in arrays.items():
+        if values.dtype.kind not in ("fiu" if name == "tokens" else "f"):
+            raise InputError(f"{name} is {values.dtype}. Save it as floats.")
+
+    ids = arrays.pop("tokens")
+    if not ids.size or ids.size not in (1, *ids.shape):
+        raise InputError(f"`tokens` has shape {ids.shape}. Give one sequence of at least one id.")
+    if (outside := ids[~((ids >= 0) & (ids < model.vocab) & (ids == np.floor(ids)))]).size:
+        raise InputError(
+            f"token {outside[0]} is not an id of this model, 0 to {model.vocab - 1}. Check --model."
+        )
+
+    logits = arrays.pop("logits")
+    if logits.ndim and 0 < logits.shape[-1] - model.vocab <= MOST_PADDING and logits.size % model.vocab:
+        logits = logits[..., : model.vocab]
+    if logits.size % model.vocab:
+        raise InputError(
+            f"`logits` has shape {logits.shape}, but the model has {model.vocab:,} ids. Check --model."
+        )
+    known = outline(model)
+    sites = {
+        name: as_rows(known, name, values, ids.size) for name, values in (arrays | {"head": logits}).items()
+    }
+    return Trace(ids.reshape(-1).astype(np.int64).tolist(), sites, narrow or "fp32")
+
+
+def _arrays(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
+    """Also the 16-bit dtype that any of them is saved in. It goes by the first bytes, not the suffix."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start.startswith(b"PK"):
+            with np.load(path, allow_pickle=False) as archive:
+                arrays = {name: np.asarray(archive[name]) for name in archive.files}
+        elif start[8:] == b"{":
+            return _safetensors(path)
+        else:
+            raise InputError(f"{path} is neither a .safetensors nor a .npz file. {_FORMAT}")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}. Check the path.") from error
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is cut off or holds more than plain arrays. Save it again. {_FORMAT}"
+        ) from error
+    return arrays, "fp16" if any(each.dtype == np.float16 for each in arrays.values()) else None
+
+
+def _safetensors(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
+    from safetensors import SafetensorError, deserialize
+
+    try:
+        entries = deserialize(path.read_bytes())
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut off or damaged ({error}). Save it again.") from error
+    arrays = {}
+    for name, entry in entries:
+        if entry["dtype"] not in _TYPES:
+            raise InputError(f"{path}: {name} is {entry['dtype']}. Save it as floats.")
+        values = np.frombuffer(entry["data"], _TYPES[entry["dtype"]])
+        arrays[name] = (Stored(values).read() if entry["dtype"] == "BF16" else values).reshape(entry["shape"])
+    kinds = {entry["dtype"] for _, entry in entries}
+    return arrays, "bf16" if "BF16" in kinds else "fp16" if "F16" in kinds else None
+
+
+def write_trace(path: Path, tokens: Sequence[int], sites: Mapping[str, Floats]) -> None:
+    from safetensors.numpy import save
+
+    arrays: dict[str, Any] = {"version": np.array([VERSION]), "tokens": np.array(tokens, np.int64)}
+    arrays |= {"logits" if name == "head" else name: values for name, values in sites.items()}
+    try:
+        file = path.open("xb")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Give another path.") from error
+    try:
+        with file:
+            np.savez(file, **arrays) if path.suffix == ".npz" else file.write(save(arrays))
+    except OSError as error:
+        path.unlink()
+        raise InputError(f"{path} cannot be written: {error.strerror}. Free some space.") from error
