@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 import reference
-from harness._checks.allowance import allowance
 from harness._checks.replay import Replay
 from harness._checks.thresholds import OWN_ERROR_LIMIT
 from harness._checks.window import Window
@@ -34,9 +33,11 @@ class Counting(Replay):
         self.judge(window)
         return self.missed, self.tried, self.least_multiple
 
-    def _judge(self, site: str, op: Op, args: tuple[Any, ...], exact: Array, got: Array, raw: Array) -> None:
+    def _judge(
+        self, site: str, op: Op, args: tuple[Any, ...], exact: Array, allowed: Array, got: Array, raw: Array
+    ) -> None:
         rms = np.sqrt(np.mean(raw**2))
-        limit = OWN_ERROR_LIMIT * allowance(self.rounding(site), op, exact, *args)
+        limit = OWN_ERROR_LIMIT * allowed
         for sign in (1, -1):
             wrong = self.arithmetic.site_format(site).round(
                 got + sign * SHARES[self.arithmetic.dtype.name] * rms

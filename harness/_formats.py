@@ -1,13 +1,17 @@
 """The floating-point formats that candidates compute in."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from reference._tensors import Array, Floats, Stored, Tensor
 
-_EXPONENT_BITS = np.uint64(0x7FF << 52)
-_BLOCK = 1 << 14
+_Carrier = tuple[Any, int, Any, float]
+"""A type to round in: its digits, its exponent's bits, and the largest size that is safely shifted."""
+_SINGLE: _Carrier = (np.float32, 24, np.uint32(0xFF << 23), 2.0**108)
+_DOUBLE: _Carrier = (np.float64, 53, np.uint64(0x7FF << 52), 2.0**970)
+_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,23 @@ class Format:
         Adding and subtracting a large enough number drops the low bits. That covers bf16, which NumPy
         lacks, and is faster than NumPy's own cast to fp16.
         """
-        rounded = np.array(values, dtype=np.float64, order="C")
-        flat = rounded.reshape(-1)
+        if self.digits == 24:
+            with np.errstate(over="ignore"):
+                cast = values.astype(np.float32)
+            if np.isfinite(cast).all():
+                return cast.astype(np.float64, order="C")
+        # Weights come as fp32, and rounding them in that moves half as many bytes. It lacks bf16's range.
+        narrow = values.dtype == np.float32 and self.name == "fp16"
+        kind, digits, exponent, cap = _SINGLE if narrow else _DOUBLE
+        flat = np.ascontiguousarray(values, kind).reshape(-1)
+        rounded = np.empty(flat.size)
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK]
-            shift = (block.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-            np.maximum(shift, self.smallest_normal, out=shift)
-            shift *= 1.5 * 2.0 ** (53 - self.digits)
-            block += shift
-            block -= shift
-        return rounded
+            shift = (block.view(exponent.dtype) & exponent).view(kind)
+            np.clip(shift, self.smallest_normal, cap, out=shift)
+            shift *= 1.5 * 2.0 ** (digits - self.digits)
+            np.subtract(block + shift, shift, out=rounded[start : start + _BLOCK], dtype=kind)
+        return rounded.reshape(values.shape)
 
 
 FP32 = Format("fp32", 4, 24, 2.0**-126, (2 - 2.0**-23) * 2.0**127)

@@ -9,7 +9,7 @@ from harness._engines.base import Engine
 Step = tuple[str, tuple[Any, ...]]
 """A method's name, and its arguments."""
 
-_MOST_STEPS = 4096
+_MOST_STEPS = 1024
 """For one check. No search for an op gets further than this within its budget."""
 
 

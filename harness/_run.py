@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness._capacity import SHARING_MEMORY, host_bytes, host_room, require_room
 from harness._checks import CHECKS
 from harness._checks.base import Outcome, Progress, Trial, status_of
 from harness._checks.findings import spoils_logits
@@ -133,6 +134,9 @@ class _Runner:
         request = self.request
         with self._started() as worker:
             self.enter("model loading")
+            run = self.run
+            shares = run.device.partition(":")[0] in SHARING_MEMORY or run.device_type == "CPU"
+            require_room(host_bytes(subject.model, self.case.candidate, shares), host_room(), "memory")
             arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
             engine = self.journal.wrap(worker.engine())
             self.run = replace(self.run, flags=engine.flags(), notes=arithmetic.notes)

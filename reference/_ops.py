@@ -1,16 +1,12 @@
 """The steps that RWKV is made of, in fp64. The first axis of an activation is the position."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
+from reference._matrix import Matrix
 from reference._tensors import Array
 
 LAYER_NORM_EPS = 1e-5
 NORMALIZE_EPS = 1e-12
-
-Matrix = Iterable[Array]
-"""A matrix of shape (outputs, inputs) as tiles of whole rows. It can be iterated more than once."""
 
 
 def by_head(x: Array, heads: int) -> Array:
@@ -34,7 +30,9 @@ def lerp(start: Array, end: Array, amount: Array) -> Array:
 
 
 def linear(x: Array, matrix: Matrix) -> Array:
-    return np.concatenate([x @ tile.T for tile in matrix], axis=-1)
+    y = np.empty((len(x), matrix.outputs))
+    matrix.for_each_tile(lambda outputs, tile: np.matmul(x, tile.T, out=y[:, outputs]))
+    return y
 
 
 def norm(x: Array, weight: Array, bias: Array, groups: int, eps: float) -> Array:

@@ -4,13 +4,14 @@
 measure or round the same equations, which therefore hold no trace of any of that.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from reference import _ops as ops
+from reference._matrix import Matrix
 from reference._tensors import Array, Floats
 
 if TYPE_CHECKING:
@@ -65,11 +66,16 @@ class Steps:
         return self("emb", ops.copy, self.widen("emb.weight", rows))
 
     def linear(self, site: str, x: Array) -> Array:
-        return self(site, ops.linear, x, _Tiled(self, self.name(site + ".weight")))
+        name = self.name(site + ".weight")
+        tensor = self.model._tensors[name]
+        outputs, inputs = tensor.shape
+        return self(
+            site, ops.linear, x, Matrix(outputs, inputs, lambda *span: self.widen(name, tensor.rows(*span)))
+        )
 
     def low_rank(self, site: str, x: Array) -> Array:
         """The small LoRA matrices are stored as (inputs, outputs)."""
-        return self(site, ops.linear, x, [self.weight(site).T])
+        return self(site, ops.linear, x, Matrix.of(self.weight(site).T))
 
     def mix(self, site: str, start: Array, end: Array) -> Array:
         return self(site, ops.lerp, start, end, self.weight(site))
@@ -99,13 +105,3 @@ class Steps:
 
     def end_block(self, x: Array) -> Array:
         return x
-
-
-@dataclass(frozen=True)
-class _Tiled:
-    steps: Steps
-    tensor: str
-
-    def __iter__(self) -> Iterator[Array]:
-        for tile in self.steps.model._tensors[self.tensor].tiles():
-            yield self.steps.widen(self.tensor, tile)

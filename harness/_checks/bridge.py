@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from harness._checks.allowance import allowance, taking_all
+from harness._checks.allowance import allowance, taking_all, with_allowance
+from harness._checks.rounding import Rounding
 from harness._checks.thresholds import BRIDGE_DRAWS
 from harness._checks.window import Following, Window
 from harness._engines.base import Arithmetic
@@ -67,13 +68,14 @@ class _Pass(Following):
         if op is ops.linear and window.whole(site) and id(args[0]) in self._recorded:
             # It inherits nothing, and products are what costs time.
             return self._remembered(window.recorded(site, (len(args[0]), -1)))
-        y = op(*args)
+        noisy = self._rng and op is not ops.copy and not window.whole(site)
+        y, allowed = with_allowance(self._rounding(site, op), op, *args) if noisy else (op(*args), None)
         if site in window.sites:
             self._report(site, y, None)
         if window.whole(site):
             return self._remembered(window.filled(site, y))
-        if self._rng and op is not ops.copy:
-            y = y + self._error(site, op, y, y.shape[1:], *args)
+        if allowed is not None:
+            y = y + allowed * self._noise_at(site, y.shape[1:])
         return window.filled(site, y)
 
     def _remembered(self, values: Array) -> Array:
@@ -91,15 +93,17 @@ class _Pass(Following):
         following = recurrence.update(state, *inputs)
         if self._rng:
             y = recurrence.comparable(following, following)
-            following[: len(y)] += self._error(
-                self.name("att.state"), recurrence.update, y, y.shape, state, *inputs
-            )
+            site, op = self.name("att.state"), recurrence.update
+            allowed = allowance(self._rounding(site, op), op, y, state, *inputs)
+            following[: len(y)] += allowed * self._noise_at(site, y.shape)
         return following
 
-    def _error(self, site: str, op: Op, y: Array, row: tuple[int, ...], *args: Any) -> Array:
+    def _rounding(self, site: str, op: Op) -> Rounding:
+        return taking_all(self.rounding(site), op, self._shortcuts)
+
+    def _noise_at(self, site: str, shape: tuple[int, ...]) -> Array:
         """The same at every position, as real errors on a constant decay are. The state adds those up."""
         assert self._rng
         if site not in self._noise:
-            self._noise[site] = self._rng.uniform(0.5, 1, row) * self._rng.choice((-1, 1), row)
-        rounding = taking_all(self.rounding(site), op, self._shortcuts)
-        return self._noise[site] * allowance(rounding, op, y, *args)
+            self._noise[site] = self._rng.uniform(0.5, 1, shape) * self._rng.choice((-1, 1), shape)
+        return self._noise[site]

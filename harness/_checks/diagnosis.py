@@ -27,6 +27,8 @@ class Step:
     args: tuple[Any, ...]
     exact: Array
     got: Array
+    allowed: Array
+    """Under `rounding`."""
     finite: Mask
     """Whether each position's recorded values are finite, before any restating."""
     inherited: Array | None = None
@@ -34,10 +36,12 @@ class Step:
     as_stored: Rounding | None = None
 
     def ratios(self, rounding: Rounding) -> Array:
-        allowed = _rows(allowance(rounding, self.op, self.exact, *self.args))
+        usual = rounding is self.rounding
+        allowed = _rows(self.allowed if usual else allowance(rounding, self.op, self.exact, *self.args))
         if self.inherited is not None:
             allowed = allowed + self.inherited[:, None]
-        ratios = _rows(np.abs(self.got - self.exact)) / allowed
+        ratios = _rows(self.got - self.exact)
+        np.divide(np.abs(ratios, out=ratios), allowed, out=ratios)
         ratios[np.isnan(ratios)] = np.inf
         return ratios
 

@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness._checks.findings import FLUSH_ADVICE, WIDER_RANGE
 from harness._checks.rounding import Truth
+from harness._checks.sharing import shared
 from harness._checks.simulation import Simulation
 from harness._checks.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
 from harness._engines.base import Arithmetic, Shortcut, layer_of
 from harness._results import Finding
-from reference._forward import State, run
+from reference._forward import State, initial_state, run
 from reference._model import Model
 from reference._tensors import Array, Floats
 
@@ -30,7 +31,9 @@ def distances(logits: Array | Floats, exact: Array | Floats, hidden: Sequence[in
     """For each position, the RMS and the largest difference: infinite if anything is not finite."""
     with np.errstate(all="ignore"):
         differences = (np.subtract(*rows, dtype=np.float64) for rows in zip(logits, exact, strict=True))
-        both = np.array([(np.sqrt(np.square(row).mean()), np.abs(row).max()) for row in differences])
+        both = np.array(
+            [(np.sqrt(np.einsum("i,i", row, row) / len(row)), np.abs(row).max()) for row in differences]
+        )
     both[list(hidden)] = 0
     return np.where(np.isnan(both), np.inf, both)
 
@@ -41,6 +44,7 @@ class LogitJudge:
     def __init__(self, model: Model, arithmetic: Arithmetic, exact: Truth | None = None) -> None:
         self._model, self._arithmetic = model, arithmetic
         self._exact = exact or Truth(model, arithmetic)
+        self._watched = exact is not None
         self._state: State | None = None
         self._simulation = Simulation(model, arithmetic, draw=0)
         self._draws = 1
@@ -51,11 +55,28 @@ class LogitJudge:
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> tuple[Array, Array]:
         """Returns the true logits, and for each position how far any one of them may honestly be off."""
-        exact, self._state = run(self._exact, tokens, self._state)
-        simulated = distances(self._simulation.advance(tokens, shortcuts), exact)
+        model, first = self._model, not self._windows
+
+        def truth() -> tuple[Array, State, Array]:
+            logits, state = run(self._exact, tokens, self._state)
+            return logits, state, np.array([row.std() for row in logits])
+
+        def simulate() -> tuple[Array, Simulation]:
+            simulation = self._simulation.copy()
+            return distances(simulation.advance(tokens, shortcuts), exact), simulation
+
+        # Only a stream's start is worth keeping. A simulation holds a state and about as much noise.
+        state_bytes = 8 * model.layers * (initial_state(model)[0].wkv.size + 32 * model.width)
+        key = (tuple(tokens), self._exact.arithmetic.rescale_every)
+        size = 8 * len(tokens) * model.vocab + state_bytes
+        exact, self._state, spreads = (
+            shared(model, key, truth, size) if first and not self._watched else truth()
+        )
+        rounding = (key, replace(self._arithmetic, notes=(), sampler="ours"), shortcuts)
+        simulated, self._simulation = shared(model, rounding, simulate, state_bytes) if first else simulate()
         self._windows.append((tokens, shortcuts))
         self._simulated.append(simulated)
-        self._spreads.append(exact.std(-1))
+        self._spreads.append(spreads)
         return exact, DRIFT_LIMIT * _pooled(simulated)[:, 1]
 
     def record(self, name: str, apart: Array) -> None:

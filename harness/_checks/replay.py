@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from harness._checks.allowance import allowance, with_allowance
 from harness._checks.bridge import Bridge
 from harness._checks.diagnosis import Cause, Excess, Step, diagnose
 from harness._checks.series import Worst
@@ -62,34 +63,41 @@ class Replay(Following):
         del self.window
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
-        exact = op(*args)
         if site not in self.window.sites:
+            exact = op(*args)
             sizes = np.maximum(
                 np.abs(exact).reshape(len(exact), -1).max(-1), largest_weight(self.model, site)
             )
             self._overflowed |= sizes > self.arithmetic.site_format(site).largest
             self._order += 1
             return exact
+        exact, allowed = with_allowance(self.rounding(site), op, *args)
         got = self.window.filled(site, exact)
-        self._judge(site, op, args, exact, got, got)
+        self._judge(site, op, args, exact, allowed, got, got)
         return got
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
         before, after = self.states(recurrence, state, *inputs)
         if (site := self.name("att.state")) in self.window.sites:
-            exact = recurrence.update(before, *inputs)
-            pair = (recurrence.comparable(exact, exact), recurrence.comparable(after, exact))
-            self._judge(site, recurrence.update, (before, *inputs), *pair, after)
+            args = (before, *inputs)
+            following = recurrence.update(*args)
+            exact, got = (recurrence.comparable(each, following) for each in (following, after))
+            allowed = allowance(self.rounding(site), recurrence.update, exact, *args)
+            self._judge(site, recurrence.update, args, exact, allowed, got, after)
         wkv = self("att.wkv", recurrence.read, before, after, *inputs)
         return wkv.reshape(len(wkv), -1), after[-1].copy()
 
-    def _judge(self, site: str, op: Op, args: tuple[Any, ...], exact: Array, got: Array, raw: Array) -> None:
+    def _judge(
+        self, site: str, op: Op, args: tuple[Any, ...], exact: Array, allowed: Array, got: Array, raw: Array
+    ) -> None:
         # NaN and wild values spread to every later step and position, where nothing can be judged.
         positions = self._start + np.arange(len(got))
         self._sound_until = min(self._sound_until, self._wrecked_from.get(site, np.inf))
         sizes = np.abs(raw).reshape(len(raw), -1).max(-1)
         rounding, shown, inherited = self.rounding(site), self.window.shown(site), self._inherited.get(site)
-        step = Step(rounding, op, args, exact, got, np.isfinite(sizes), inherited, self.as_stored(site))
+        step = Step(
+            rounding, op, args, exact, got, allowed, np.isfinite(sizes), inherited, self.as_stored(site)
+        )
         overflowed = self._overflowed | (largest_weight(self.model, site) > rounding.out.largest)
         own, excesses = diagnose(step, shown & (positions < self._sound_until), self.window.flags, overflowed)
         if inherited is not None:

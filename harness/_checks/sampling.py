@@ -1,12 +1,12 @@
 """Which tokens a sampler may pick, in fp64. The order of ties and a cut within rounding are left open."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness._checks.thresholds import SCORE_TIE, TOP_P_SLACK
+from harness._engines.base import Ids
 from harness._results import Sampling
 from reference._tensors import Array, Floats
 
@@ -22,14 +22,14 @@ class Filtered:
 
 
 def apply_filters(
-    logits: Array | Floats, sampling: Sampling, seen: Sequence[int], top_p_first: bool = False
+    logits: Array | Floats, sampling: Sampling, seen: Ids, top_p_first: bool = False
 ) -> Filtered:
     """The penalty, the temperature, top-k, and then top-p among what top-k kept.
 
     With `top_p_first`, top-p is among all tokens, and before the temperature.
     """
     scores = logits.astype(np.float64)
-    penalty, ids = sampling.repetition_penalty, list(seen)
+    penalty, ids = sampling.repetition_penalty, np.asarray(seen, np.intp)
     scores[ids] *= np.where(scores[ids] > 0, 1 / penalty, penalty)
     scores /= sampling.temperature
     weights = np.exp(scores - scores.max())
@@ -52,7 +52,7 @@ def apply_filters(
 
 
 def objection(
-    token: int, logits: Floats, sampling: Sampling | None, seen: Sequence[int], top_p_first: bool = False
+    token: int, logits: Floats, sampling: Sampling | None, seen: Ids, top_p_first: bool = False
 ) -> str | None:
     """Why the token cannot have come from these logits, if it cannot."""
     if not 0 <= token < len(logits):

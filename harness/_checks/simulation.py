@@ -1,5 +1,6 @@
 """The reference with simulated rounding: how far an honest backend's logits may be expected to drift."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,12 @@ class Simulation(AsCandidate):
         self._noise: dict[str, Array] = {}
         self._state: State | None = None
         self._start = 0
+
+    def copy(self) -> "Simulation":
+        """One that goes on from here, and leaves this as it is."""
+        twin = copy.copy(self)
+        twin._rng, twin._noise = copy.deepcopy(self._rng), dict(self._noise)
+        return twin
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Array:
         self._shortcuts = shortcuts
@@ -66,19 +73,21 @@ class Simulation(AsCandidate):
             if site not in self._noise:
                 self._noise[site] = self._rng.uniform(-1, 1, y.shape[1:])
             estimated = "fast-math" in self._shortcuts and op in WITH_FUNCTIONS
-            error = (r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)) * np.abs(y)
+            error = np.abs(y)
+            error *= r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
                 cheaper = taking_all(r if op is ops.linear else r.of_fp32(), op, self._shortcuts)
                 narrow = r.dtype.roundoff if r.narrow_recurrence and op is not ops.linear else 0.0
                 error += (cheaper.product(terms) + narrow) * size[:, None] + more
                 # Truncated operands all shrink, so unlike noise this adds up from one product to the next.
-                y = y * (1 - MEAN_TRUNCATION * cheaper.operands)
+                y = y * (1 - MEAN_TRUNCATION * cheaper.operands) if cheaper.operands else y
             error *= self._noise[site]
             y = np.add(error, y, out=error)
         y = r.out.round(y)
 
-        beyond = np.abs(y).reshape(len(y), -1).max(-1) > r.out.largest
+        rows = y.reshape(len(y), -1)
+        beyond = np.maximum(rows.max(-1), -rows.min(-1)) > r.out.largest
         if op is not ops.copy and largest_weight(self.model, site) > r.out.largest:
             beyond[:] = True
         if beyond.any() and (self.overflow is None or self._start + beyond.argmax() < self.overflow[0]):

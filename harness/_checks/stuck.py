@@ -4,7 +4,6 @@ An honest one soon gives another token, so this costs a draw or two. One generat
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from harness._checks.base import Trial
 from harness._checks.sampling import apply_filters
 from harness._checks.thresholds import DRAW_ALARM_RATE, STUCK_POSITIONS, SUREST_TOKEN
+from harness._engines.base import Ids
 from harness._results import Finding, Sampling, Severity
 from reference._tensors import Floats
 
@@ -29,7 +29,7 @@ class StuckSampler:
         self._asked = dict.fromkeys(self._settings, 0)
         self.findings: list[Finding] = []
 
-    def ask_again(self, logits: Floats, seen: Sequence[int], position: int) -> None:
+    def ask_again(self, logits: Floats, seen: Ids, position: int) -> None:
         top_p_first = self._trial.arithmetic.sampler == "top-p first"
         for sampling, severity in self._settings.items():
             if self._asked[sampling] >= STUCK_POSITIONS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from harness._capacity import weights_in
 from harness._checks.base import LONGEST_CALL, chunks
 from reference import forward
 from reference._model import Model
@@ -14,8 +15,7 @@ _LONGEST_CHARACTER = 4
 
 def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], tokens: int) -> list[int]:
     """Goes on greedily from `start`, which the reference has written already."""
-    weights = sum(tensor.size for tensor in model._tensors.values())
-    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // weights))
+    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // weights_in(model)))
     written, state, pending = list(start), None, [*prompt, *start]
     while len(written) < wanted:
         for chunk in chunks(pending, LONGEST_CALL):

@@ -54,7 +54,7 @@ class _Writer:
         self.plausibility = Plausibility()
         self.written: list[int] = []
         self.judged = 0
-        self.judged_tokens: set[int] = set()
+        self.judged_tokens = np.zeros(trial.model.vocab, bool)
         self.invalid: tuple[int, str] | None = None
         self.logits_finite = True
         self.implausible_at: int | None = None
@@ -90,7 +90,8 @@ class _Writer:
             yield _Call(chunk, engine.forward(self.name, chunk, False))
 
         seeds = np.random.default_rng([trial.seed, 2])
-        seen = set(trial.prompt)
+        met = np.zeros(trial.model.vocab, bool)
+        met[list(trial.prompt)] = True
         while len(self.written) < trial.tokens:
             self._phase("decode" if self.written else "prefill")
             output = engine.forward(self.name, tokens, False)
@@ -101,21 +102,22 @@ class _Writer:
                 yield _Call(tokens, output)
                 return
             self._phase("choice")
+            seen = np.flatnonzero(met)
             try:
-                token = engine.choose(self.name, self.sampling, sorted(seen), int(seeds.integers(1 << 31)))
+                token = engine.choose(self.name, self.sampling, seen, int(seeds.integers(1 << 31)))
             except EngineFailure:
                 yield _Call(tokens, output)
                 raise
-            if reason := objection(token, logits, self.sampling, sorted(seen), self.top_p_first):
+            if reason := objection(token, logits, self.sampling, seen, self.top_p_first):
                 self.invalid = (token, reason)
                 yield _Call(tokens, output)
                 return
             self.written.append(token)
             yield _Call(tokens, output, token)
             if self.stuck:
-                self.stuck.ask_again(logits, sorted(seen), len(trial.prompt) + len(self.written) - 1)
+                self.stuck.ask_again(logits, seen, len(trial.prompt) + len(self.written) - 1)
             tokens = [token]
-            seen.add(token)
+            met[token] = True
 
     def _judge(self, calls: list[_Call]) -> None:
         output = joined([call.output for call in calls])
@@ -127,19 +129,23 @@ class _Writer:
         row = -1
         for call in calls:
             row += len(call.tokens)
-            self.judged_tokens.update(call.tokens)
+            self.judged_tokens[list(call.tokens)] = True
             if call.chosen is not None:
                 # The reference's logits, moved toward the candidate's as far as rounding allows.
                 honest = np.clip(logits[row], exact[row] - leeway[row], exact[row] + leeway[row])
                 self._vet(call.chosen, np.where(np.isnan(honest), exact[row], honest), self.judged + row + 1)
-                if not self.sampling and self.truth == self.written[: len(self.truth)]:
+                if not self.sampling and (
+                    not self.truth or self.truth[-1] == self.written[len(self.truth) - 1]
+                ):
                     self.truth.append(int(exact[row].argmax()))
         self.judged += len(logits)
 
     def _vet(self, token: int, honest: Array, position: int) -> None:
         allowed = honest[token] == honest.max()
         if self.sampling:
-            filtered = apply_filters(honest, self.sampling, sorted(self.judged_tokens), self.top_p_first)
+            filtered = apply_filters(
+                honest, self.sampling, np.flatnonzero(self.judged_tokens), self.top_p_first
+            )
             allowed = filtered.possible[token]
             if self.implausible_at is None:
                 self.plausibility.add(token, filtered)

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness._formats import FP32, Format
 from harness._results import Device, Kind, Sampling, Setting, Verdict
 from reference._model import Model
@@ -12,6 +15,9 @@ from reference._tensors import Floats
 
 Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fast-math", "fp16 flushing"]
 """Cheaper arithmetic. A backend's flag allows all but the last, which is how some hardware works."""
+
+Ids = Sequence[int] | NDArray[np.intp]
+"""A long run's are an array, which costs nearly nothing to pass."""
 
 CEILING_BYTES = 1 << 29
 """The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
@@ -189,7 +195,7 @@ class Engine(Protocol):
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
         """One call: the logits of every token, and if traced, the sites that the engine can show."""
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         """Picks the next token on the device, greedily if `sampling` is None. It is not fed back."""
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:

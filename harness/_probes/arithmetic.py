@@ -14,6 +14,7 @@ from harness._engines.calls import Call, Operand
 from harness._probes.operands import Maker
 from harness._probes.task import ANY, FINITE, Failure, Probe, Task, compare, giving
 from reference import _ops as ops
+from reference._matrix import Matrix
 from reference._steps import Op
 from reference._tensors import Array
 
@@ -71,7 +72,9 @@ def _product(m: Maker, call: Call, x: Array, w: Array) -> Task:
     r = m.rounding
     for shortcut in shortcuts_in(r, ops.linear):
         r = r.taking(shortcut) if shortcut in m.shortcuts else r
-    allowed = np.stack([allowance(r, ops.linear, y, a, [b]) for y, a, b in zip(exact, x, w, strict=True)])
+    allowed = np.stack(
+        [allowance(r, ops.linear, y, a, Matrix.of(b)) for y, a, b in zip(exact, x, w, strict=True)]
+    )
     if call.function == "bmm":
         # A row times itself has only positive terms.
         allowed += np.isclose(exact, np.abs(x) @ np.abs(w).swapaxes(-1, -2)) * _serial(x.shape[-1]) * exact

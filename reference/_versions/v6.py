@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from reference import _ops as ops
+from reference._matrix import Matrix
 from reference._steps import Steps
 from reference._tensors import Array
 from reference._versions import v4, v5
@@ -19,7 +20,7 @@ def time_mix(s: Steps, x: Array, last: Array, state: Array) -> tuple[Array, Arra
     mixed = []
     for name, part, up in zip("wkvrg", hidden, s.weight("att.time_maa_w2"), strict=True):
         site = f"att.time_maa_{name}"
-        offset = s(f"att.time_maa_w2.{name}", ops.linear, part, [up.T])
+        offset = s(f"att.time_maa_w2.{name}", ops.linear, part, Matrix.of(up.T))
         mixed.append(s(site, ops.lerp, x, last, s(f"{site}.amount", ops.add, s.weight(site), offset)))
     xw, xk, xv, xr, xg = mixed
 

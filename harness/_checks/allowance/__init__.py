@@ -7,7 +7,7 @@ returns the error made before the result is stored. Nothing here comes from a ru
 from dataclasses import replace
 from typing import Any
 
-from harness._checks.allowance import common, versions
+from harness._checks.allowance import common, products, versions
 from harness._checks.rounding import A, Rounding
 from harness._checks.thresholds import EXP_ULPS, FAST_MATH_ERROR
 from harness._engines.base import Shortcut
@@ -29,6 +29,15 @@ def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
         in_fp32 = _ON_THE_WAY[op](Rounding(FP32, FP32), y, *args)
         error = error + in_fp32 * FAST_MATH_ERROR / (EXP_ULPS * A)
     return common.stored(r, y, error)
+
+
+def with_allowance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
+    """The step's exact result too."""
+    if op is ops.linear and not r.fast_math:
+        y, error = products.product_with_error(r, *args)
+        return y, common.stored(r, y, error)
+    y = op(*args)
+    return y, allowance(r, op, y, *args)
 
 
 def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:

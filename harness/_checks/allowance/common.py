@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from harness._checks.allowance.products import product_error
 from harness._checks.rounding import A, Rounding
 from harness._checks.thresholds import EXP_ULPS, RSQRT_ULPS, TANH_ULPS
-from harness._formats import FP32
 from reference import _ops as ops
 from reference._steps import Op
 from reference._tensors import Array
@@ -45,23 +45,6 @@ def _lerp(r: Rounding, y: Array, start: Array, end: Array, amount: Array) -> Err
     rest = 1 - amount
     inputs = rss(r.slack(start) * rest, r.slack(end) * amount, r.slack(amount) * (end - start))
     return r.u * rss(start * rest, end * amount, (end - start) * amount) + inputs
-
-
-def _linear(r: Rounding, y: Array, x: Array, matrix: ops.Matrix) -> Error:
-    relative = r.product(x.shape[-1])
-    squares = np.square(relative * x) + np.square(r.unrounded(x))
-    parts = []
-    for tile in matrix:
-        part = np.sqrt(squares @ np.square(tile).T)
-        if r.flushes_inputs:
-            lost_x, lost_w = r.subnormal(x), r.subnormal(tile).T
-            part += np.abs(lost_x @ tile.T) + np.abs(x @ lost_w) + np.abs(lost_x @ lost_w)
-        parts.append(part)
-    # Each product and partial sum that underflows in the accumulator may be lost.
-    lost = np.sqrt(x.shape[-1]) * FP32.smallest_normal
-    if r.weight_error is not None:
-        lost = lost + np.linalg.norm(x, axis=-1, keepdims=True) * r.weight_error
-    return np.concatenate(parts, axis=-1) + relative * np.abs(y) + lost
 
 
 def _norm(r: Rounding, y: Array, x: Array, weight: Array, bias: Array, groups: int, eps: float) -> Error:
@@ -124,7 +107,7 @@ ON_THE_WAY: dict[Op, Callable[..., Error]] = {
     ops.add: _add,
     ops.multiply: multiply,
     ops.lerp: _lerp,
-    ops.linear: _linear,
+    ops.linear: product_error,
     ops.norm: _norm,
     ops.normalize: _normalize,
     ops.sigmoid: _sigmoid,

@@ -12,6 +12,7 @@ from harness._engines.base import (
     Candidate,
     Ceilings,
     EngineFailure,
+    Ids,
     Launched,
     Output,
     Shortcut,
@@ -83,7 +84,7 @@ class OpenCLEngine:
         """For a repro. The stream cannot go on afterwards."""
         return self._network.run_until(self._network.plan(stream, len(tokens), True), tokens, site, row)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:

@@ -1,9 +1,8 @@
 """Picks a token on the device. The host gives only a random number, and which tokens were seen."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from harness._engines.base import Ids
 from harness._engines.opencl.memory import Buffer
 from harness._engines.opencl.program import Program
 from harness._formats import FP32
@@ -12,9 +11,7 @@ from harness._results import Sampling
 _PLAIN = Sampling(temperature=1.0, repetition_penalty=1.0)
 
 
-def choose(
-    program: Program, logits: Buffer, sampling: Sampling | None, seen: Sequence[int], seed: int
-) -> int:
+def choose(program: Program, logits: Buffer, sampling: Sampling | None, seen: Ids, seed: int) -> int:
     """A kernel that writes no token leaves poison, which is no valid id."""
     n = logits.width
     id_bits = n.bit_length()
@@ -22,7 +19,7 @@ def choose(
         Buffer(program.queue, 1, words, FP32) for words in (n, -(-n // 4), 2 * n, 2 * n, 1, 1)
     )
     marked = np.zeros(n, np.uint8)
-    marked[list(seen)] = 1
+    marked[np.asarray(seen, np.intp)] = 1
     settings = sampling or _PLAIN
     penalty, temperature = float(settings.repetition_penalty), float(settings.temperature)
     last_row = (logits.rows - 1) * n

@@ -24,6 +24,7 @@ from harness._engines.base import (
     Candidate,
     Ceilings,
     EngineFailure,
+    Ids,
     Output,
     Survey,
 )
@@ -111,7 +112,7 @@ class CustomEngine:
         outputs = [self._output(len(tokens), part) for tokens, part in zip(calls, parts, strict=True)]
         return replace(joined(outputs), seconds=seconds)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         logits = self._last_logits[stream]
         if sampling is None:
             return int(logits.argmax())

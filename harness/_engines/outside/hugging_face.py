@@ -1,7 +1,6 @@
 """transformers' `RwkvForCausalLM`, which is RWKV-4."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from harness._engines.arithmetic import usual_arithmetic
-from harness._engines.base import Arithmetic, EngineFailure
+from harness._engines.base import Arithmetic, EngineFailure, Ids
 from harness._engines.outside.base import OutsideEngine, OutsideNetwork, as_stored, require_package
 from harness._engines.pytorch.network import DTYPES
 from harness._results import Sampling
@@ -62,7 +61,7 @@ class TransformersEngine(OutsideEngine):
         self._network = _Network(model, arithmetic, weights, theirs)
         return arithmetic
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         """The steps of `generate`, with its own processors."""
         torch.manual_seed(seed)
         scores = self._last_logits[stream][None].to(copy=True, dtype=torch.float32)
@@ -74,7 +73,7 @@ class TransformersEngine(OutsideEngine):
             *([transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []),
             *([transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []),
         ]
-        scores = transformers.LogitsProcessorList(steps)(torch.tensor([list(seen)]).to(self._device), scores)
+        scores = transformers.LogitsProcessorList(steps)(torch.tensor(seen)[None].to(self._device), scores)
         return int(torch.multinomial(torch.softmax(scores, dim=-1), 1).cpu())
 
 

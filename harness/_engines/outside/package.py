@@ -4,11 +4,12 @@ import contextlib
 import importlib
 import itertools
 import os
+import shutil
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -19,8 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness._capacity import require_room, weights_in
 from harness._engines.arithmetic import usual_arithmetic
-from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Shortcut
+from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Ids, Shortcut
 from harness._engines.outside.base import OutsideEngine, OutsideNetwork, as_stored, require_package
 from harness._engines.pytorch import ceilings, devices, flags, sampler
 from harness._engines.pytorch.network import DTYPES
@@ -79,7 +81,7 @@ class PackageEngine(OutsideEngine):
             return frozenset(taken if self._candidate.allow_tf32 else taken - {"TF32"})
         return frozenset(taken | {"fast-math"} if _cuda_kernels() else taken)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         torch.manual_seed(seed)
         np.random.seed(seed)
         logits = self._last_logits[stream]
@@ -151,6 +153,8 @@ def _checkpoint(model: Model) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.pth")
+        size = weights_in(model) * stored_format(model._tensors["emb.weight"]).size
+        require_room(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
         # It works out the version as it goes through the names, so those that tell it must come first.
         ordered = sorted(
             as_stored(model).items(), key=lambda item: "time_decay" in item[0] or "time_faaaa" in item[0]

@@ -9,11 +9,22 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from harness._engines.base import Arithmetic, Candidate, Ceilings, EngineFailure, Output, Shortcut, Survey
+from harness._capacity import require_room, weights_in
+from harness._engines.base import (
+    Arithmetic,
+    Candidate,
+    Ceilings,
+    EngineFailure,
+    Ids,
+    Output,
+    Shortcut,
+    Survey,
+)
 from harness._engines.calls import Answer, Call
 from harness._engines.pytorch import ceilings, devices, errors, flags, probing, sampler
 from harness._engines.pytorch.network import DTYPES, Network
 from harness._engines.pytorch.stages import Trace
+from harness._formats import FORMATS
 from harness._results import Device, Sampling, Setting
 from reference._model import Model
 
@@ -45,6 +56,9 @@ class TorchEngine:
         return devices.try_out(candidate.device)
 
     def load(self, model: Model) -> Arithmetic:
+        if self._device.type == "cuda":
+            needed = weights_in(model) * FORMATS[self._candidate.dtype].size
+            require_room(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
         self._network = Network(model, self._device, self._candidate.dtype, self._candidate.mode)
         return self._network.arithmetic
 
@@ -75,7 +89,7 @@ class TorchEngine:
             {site: devices.read_back(value) for site, value in sites.items()},
         )
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Sequence[int], seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
         torch.manual_seed(seed)
         return sampler.choose(self._last_logits[stream], sampling, seen)
 

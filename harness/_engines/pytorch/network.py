@@ -1,5 +1,6 @@
 """A model's weights on a device, and the forward pass that chains the stages."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,10 +51,15 @@ class Network:
 
     def _upload(self, name: str) -> Tensor:
         """Rounds on the host, and only then moves."""
-        values = self.model._tensors[name].read()
-        if (scale := upload_scale(self.arithmetic, name)) != 1:
-            values = values * scale
-        return torch.tensor(values).to(DTYPES[self.arithmetic.weight_format(name).name]).to(self.device)
+        tensor, scale = self.model._tensors[name], upload_scale(self.arithmetic, name)
+        rounded = torch.empty(tensor.shape, dtype=DTYPES[self.arithmetic.weight_format(name).name])
+        start = 0
+        for tile in tensor.tiles():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+                rounded[start : start + len(tile)] = torch.from_numpy(tile if scale == 1 else tile * scale)
+            start += len(tile)
+        return rounded.to(self.device)
 
     def new_state(self) -> list[Memory]:
         def no_token() -> Tensor:

@@ -1,23 +1,22 @@
 """Picks a token on the device, with the ops that real samplers use."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from harness._engines.base import Ids
 from harness._results import Sampling
 
 
-def penalised(logits: Tensor, sampling: Sampling, seen: Sequence[int]) -> Tensor:
+def penalised(logits: Tensor, sampling: Sampling, seen: Ids) -> Tensor:
     scores, penalty = logits.float(), sampling.repetition_penalty
-    if penalty == 1 or not seen:
+    if penalty == 1 or not len(seen):
         return scores
     ids = torch.tensor(seen).to(scores.device)
     old = scores.gather(0, ids)
     return scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
 
 
-def choose(logits: Tensor, sampling: Sampling | None, seen: Sequence[int]) -> int:
+def choose(logits: Tensor, sampling: Sampling | None, seen: Ids) -> int:
     if sampling is None:
         return int(torch.argmax(logits).cpu())
     scores = penalised(logits, sampling, seen) / sampling.temperature

@@ -1,0 +1,87 @@
+"""How fast do our engines run, beside the `rwkv` package on the same processor?
+
+They take turns, so that a noisy machine slows all. Every timed call of ours has its logits judged.
+
+    python benchmarks/engine_speed.py MODEL [DEVICE[,DTYPE]...]
+"""
+
+import contextlib
+import io
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from measuring import save_pth
+
+import reference
+from harness._checks.logits import LogitJudge, distances
+from harness._engines import engine_class, engine_for
+from harness._engines.base import Candidate
+
+ROUNDS, DECODE_TOKENS, PREFILL_TOKENS = 9, 12, 128
+SETTLE_SECONDS = 0.25
+"""Idle worker threads spin for a while, which would slow whoever runs next."""
+
+
+def load_peer(source: str, version: str, dtype: str) -> Any:
+    os.environ["RWKV_V7_ON"] = str(int(version == "7"))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        from rwkv.model import RWKV
+
+        save_pth(source, Path(folder, "model.pth"))
+        return RWKV(f"{folder}/model", f"cpu {dtype}")
+
+
+def compare(source: str, device: str, dtype: str = "fp32") -> None:
+    model = reference.load(source)
+    peer, state = load_peer(source, model.version, dtype), None
+    engine = engine_class(engine_for(device))()
+    about = engine.start(Candidate(device, dtype, engine=engine_for(device)))
+    judge = LogitJudge(model, engine.load(model))
+    size = sum(each.size for name, each in model._tensors.items() if name != "emb.weight")
+    size *= 4 if dtype == "fp32" else 2
+
+    rng = np.random.default_rng(0)
+    shapes = {"decode": (DECODE_TOKENS, 1), "prefill": (1, PREFILL_TOKENS)}
+    rates, timed = defaultdict(list), []
+    for part, shape in shapes.items():
+        for _ in range(ROUNDS + 2):
+            calls = rng.integers(model.vocab, size=shape).tolist()
+            time.sleep(SETTLE_SECONDS)
+            output = engine.time("timed", calls)
+            timed.append(([token for call in calls for token in call], output))
+            rates[part, "ours"].append(np.prod(shape) / output.seconds)
+            if part == "decode":
+                rates[part, "ceiling"].append(engine.ceilings(size).bytes_per_second / size)
+            time.sleep(SETTLE_SECONDS)
+            start = time.perf_counter()
+            for call in calls:
+                _, state = peer.forward(call, state, full_output=True)
+            rates[part, "theirs"].append(np.prod(shape) / (time.perf_counter() - start))
+
+    for tokens, output in timed:
+        exact, _ = judge.advance(tokens, output.shortcuts)
+        judge.record("Timed run", distances(output.logits, exact))
+    right = "right" if judge.judge("Timed run").right else "NOT RIGHT"
+    # The first two rounds are the warm-up, which TorchScript needs.
+    medians = {key: statistics.median(each[2:]) for key, each in rates.items()}
+    print(f"{source} on {about.platform or device} {about.driver or ''}, {dtype}, logits {right}:")
+    for part in shapes:
+        ours, theirs = medians[part, "ours"], medians[part, "theirs"]
+        print(f"  {part} {ours:.1f} tokens/s, {ours / theirs:.2f} × the package's {theirs:.1f}")
+    share, best = (
+        medians["decode", "ours"] / each
+        for each in (medians["decode", "ceiling"], max(rates["decode", "ceiling"]))
+    )
+    print(f"  decode is {share:.0%} of the median ceiling, and {best:.0%} of the highest", flush=True)
+
+
+if __name__ == "__main__":
+    for each in sys.argv[2:] or ["cpu", "opencl"]:
+        compare(sys.argv[1], *each.split(","))
