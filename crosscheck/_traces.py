@@ -27,10 +27,11 @@ def compare(options: Namespace) -> int:
     subject = with_random_prompt(options.model, options.seed, 1)
     model = _with_eps(subject.model, options)
     saved = read_trace(Path(options.trace), model)
+    dtype = dtype or saved.likely_dtype()
     out = output_folder(options.out, FILE_NAME)
     with MatrixProgress(Output(stderr=True), 1) as progress:
         advance = progress.begin(options.trace)
-        run = comparing.compare(saved, model, subject.info, dtype or saved.dtype, options.allow_tf32, advance)
+        run = comparing.compare(saved, model, subject.info, dtype, options.allow_tf32, advance)
     results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
     with writing_results():
         save_results(results, out)

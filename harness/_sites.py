@@ -45,7 +45,8 @@ def as_rows(sites: Mapping[str, Outline], name: str, values: Any, positions: int
     axes = [n for n in array.shape if n != 1]
     if array.size not in (size, positions * size) or (rows > 1 and axes[0] != rows):
         raise InputError(
-            f"{name} has shape {array.shape}. For {positions} tokens it must be {(positions, *shape)}, "
+            f"{'logits' if name == 'head' else name} has shape {array.shape}. "
+            f"For {positions} tokens it must be {(positions, *shape)}, "
             f"or {shape} for the last position alone."
         )
     return array.reshape(rows, size)

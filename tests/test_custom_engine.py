@@ -96,6 +96,8 @@ def test_a_fault_in_prefill_shows_in_the_last_logits(port):
         ("def forward(self, tokens, state): return np.zeros((131, 6)), None", r"must be \(6, 131\)"),
         ("def forward(self, tokens, state): return 'text', None", "Give a NumPy array"),
         ("def forward(self, t, s, record): record('blocks.0.ffn.residu', 0)", "mean blocks.0.ffn.residual"),
+        ("def forward(self, tokens): pass", r"must take \(tokens, state\)"),
+        ("def forward(self, t, s): return torch.ones(131, requires_grad=True), s", "Give a NumPy array"),
         ("def __init__(self): pass", r"must take \(weights, device, dtype\)"),
         ("import not_installed_anywhere", "cannot be imported"),
     ],

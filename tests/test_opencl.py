@@ -199,3 +199,17 @@ def test_plain_opencl_prefers_a_discrete_gpu():
         device(cpu, "Portable Computing Language", True),
     ]
     assert sorted(best_first[2:] + best_first[1::-1], key=devices._rank) == best_first
+
+
+@pytest.mark.parametrize(("version", "kernels"), [("4", "cpu"), ("7", "gpu")])
+def test_joined_launches_give_the_same_logits(monkeypatch, version, kernels):
+    def decode():
+        trial = make_trial(small(version, layers=7), "fp16", device="opencl", kernels=kernels)
+        logits = trial.engine.time("timed", [[3], [50], [7]]).logits
+        return logits, len(trial.engine._network.plan("timed", 1, False).launches)
+
+    plain, launches = decode()
+    monkeypatch.setattr("harness._engines.opencl.network.JOINED_FROM", 0)
+    joined, fewer = decode()
+    np.testing.assert_array_equal(joined, plain)
+    assert fewer < 0.7 * launches

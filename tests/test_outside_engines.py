@@ -171,6 +171,11 @@ def test_tf32_is_reported_but_excuses_nothing_on_the_cpu():
     assert any("turns TF32 on" in note for note in trial.arithmetic.notes)
 
 
+def test_torchs_default_of_16_bit_sums_is_switched_off():
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    assert package(small("4"), "cpu bf16").engine.flags()["allow_bf16_reduced_precision_reduction"] is False
+
+
 def test_the_packages_speed_is_measured():
     assert check_speed(package(small("4"), "cpu fp32i8")).speed.decode_tok_s > 0
 

@@ -98,8 +98,11 @@ def test_a_token_out_of_range_is_not_fed_back(token):
         ({"argmax": lambda x: x.argsort()[-2]}, "but the maximum is"),
         ({"multinomial": lambda p, _: p.argmin()[None]}, "tokens that top-k and top-p leave"),
         ({"cumsum": lambda p, _: p * 0}, "tokens that top-k and top-p leave"),
-        ({"multinomial": lambda p, _: p.argmax()[None]}, "implausible.*the sampler is biased"),
-        ({"multinomial": lambda p, _: torch.multinomial((p > 0).float(), 1)}, "implausible"),
+        ({"multinomial": lambda p, _: p.argmax()[None]}, "the sampler turns greedy"),
+        (
+            {"multinomial": lambda p, _: torch.multinomial((p > 0).float(), 1)},
+            "implausible.*the sampler is biased",
+        ),
     ],
 )
 def test_broken_sampler_ops(ops, message):

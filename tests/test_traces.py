@@ -29,7 +29,7 @@ def judge(tmp_path):
     def judged(model, logits, sites=None, tokens=TOKENS, dtype=None):
         np.savez(tmp_path / "trace.npz", tokens=tokens, logits=logits, **(sites or {}))
         trace = read_trace(tmp_path / "trace.npz", model)
-        return compare(trace, model, None, dtype or trace.dtype, False, lambda *_: None)
+        return compare(trace, model, None, dtype or trace.likely_dtype(), False, lambda *_: None)
 
     return judged
 
@@ -106,7 +106,7 @@ def test_a_missing_rescale_is_named(judge):
 
 
 @pytest.mark.parametrize(
-    ("position", "rows"), [(6, [-1]), (3, [0, 1, 2, 4, 5, 6, 7]), (3, [0, 1, 2, 3, 5, 6, 7])]
+    ("position", "rows"), [(6, [-1]), (2, [-1]), (3, [0, 1, 2, 4, 5, 6, 7]), (3, [0, 1, 2, 3, 5, 6, 7])]
 )
 def test_a_token_fed_twice_is_named(judge, position, rows):
     model = small("7")
@@ -125,7 +125,39 @@ def test_a_coarser_dtype_is_suggested_or_read_from_the_file(judge, tmp_path):
         "logits": torch.tensor(logits)[None].bfloat16(),
     }
     save_file(tensors, tmp_path / "bf16")
-    assert read_trace(tmp_path / "bf16", model).dtype == "bf16"
+    assert read_trace(tmp_path / "bf16", model).likely_dtype() == "bf16"
+
+
+def test_a_small_fault_after_right_sites_is_not_put_down_to_a_dtype(judge):
+    weights = arrays(model := small("5.2"))
+    weights["blocks.1.ffn.key.weight"] *= 1.001
+    sites = true_sites(from_arrays(weights), TOKENS)
+    (finding,) = judge(
+        model, sites["head"], {name: sites[name] for name in sites if "residual" in name}
+    ).findings
+    assert (finding.site, "--dtype" in finding.message) == ("blocks.1.ffn.residual", False)
+
+
+def test_how_arrays_are_saved_neither_loosens_nor_fails_a_trace(judge):
+    sites = true_sites(model := small("4"), TOKENS)
+    logits, halved = sites.pop("head"), {name: rows.astype(np.float16) for name, rows in sites.items()}
+    with pytest.raises(reference.InputError, match="Say with --dtype"):
+        judge(model, logits, {"emb": halved["emb"]})
+    with pytest.raises(reference.InputError, match="too coarse to judge as fp32"):
+        judge(model, logits.astype(np.float16), dtype="fp32")
+    run = judge(model, logits.astype(np.float16), halved)
+    assert (run.verdict, run.findings) == ("pass", ())
+    assert "such as blocks.0.att.time_decay" in run.notes[0]
+
+
+def test_coverage_counts_positions(judge):
+    model = small("4")
+    sites = {name: rows[-1] for name, rows in true_sites(model, TOKENS).items()}
+    logits = sites.pop("head")
+    coverage = judge(model, logits, sites).coverage
+    assert "14.3% of all steps" in coverage
+    assert "1 of 7 positions" in coverage
+    assert "no step or layer" in judge(model, logits, {"emb": sites["emb"]}).coverage
 
 
 def test_nan_fails(judge):
@@ -158,7 +190,7 @@ def test_the_stored_sample_of_version_1_still_passes():
     model = reference.load("rwkv4-tiny")
     trace = read_trace(Path(__file__).parent / "samples" / "trace-v1.safetensors", model)
     assert len(trace.sites) > 1
-    assert compare(trace, model, None, trace.dtype, False, lambda *_: None).verdict == "pass"
+    assert compare(trace, model, None, trace.likely_dtype(), False, lambda *_: None).verdict == "pass"
 
 
 GOOD = {"tokens": [1, 2], "logits": np.zeros((2, 131))}
@@ -180,6 +212,8 @@ GOOD = {"tokens": [1, 2], "logits": np.zeros((2, 131))}
         (GOOD | {"logits": np.zeros((2, 131), int)}, "as floats"),
         (GOOD | {"blocks.0.att.kee": np.zeros(64)}, "mean blocks.0.att.key"),
         (GOOD | {"blocks.0.ln1": np.array([{}])}, "plain arrays"),
+        (GOOD | {"head": np.zeros(131)}, "called `logits`"),
+        ({"t/data.pkl": np.zeros(1)}, "torch.save"),
         (GOOD | {"version": 2}, "Upgrade"),
     ],
 )

@@ -91,7 +91,7 @@ def _describe_breach(breach: Breach) -> str:
 
 
 def _describe(fault: Fault, arithmetic: Arithmetic, first: bool) -> str:
-    excess, dtype = fault.excess, arithmetic.dtype_at(fault.site)
+    excess, dtype = fault.excess, arithmetic.site_format(fault.site)
     element = f"element {excess.element} is {excess.got:.7g} and should be {excess.exact:.7g}"
     inputs = (
         "Its inputs were correct." if first else "It is judged on its own inputs, so this is a fault too."

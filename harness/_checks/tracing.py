@@ -9,7 +9,7 @@ from harness._checks.replay import Replay
 from harness._checks.series import bucket_size, figure
 from harness._checks.thresholds import OWN_ERROR_LIMIT
 from harness._checks.window import Window
-from harness._engines.base import Arithmetic, Shortcut
+from harness._engines.base import Arithmetic, Shortcut, layer_of
 from harness._results import Layer, LayerReport, Site
 from reference._forward import initial_state
 from reference._model import Model
@@ -53,19 +53,26 @@ class TraceJudge:
         return bool(self.shows_sites) and not (self.replay.unseen and self.replay.not_judged)
 
     def coverage(self) -> str | None:
-        if not self.shows_sites:
-            return (
+        replay, compared = self.replay, self.drift.top_tokens_compared
+        if self.shows_sites and not replay.unseen:
+            return None
+        if any(layer_of(site) is not None and site != "blocks.0.ln0" for site in replay.own_error):
+            sites = len(replay.unseen | set(replay.own_error))
+            share = (replay.judged + replay.not_judged) / (sites * self._positions)
+            words = (
+                f"{len(replay.own_error)} of {sites} sites were shown, which is {share:.1%} of all steps. "
+                "Other steps are judged together with the next one shown, which is coarser."
+            )
+            if replay.not_judged:
+                words += f" {replay.not_judged:,} of those shown could not be judged."
+        else:
+            words = (
                 "Only logits were shown, so no step or layer can be named, and an error passes unless it is "
                 "well beyond the rounding of the whole model."
             )
-        replay = self.replay
-        if not replay.unseen:
-            return None
-        shown = len(replay.own_error)
-        return (
-            f"{shown} of {len(replay.unseen | set(replay.own_error))} sites were shown. Other steps are "
-            "judged together with the next site shown, which is coarser."
-        )
+        if compared < self._positions:
+            words += f" Logits were compared at {compared:,} of {self._positions:,} positions."
+        return words
 
     def report(self, logits: Judgement | None, repeat_identical: bool) -> LayerReport:
         replay, drift = self.replay, self.drift

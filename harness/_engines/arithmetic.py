@@ -33,7 +33,7 @@ def port_arithmetic(version: str, dtype: str, rescale_every: int) -> Arithmetic:
     usual = usual_arithmetic(version, dtype, fused=True, narrow_functions=True)
     return replace(
         usual,
-        wide_sites=usual.wide_sites - {"att.wkv", "att.w0"},
+        wide_sites=usual.wide_sites - {"att.wkv", "att.w0", "att.time_first"},
         rescale_every=rescale_every,
         narrow_recurrence=version == "7",
     )

@@ -14,7 +14,8 @@ from harness._engines.arithmetic import port_arithmetic
 from harness._engines.base import Shortcut
 from harness._results import Finding, LayerReport, ModelInfo, Run, Status
 from harness._traces.files import Trace
-from harness._traces.variants import Reading, honest_readings, variants
+from harness._traces.variants import Reading, coarser, honest_readings, variants
+from reference._errors import InputError
 from reference._model import Model
 
 _NAME = "The trace"
@@ -41,19 +42,27 @@ def compare(
     start = time.monotonic()
     shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if allow_tf32 else [])
     arithmetic = port_arithmetic(model.version, dtype, 0)
-    plain = Reading(model, arithmetic, tuple(trace.tokens), trace.sites, np.ones(len(trace.tokens), bool))
+    # A value that was rounded on its way into the file cannot be held to what the port computed.
+    blurred = [
+        name for name, saved in trace.formats.items() if saved.digits < arithmetic.site_format(name).digits
+    ]
+    if "head" in blurred:
+        raise InputError(
+            f"The logits are saved in {trace.formats['head'].name}, which is too coarse to judge as {dtype}. "
+            "Save them in fp32, or give the right --dtype."
+        )
+    sites = {name: rows for name, rows in trace.sites.items() if name not in blurred}
+    plain = Reading(model, arithmetic, tuple(trace.tokens), sites, np.ones(len(trace.tokens), bool))
     progress("judging the trace", 0.0)
     judged = _best(honest_readings(plain), shortcuts)
-
     findings = judged.findings
     if judged.status == "fail":
-        root = findings[0]
-        for explanation, readings in variants(plain, root.position or 0):
-            progress("trying known variants", 0.5)
-            if _best(readings, shortcuts).status == "pass":
-                message = f"{root.message} A known variant explains all of it. {explanation}"
-                findings = (replace(root, message=message),)
-                break
+        progress("trying known variants", 0.5)
+        findings = _explained(plain, judged, shortcuts)
+    notes = [
+        f"{len(blurred)} sites, such as {first}, are saved too coarsely to judge, and were left out."
+        for first in blurred[:1]
+    ]
     undecided = judged.status == "unchecked"
     return Run(
         engine="trace",
@@ -71,7 +80,23 @@ def compare(
         layers=replace(judged.layers, untraced_drift_ratio=None),
         seconds=round(time.monotonic() - start, 2),
         coverage=judged.coverage,
+        notes=tuple(notes),
     )
+
+
+def _explained(plain: Reading, judged: _Judged, shortcuts: frozenset[Shortcut]) -> tuple[Finding, ...]:
+    root, *others = judged.findings
+    for explanation, readings in variants(plain, root.position or 0):
+        if _best(readings, shortcuts).status == "pass":
+            return (
+                replace(root, message=f"{root.message} A known variant explains all of it. {explanation}"),
+            )
+    # Coarser arithmetic would show at once, so a site that passed before the root cause rules it out.
+    computed = [site.name for site in judged.layers.sites if site.name != "emb"]
+    for hint, readings in coarser(plain) if root.site in (None, *computed[:1]) else ():
+        if _best(readings, shortcuts).status == "pass":
+            return (replace(root, message=f"{root.message} {hint}"), *others)
+    return judged.findings
 
 
 def _best(readings: list[Reading], shortcuts: frozenset[Shortcut]) -> _Judged:

@@ -1,6 +1,7 @@
 """Reads and writes the trace format, which docs/traces.md describes."""
 
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness._formats import BF16, FP16, FP32, Format
 from harness._sites import as_rows, outline
 from harness._tokenizers import MOST_PADDING
 from reference._errors import InputError
@@ -28,22 +30,38 @@ class Trace:
     tokens: Sequence[int]
     sites: Mapping[str, Floats]
     """`head` holds the logits. Each has a flat row for every position, or for the last alone."""
-    dtype: str
-    """What the file's own types suggest."""
+    formats: Mapping[str, Format]
+    """What each site is saved in."""
+
+    def likely_dtype(self) -> str:
+        """The state says nothing, since it is fp32 in any dtype."""
+        names = {each.name for site, each in self.formats.items() if not site.endswith("att.state")}
+        if len(names) > 1:
+            raise InputError(
+                f"The trace's arrays are in {' and '.join(sorted(names))}. "
+                "Say with --dtype which of them the port computes in."
+            )
+        return names.pop()
 
 
 def read_trace(path: Path, model: Model) -> Trace:
-    arrays, narrow = _arrays(path)
+    arrays, in_bf16 = _arrays(path)
     try:
-        return _checked(arrays, model, narrow)
+        return _checked(arrays, model, in_bf16)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _checked(arrays: dict[str, NDArray[Any]], model: Model, narrow: str | None) -> Trace:
+def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str]) -> Trace:
     version = arrays.pop("version", np.array(VERSION))
     if version.size != 1 or version.item() != VERSION:
-        raise InputError(f"its version is {version.tolist()}, not {VERSION}. Upgrade Crosscheck to read it.")
+        raise InputError(
+            f"its version is {version.tolist()!r}, not {VERSION}. Upgrade Crosscheck to read it."
+        )
+    if any(name.endswith("data.pkl") for name in arrays):
+        raise InputError("it was written by torch.save. Use safetensors.torch.save_file, or numpy.savez.")
+    if "head" in arrays:
+        raise InputError("the head's output must be called `logits`, not `head`.")
     for name in ("tokens", "logits"):
         if name not in arrays:
             raise InputError(
@@ -54,6 +72,14 @@ def _checked(arrays: dict[str, NDArray[Any]], model: Model, narrow: str | None) 
             raise InputError(f"{name} is {values.dtype}. Save it as floats.")
 
     ids = arrays.pop("tokens")
+    formats = {
+        "head" if name == "logits" else name: BF16
+        if name in in_bf16
+        else FP16
+        if each.itemsize == 2
+        else FP32
+        for name, each in arrays.items()
+    }
     if not ids.size or ids.size not in (1, *ids.shape):
         raise InputError(f"`tokens` has shape {ids.shape}. Give one sequence of at least one id.")
     if (outside := ids[~((ids >= 0) & (ids < model.vocab) & (ids == np.floor(ids)))]).size:
@@ -72,11 +98,11 @@ def _checked(arrays: dict[str, NDArray[Any]], model: Model, narrow: str | None) 
     sites = {
         name: as_rows(known, name, values, ids.size) for name, values in (arrays | {"head": logits}).items()
     }
-    return Trace(ids.reshape(-1).astype(np.int64).tolist(), sites, narrow or "fp32")
+    return Trace(ids.reshape(-1).astype(np.int64).tolist(), sites, formats)
 
 
-def _arrays(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
-    """Also the 16-bit dtype that any of them is saved in. It goes by the first bytes, not the suffix."""
+def _arrays(path: Path) -> tuple[dict[str, NDArray[Any]], set[str]]:
+    """Also the names of those that were bf16. It goes by the first bytes, not the suffix."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -91,14 +117,14 @@ def _arrays(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
         raise InputError(f"{path} cannot be read: {error.strerror or error}. Check the path.") from error
     except InputError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path} is cut off or holds more than plain arrays. Save it again. {_FORMAT}"
         ) from error
-    return arrays, "fp16" if any(each.dtype == np.float16 for each in arrays.values()) else None
+    return arrays, set()
 
 
-def _safetensors(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
+def _safetensors(path: Path) -> tuple[dict[str, NDArray[Any]], set[str]]:
     from safetensors import SafetensorError, deserialize
 
     try:
@@ -111,8 +137,7 @@ def _safetensors(path: Path) -> tuple[dict[str, NDArray[Any]], str | None]:
             raise InputError(f"{path}: {name} is {entry['dtype']}. Save it as floats.")
         values = np.frombuffer(entry["data"], _TYPES[entry["dtype"]])
         arrays[name] = (Stored(values).read() if entry["dtype"] == "BF16" else values).reshape(entry["shape"])
-    kinds = {entry["dtype"] for _, entry in entries}
-    return arrays, "bf16" if "BF16" in kinds else "fp16" if "F16" in kinds else None
+    return arrays, {name for name, entry in entries if entry["dtype"] == "BF16"}
 
 
 def write_trace(path: Path, tokens: Sequence[int], sites: Mapping[str, Floats]) -> None:

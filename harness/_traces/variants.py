@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness._capacity import weights_in
 from harness._checks.window import Mask
 from harness._engines.arithmetic import RESCALE_EVERY, port_arithmetic
 from harness._engines.base import Arithmetic, layer_of
@@ -12,6 +13,9 @@ from harness._formats import FORMATS, stored_format
 from reference._model import GROUP_NORM_EPS, Model
 from reference._tensors import Floats, Tensor
 from reference._versions.layout import RESIDUAL_WRITERS
+
+_SEARCH_PRODUCTS, _MOST_PLACES = 1e11, 32
+"""Limits on the search for a token that was fed twice."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,6 @@ def variants(plain: Reading, first_wrong: int) -> Iterator[tuple[str, list[Readi
     for name, reading in (*_other_eps(plain), *_transposed(plain), *_fed_twice(plain, first_wrong)):
         yield name, honest_readings(reading)
     yield from _half_rescaled(plain)
-    yield from _coarser(plain)
 
 
 def _other_eps(plain: Reading) -> Iterator[tuple[str, Reading]]:
@@ -83,7 +86,11 @@ def _transposed(plain: Reading) -> Iterator[tuple[str, Reading]]:
 
 def _fed_twice(plain: Reading, first_wrong: int) -> Iterator[tuple[str, Reading]]:
     """The file then holds the outputs of the second feed, or of the first and goes wrong one token later."""
-    for position, unlisted in ((first_wrong, first_wrong), (first_wrong - 1, first_wrong)):
+    places = [(first_wrong, first_wrong), (first_wrong - 1, first_wrong)]
+    if all(len(rows) == 1 for rows in plain.sites.values()):  # It could have been anywhere.
+        tries = int(_SEARCH_PRODUCTS // (weights_in(plain.model) * len(plain.tokens)))
+        places += [(first_wrong - back, first_wrong - back) for back in range(2, min(tries, _MOST_PLACES))]
+    for position, unlisted in places:
         if position >= 0:
             tokens = (*plain.tokens[: position + 1], *plain.tokens[position:])
             yield (
@@ -115,8 +122,8 @@ def _half_rescaled(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
         yield f"Half of the rescale is missing. In the port {done}; it also needs that {missing}.", [reading]
 
 
-def _coarser(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
-    """These come last, and say less: a coarser dtype allows any small error."""
+def coarser(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
+    """These are only hints, since a coarser dtype allows any small error."""
     model, arithmetic = plain.model, plain.arithmetic
     if (stored := stored_format(model._tensors["emb.weight"])).digits < arithmetic.dtype.digits:
         yield (
@@ -127,8 +134,8 @@ def _coarser(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
     for dtype in FORMATS.values():
         if dtype.digits < arithmetic.dtype.digits:
             yield (
-                f"The error is within {dtype.name} rounding. "
-                f"If the port computes in that, add --dtype {dtype.name}.",
+                f"The error is small enough to be {dtype.name} rounding, but so is a small fault. "
+                f"Only if the port does compute in {dtype.name}, add --dtype {dtype.name}.",
                 honest_readings(replace(plain, arithmetic=port_arithmetic(model.version, dtype.name, 0))),
             )
 

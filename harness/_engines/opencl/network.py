@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness._capacity import weights_in
 from harness._engines.base import Arithmetic, Breach, Launched
-from harness._engines.opencl import v4, v5, v6, v7
+from harness._engines.opencl import chains, v4, v5, v6, v7
 from harness._engines.opencl.memory import Buffer, encode, guard_bytes
 from harness._engines.opencl.plan import Plan
 from harness._engines.opencl.program import Program
@@ -18,6 +19,9 @@ from reference._model import Model
 from reference._tensors import Floats
 
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
+
+JOINED_FROM = 1 << 27
+"""Weights. For a smaller model, building the joined kernels takes longer than they save."""
 
 _KEPT_PLANS = 4
 """The speed check uses three lengths by turns. Each plan holds its buffers."""
@@ -66,13 +70,15 @@ class Network:
                 x = p.each("rescale", "halve", x)
         p.block = ""
         p.linear("head", p.norm("ln_out", x))
+        p.launches = [launch for step in p.steps for launch in step.launches]
+        if positions == 1 and not traced and weights_in(self.model) >= JOINED_FROM:
+            p.launches = chains.joined(self.program, p.launches)
         return p
 
     def run(self, plan: Plan, tokens: Sequence[int]) -> Buffer:
         """Launches the pass without waiting for it, and returns the logits' buffer."""
         plan.tokens.write(np.array(tokens, np.int32))
-        for step in plan.steps:
-            self.program.run(*step.launches)
+        self.program.run(*plan.launches)
         return plan.steps[-1].outputs["head"]
 
     def run_guarded(self, plan: Plan, tokens: Sequence[int]) -> tuple[dict[str, Floats], list[Breach]]:

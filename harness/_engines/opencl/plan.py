@@ -41,6 +41,8 @@ class Plan:
         self.head_size = model._sizes.get("head", 1)
         self.tokens = Buffer(program.queue, positions, 1, FP32)
         self.steps: list[Step] = []
+        self.launches: list[Launch] = []
+        """What an untraced call runs: those of all the steps, some perhaps joined."""
         self.block = ""
         self.first_value: Buffer | None = None
         """RWKV-7 mixes the first layer's value into every later layer's."""

@@ -1,6 +1,6 @@
 """Builds the kernels for one device and dtype, and launches them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -59,6 +59,7 @@ class Program:
         self._bfloat = candidate.dtype == "bf16"
         self._options = ["-cl-std=CL1.2", "-w", *["-cl-fast-relaxed-math"] * candidate.fast_math]
         self._kernels: dict[str, cl.Kernel] = {}
+        self._homes: dict[str, cl.Program] = {}
 
     def build(self) -> None:
         """The source holds its own definitions, so that a saved copy builds by itself."""
@@ -73,9 +74,18 @@ class Program:
             "sampler",
             "ceilings",
         )
-        program = cl.Program(self.queue.context, "\n".join([head, *map(kernel_source, parts)]))
+        self._text = "\n".join([head, *map(kernel_source, parts)])
+        self._program = self._built(self._text)
+
+    def extend(self, sources: Mapping[str, str]) -> None:
+        """Builds more kernels, by name, that may call ours."""
+        if new := {name: source for name, source in sources.items() if name not in self._homes}:
+            self._homes |= dict.fromkeys(new, self._built("\n".join([self._text, *new.values()])))
+
+    def _built(self, text: str) -> cl.Program:
+        program = cl.Program(self.queue.context, text)
         try:
-            self._program = program.build(self._options)
+            return program.build(self._options)
         except cl.Error as error:
             extensions = self.queue.device.extensions.split()
             raise errors.build_failure(
@@ -104,6 +114,13 @@ class Program:
             return self.for_groups("product", rows * positions, *arguments)
         return self._rounded_up("product", -(-rows // _CPU_PRODUCT_ROWS), 1, _CPU_PRODUCT_ITEMS, arguments)
 
+    def all_of(self, name: str, chain: Sequence[Launch]) -> Launch:
+        """For a kernel that takes the arguments of these launches, one after another."""
+        if len(chain) == 1:
+            return chain[0]
+        arguments = [each for launch in chain for each in launch.given]
+        return self._rounded_up(name, max(each.grid[0] for each in chain), 1, chain[0].group[0], arguments)
+
     def run(self, *launches: Launch) -> None:
         queue = self.queue
         for launch in launches:
@@ -119,7 +136,7 @@ class Program:
 
     def _kernel(self, name: str, arguments: Sequence[Argument]) -> cl.Kernel:
         if name not in self._kernels:
-            self._kernels[name] = kernel = cl.Kernel(self._program, name)
+            self._kernels[name] = kernel = cl.Kernel(self._homes.get(name, self._program), name)
             types = {Buffer: None, bool: np.int32, int: np.int32, float: np.float32}
             kernel.set_scalar_arg_dtypes([types[type(each)] for each in arguments])
         return self._kernels[name]

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness._engines.base import Arithmetic, Candidate, Survey
+from harness._engines.base import Arithmetic, Survey
 from harness._engines.outside.observer import Observer
-from harness._engines.pytorch import devices, flags
+from harness._engines.pytorch import devices
 from harness._engines.pytorch.engine import TorchEngine
-from harness._results import Device
 from harness._sites import outline
 from reference._errors import InputError
 from reference._model import Model
@@ -80,9 +79,12 @@ class OutsideEngine(TorchEngine):
         found = devices.survey(named)
         return replace(found, version=metadata.version(self.package), libraries={"torch": self.version()})
 
-    def start(self, candidate: Candidate) -> Device:
-        """Torch's switches stay as the engine's users have them, unless options ask for more."""
-        self._candidate, self._device = candidate, torch.device(candidate.device)
-        if candidate.allow_tf32:
-            flags.allow_tf32(True)
-        return devices.try_out(candidate.device)
+    def _reduced_sums_note(self) -> tuple[str, ...]:
+        """Left on, that switch would excuse an error of any size in a wide bf16 product."""
+        candidate = self._candidate
+        if self._device.type != "cuda" or candidate.dtype == "fp32" or candidate.allow_reduced_sums:
+            return ()
+        return (
+            "By default torch lets CUDA sum 16-bit products in 16 bits. That was switched off here, since it "
+            "would hide faults. To run as your program does, add --allow-reduced-sums.",
+        )

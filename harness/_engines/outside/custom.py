@@ -57,7 +57,14 @@ class CustomEngine:
         candidate = self._candidate
         self._outline, self._vocab = outline(model), model.vocab
         self._theirs = self._class(_Weights(model), candidate.device, candidate.dtype)
-        self._records = "record" in inspect.signature(self._theirs.forward).parameters
+        signature = inspect.signature(self._theirs.forward)
+        self._records = "record" in signature.parameters
+        try:
+            signature.bind("tokens", "state", **({"record": None} if self._records else {}))
+        except TypeError as error:
+            raise InputError(
+                f"{self._name}: forward() must take (tokens, state), and may take record. {_INTERFACE}"
+            ) from error
         every = getattr(self._theirs, "rescale_every", 0)
         if not isinstance(every, int) or every < 0:
             raise InputError(f"{self._name}: rescale_every is {every!r}. Give a number of blocks, or 0.")
@@ -89,7 +96,7 @@ class CustomEngine:
             return as_rows(self._outline, site, values, positions)
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{self._name}: {site} is a {type(values).__name__}. Give a NumPy array."
             ) from error

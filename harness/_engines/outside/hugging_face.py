@@ -49,7 +49,7 @@ class TransformersEngine(OutsideEngine):
         weights = {name: parameters[_their_name(name)] for name in model._tensors}
 
         arithmetic = usual_arithmetic("4", self._candidate.dtype)
-        notes = []
+        notes = list(self._reduced_sums_note())
         if (every := max(0, theirs.config.rescale_every)) and model.layers >= every:
             notes.append(f"transformers halves the residual stream every {every} blocks, in every dtype.")
         if weights["blocks.0.att.time_decay"].dtype != torch.float32:

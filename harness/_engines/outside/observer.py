@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness._engines.base import Arithmetic, layer_of
@@ -11,8 +12,6 @@ from harness._sites import Outline
 
 _NORMS = {"native_layer_norm": 2, "native_group_norm": 1}
 """Where the weight stands among each op's arguments. The input is the first."""
-_PRODUCTS = {"mm": (0, 1, None), "gemm_fp16_cublas": (0, 1, 2), "mm8_seq": (3, 4, 9), "mm8_one": (2, 3, 8)}
-"""The same for the input, the matrix and an output argument. All but `mm` are the `rwkv` package's own."""
 
 _Place = tuple[int, int]
 
@@ -46,16 +45,12 @@ class Observer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in _NORMS:
             self._record(self._site_of(args[_NORMS[name]]), args[0], result[0])
-        elif name in _PRODUCTS:
-            x, matrix, out = _PRODUCTS[name]
-            site = self._site_of(args[matrix])
-            self._record(site, args[x], result if out is None else args[out])
-            self._derived.pop(_place(args[matrix]), None)
+        elif name == "mm":
+            self._record(self._site_of(args[1]), args[0], result)
         elif args and isinstance(result, Tensor) and result.dim() == 2 and (site := self._site_of(args[0])):
-            # A matrix on its way to the device, or being restored from i8. Its storage is kept, so that no
-            # other tensor can take its place.
-            self._derived.pop(_place(args[0]), None)
-            self._derived[_place(result)] = (site, result.untyped_storage())
+            # A matrix on its way to the device, or being restored from i8. A weak reference lets its memory
+            # go, and still keeps any other tensor from taking its place.
+            self._derived[_place(result)] = (site, StorageWeakRef(result.untyped_storage()))
         return result
 
     def _record(self, site: str | None, x: Tensor, y: Tensor) -> None:

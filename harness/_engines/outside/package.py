@@ -66,7 +66,7 @@ class PackageEngine(OutsideEngine):
         with _checkpoint(model) as path:
             theirs = module.RWKV(str(path.with_suffix("")) if model.version == "7" else str(path), text)
         arithmetic = _arithmetic(model, theirs, candidate)
-        notes = (*strategy.notes, *_quirks(model, theirs, len(strategy.stages)))
+        notes = (*strategy.notes, *_quirks(model, theirs, len(strategy.stages)), *self._reduced_sums_note())
         self._network = _Network(model, replace(arithmetic, notes=notes), theirs)
         self._pipeline = importlib.import_module("rwkv.utils").PIPELINE
         return self._network.arithmetic

@@ -20,13 +20,9 @@ def _matmul_flag(name: str) -> Setting:
         return None
 
 
-def allow_tf32(allowed: bool) -> None:
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
-    torch.backends.cudnn.allow_tf32 = allowed
-
-
 def apply(candidate: Candidate) -> None:
-    allow_tf32(candidate.allow_tf32)
+    torch.set_float32_matmul_precision("high" if candidate.allow_tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = candidate.allow_tf32
     for name in _REDUCED_SUMS:
         if _matmul_flag(name) is not None:
             setattr(_MATMUL, name, candidate.allow_reduced_sums)
