@@ -1,5 +1,6 @@
 """What is to be run: a model, with its tokenizer and its prompt."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +10,19 @@ import numpy as np
 
 import reference
 from harness._options import MOST_TOKENS
+from harness._prompts import read_prompt as read_prompt
 from harness._results import ModelInfo
 from harness._tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
 from reference._errors import InputError
 from reference._model import Model, assemble, fingerprint
 from reference._presets import PRESETS, Shape, make_tensors
+from reference._sources import is_preset, locate
 
 DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
-MOST_CHARACTERS = 8 * MOST_TOKENS
-"""Refused before any tokenizing: no real text fits more characters than this into the token limit."""
-
 
 Source = str | Shape
-"""What a worker can load a model from."""
+"""What a worker can load a model from, with no network: for a download, its path in the cache."""
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,6 @@ class Subject:
     prompt_text: str | None
     tokenizer: Tokenizer | None
     """None where the output cannot be shown as text."""
-
-
-def read_prompt(options: Namespace) -> str | None:
-    given = [options.prompt, options.prompt_file, options.prompt_tokens]
-    if len(given) - given.count(None) > 1:
-        raise InputError("Give only one of --prompt, --prompt-file and --prompt-tokens.")
-    text: str | None = options.prompt
-    name = "The prompt"
-    if options.prompt_file is not None:
-        name = f"The prompt file {options.prompt_file}"
-        try:
-            with Path(options.prompt_file).open(encoding="utf-8-sig", errors="surrogateescape") as file:
-                text = file.read(MOST_CHARACTERS + 1)
-        except OSError as error:
-            raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
-    if text is None:
-        return None
-    if not text:
-        raise InputError(f"{name} is empty. Give some text, or use --prompt-tokens N for random tokens.")
-    if len(text) > MOST_CHARACTERS:
-        raise InputError(f"{name} has over {MOST_CHARACTERS:,} characters, which is the limit. Shorten it.")
-    if "\0" in text or text != text.encode(errors="replace").decode():
-        raise InputError(f"{name} is not UTF-8; it may be UTF-16 or a code page. Save it as UTF-8.")
-    return text
 
 
 def load_model(source: Source, seed: int) -> Model:
@@ -76,11 +52,20 @@ def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
 
 
 def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
+    location = None if is_preset(source) else locate(source)
+    downloaded = location is not None and location.downloaded
+    name = None
+    if location and downloaded:
+        # A folder in the hub's cache is named after a commit.
+        name = source if location.path.is_dir() else None
+        source = str(location.path)
     model = reference.load(source, seed=options.seed)
-    preset = source.lower() in PRESETS
-    # A preset is untrained, so no text is its own: bytes will do for a prompt, and its output stays ids.
-    tokenizer = None if preset and options.tokenizer is None else choose_tokenizer(options.tokenizer, model)
-    encoder = tokenizer or (plain_bytes() if preset else None)
+    # No text is an untrained preset's own: bytes will do for a prompt, and its output stays ids.
+    untrained = source.lower() in PRESETS
+    tokenizer = None
+    if options.tokenizer is not None or not untrained:
+        tokenizer = choose_tokenizer(options.tokenizer, model, downloaded)
+    encoder = tokenizer or (plain_bytes() if untrained else None)
     if text is None and tokenizer and options.prompt_tokens is None:
         text = DEFAULT_PROMPT
 
@@ -97,15 +82,20 @@ def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
         raise InputError(
             f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
         )
-    return _subject(source, model, prompt, text, tokenizer)
+    return _subject(source, model, prompt, text, tokenizer, name)
 
 
 def _subject(
-    source: Source, model: Model, prompt: Sequence[int], text: str | None, tokenizer: Tokenizer | None
+    source: Source,
+    model: Model,
+    prompt: Sequence[int],
+    text: str | None,
+    tokenizer: Tokenizer | None,
+    name: str | None = None,
 ) -> Subject:
-    preset = isinstance(source, Shape) or source.lower() in PRESETS
+    preset = isinstance(source, Shape) or is_preset(source)
     parameters = sum(tensor.size for tensor in model._tensors.values())
-    name = Path(model.name).name
+    name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
     info = ModelInfo(
         name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset
     )

@@ -3,17 +3,24 @@
 import ast
 import importlib.util
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 from reference._errors import InputError
+from reference._folders import CONFIG
+from reference._hub import TOKENIZER_FILES, fetch_release
 from reference._model import Model
+from reference._refusals import SIGNATURE_BYTES, failed_download
+from reference._sources import is_preset
 
 MOST_PADDING = 256
 """Models round their vocabulary up, from 50,277 to 50,432 at most. A wider gap is another tokenizer."""
 
-_FILES = {"20b": "20B_tokenizer.json", "world": "rwkv_vocab_v20230424.txt"}
+_FILES = {name: TOKENIZER_FILES[name] for name in ("20b", "world")}
+_OWN = TOKENIZER_FILES["own"]
+_ON_THE_HUB = {"20b": ("EleutherAI/gpt-neox-20b", _OWN), "world": ("fla-hub/rwkv7-0.1B-g1", _FILES["world"])}
 _SIZES = {"bytes": 256, "20b": 50277, "world": 65530}
 _SOURCES = {"20b": "it comes with BlinkDL/ChatRWKV", "world": "it comes with `pip install --no-deps rwkv`"}
 
@@ -88,16 +95,21 @@ def plain_bytes() -> Tokenizer:
     return Pieces({byte: bytes([byte]) for byte in range(256)})
 
 
-def choose_tokenizer(given: str | None, model: Model) -> Tokenizer | None:
-    """The one that was asked for; otherwise the usual one for the model's vocabulary, if it is at hand."""
+def choose_tokenizer(given: str | None, model: Model, downloaded: bool = False) -> Tokenizer | None:
+    """The one that was asked for, or the model's own, or the usual one for its vocabulary if it is at hand.
+
+    Only for a model that came from the hub is a tokenizer fetched from there too.
+    """
+    if given is None and (own := _own(model, downloaded)):
+        return own
     name = given.lower() if given is not None else usual_tokenizer(model)
     if name is None:
         return None
     if name == "bytes":
         tokenizer = plain_bytes()
     elif name not in _FILES:
-        tokenizer = _read(Path(os.path.expanduser(given or "")))  # noqa: PTH111 - pathlib raises on ~unknown.
-    elif path := _look_for(name, model):
+        tokenizer = _read(_file_in(given or ""))
+    elif path := _look_for(name, model) or (_fetch(name) if downloaded else None):
         tokenizer = _read(path)
     elif given is None:
         return None
@@ -110,6 +122,43 @@ def choose_tokenizer(given: str | None, model: Model) -> Tokenizer | None:
             f"{model.vocab:,}. Give the one that the model was trained with{likely}."
         )
     return tokenizer
+
+
+def _own(model: Model, downloaded: bool) -> Tokenizer | None:
+    """A `tokenizer.json` is the model's if they came together. The model may have any amount of padding."""
+    folder = _folder_of(model)
+    path = folder / _OWN
+    if is_preset(model.name) or not path.is_file() or not (downloaded or (folder / CONFIG).is_file()):
+        return None
+    try:
+        tokenizer = _read(path)
+        if tokenizer.size <= model.vocab:
+            return tokenizer
+        problem = f"{path} has {tokenizer.size:,} ids, but the model has {model.vocab:,}."
+    except InputError as error:
+        problem = str(error)
+    warnings.warn(f"The model's own tokenizer is not used. {problem}", stacklevel=1)
+    return None
+
+
+def _folder_of(model: Model) -> Path:
+    path = Path(model.name)
+    return path if path.is_dir() and not is_preset(model.name) else path.parent
+
+
+def _file_in(given: str) -> Path:
+    """The file itself, or the tokenizer in a folder."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises on ~unknown.
+    inside = (path / name for name in TOKENIZER_FILES.values() if given)
+    return next(filter(os.path.isfile, inside), path)
+
+
+def _fetch(name: str) -> Path | None:
+    try:
+        return fetch_release(*_ON_THE_HUB[name])
+    except InputError as error:
+        warnings.warn(f"The {name} tokenizer could not be fetched. {error}", stacklevel=1)
+        return None
 
 
 def _fits(size: int, model: Model, exactly: bool) -> bool:
@@ -131,7 +180,7 @@ def how_to_get(name: str | None) -> str:
 
 def _look_for(name: str, model: Model) -> Path | None:
     package = importlib.util.find_spec("rwkv")
-    folders = [Path(model.name).parent, Path(), *((package and package.submodule_search_locations) or ())]
+    folders = [_folder_of(model), Path(), *((package and package.submodule_search_locations) or ())]
     return next((path for folder in folders if (path := Path(folder, _FILES[name])).is_file()), None)
 
 
@@ -144,6 +193,8 @@ def _read(path: Path) -> Tokenizer:
         raise InputError(f"The tokenizer {path} cannot be read: {error.strerror}. {fix}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"The tokenizer {path} is not UTF-8 text. {fix}") from error
+    if what := failed_download(text[:SIGNATURE_BYTES].encode()):
+        raise InputError(f"The tokenizer {path} is {what}")
     if text.lstrip().startswith("{"):
         return _Json(path, text)
 

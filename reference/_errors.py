@@ -10,5 +10,6 @@ class InputError(ValueError):
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
-    near = get_close_matches(word.lower(), list(choices), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(word.lower(), list(spellings), n=1)
+    return f" Did you mean {spellings[near[0]]}?" if near else ""

@@ -1,41 +1,66 @@
-"""Turns a preset's name or a path into a model."""
+"""Turns a name, a path or a hub id into a model."""
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from reference._errors import InputError, suggestion
-from reference._files import read_tensors
+from reference import _config as configs
+from reference._errors import InputError
+from reference._files import read_file
+from reference._folders import CONFIG, STANDARD_WEIGHTS, read_weights, weights_in
+from reference._layouts import BLINKDL, TRANSFORMERS, translate
 from reference._model import Model, assemble
 from reference._presets import PRESETS, make_tensors
-
-_SUFFIXES = (".pth", ".safetensors")
+from reference._sources import TRAINED, is_preset, locate
 
 
 def load(source: str | os.PathLike[str], *, group_norm_eps: float | None = None, seed: int = 0) -> Model:
-    """Loads a preset by name, or a `.pth` or `.safetensors` checkpoint, whose suffix may be left off.
+    """Loads a preset, a checkpoint (whose suffix may be left off), a model's folder, or a model on the hub.
 
-    `group_norm_eps` replaces the default of 64e-5. `seed` picks a preset's weights.
-    Raises `InputError` if the source is not a usable RWKV model.
+    `group_norm_eps` replaces the model's own, which is 64e-5 unless its layout or config has another.
+    `seed` picks an untrained preset's weights. Raises `InputError` if the source is not a usable RWKV model.
     """
     if group_norm_eps is not None and not 0 < group_norm_eps < math.inf:
         raise InputError(f"group_norm_eps is {group_norm_eps}. Give a positive number, such as 1e-5.")
-    if isinstance(source, str) and source.lower() in PRESETS:
-        name = source.lower()
-        return assemble(name, make_tensors(PRESETS[name], seed), group_norm_eps)
-    path = _find(os.fspath(source))
-    return assemble(str(path), read_tensors(path), group_norm_eps)
+    if not is_preset(source):
+        return _from_disk(locate(source).path, group_norm_eps)
+    name = str(source).lower()
+    tensors = read_file(TRAINED[name]).tensors if name in TRAINED else make_tensors(PRESETS[name], seed)
+    return assemble(name, tensors, group_norm_eps)
 
 
-def _find(source: str) -> Path:
-    # os.path answers False, where pathlib raises, for a name that is too long or cannot be reached.
-    given = os.path.expanduser(source)  # noqa: PTH111
-    for suffix in ("", *_SUFFIXES):
-        if os.path.isfile(given + suffix):  # noqa: PTH113
-            return Path(given + suffix)
-    if os.path.isdir(given):  # noqa: PTH112
-        raise InputError(f"{source} is a folder. Give the .pth or .safetensors file itself.")
-    raise InputError(
-        f"There is no file or preset named {source!r}.{suggestion(source, PRESETS)} "
-        f"Give the path of a .pth or .safetensors file, or one of: {', '.join(PRESETS)}."
+def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
+    weights = weights_in(path) if path.is_dir() else path
+    standard = weights.name in STANDARD_WEIGHTS
+    # Read first, since it names another architecture or a quantisation better than the tensors can.
+    config = _config_beside(weights) if standard and path.is_dir() else None
+    contents = read_weights(weights)
+    layout, tensors = translate(path, contents.tensors)
+    renamed = tensors.keys() != contents.tensors.keys()
+    if config is None:
+        # BlinkDL's own checkpoints have no config, so one that lies beside them is another model's.
+        config = _config_beside(weights) if layout != BLINKDL or (standard and renamed) else configs.NO_CONFIG
+
+    model = assemble(str(path), configs.completed(config, tensors))
+    configs.check_sizes(config, model)
+    if layout == TRANSFORMERS:
+        configs.warn_if_rescaled(config, model)
+    plain = contents.bare_pickle and not renamed and weights.suffix == ".pth"
+    native = (
+        (layout, model.version, config.settings.get("model_type")) == (TRANSFORMERS, "4", "rwkv")
+        and "rwkv.embeddings.weight" in contents.tensors
+        and weights.name
+        == next((name for name in STANDARD_WEIGHTS if weights.with_name(name).is_file()), None)
     )
+    return replace(
+        model,
+        group_norm_eps=group_norm_eps or configs.group_norm_eps(config, layout, model),
+        _file=weights.absolute() if plain else None,
+        _folder=weights.parent.absolute() if native else None,
+    )
+
+
+def _config_beside(weights: Path) -> configs.Config:
+    path = weights.with_name(CONFIG)
+    return configs.read_config(path) if os.path.lexists(path) else configs.NO_CONFIG

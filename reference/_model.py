@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +20,7 @@ GROUP_NORM_EPS = 64e-5
 _UNUSED = re.compile(r"blocks\.0\.att\.v[012]")
 """RWKV-7 files often carry these, though the first layer has no earlier value to mix in."""
 
-_ORIGINAL = "Give a whole, unconverted checkpoint with BlinkDL's tensor names."
+_ORIGINAL = "Give a whole, unconverted checkpoint, as BlinkDL's trainer, transformers or fla saves it."
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,10 @@ class Model:
     group_norm_eps: float
     _sizes: Mapping[str, int] = field(repr=False)
     _tensors: Mapping[str, Tensor] = field(repr=False)
+    _file: Path | None = field(default=None, repr=False)
+    """The checkpoint, if it is one `.pth` that the `rwkv` package could open as it is."""
+    _folder: Path | None = field(default=None, repr=False)
+    """The folder, if it is an RWKV-4 that transformers could open as it is."""
 
     @cached_property
     def _contents(self) -> tuple[str, dict[str, float]]:

@@ -1,5 +1,8 @@
+import gzip
 import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -88,6 +91,9 @@ def test_a_pickle_that_holds_code_is_not_run(tmp_path, dump):
     assert "weights_only" not in str(refusal.value)
 
 
+LORA = {"blocks.0.att.key.lora_A": torch.ones(2, 64), "blocks.0.att.key.lora_B": torch.ones(64, 2)}
+
+
 def without(*names):
     return lambda weights: {key: value for key, value in weights.items() if not key.startswith(names)}
 
@@ -101,7 +107,7 @@ def replacing(name, value):
     [
         ("4", lambda _: {"conv1.weight": torch.ones(2)}, "not an RWKV checkpoint.*conv1.weight"),
         ("4", lambda _: [torch.ones(2)], "holds a list"),
-        ("4", lambda weights: {"state_dict": weights}, "'state_dict' is not a plain tensor"),
+        ("4", lambda weights: weights | {"more": dict(weights)}, "'more' is not a plain tensor"),
         ("4", without("blocks.1.att.key"), "lacks blocks.1.att.key.weight"),
         ("4", without("blocks.0."), "lacks blocks.0.ln0.weight and"),
         ("7", without("blocks.0.att.r_k", "blocks.1.att.r_k"), "RWKV-7 but lacks blocks.0.att.r_k"),
@@ -109,7 +115,17 @@ def replacing(name, value):
         ("6", replacing("blocks.1.att.time_maa_w2", torch.ones(4, 8, 64)), r"w2 has shape.*\(5, 8, 64\)"),
         ("4", replacing("ln_out.bias", torch.tensor(1.0)), r"ln_out.bias has shape \(\)"),
         ("4", replacing("head.weight", torch.ones(131, 64, dtype=torch.uint8)), "head.weight is torch.uint8"),
-        ("6", replacing("blocks.0.att.time_state", torch.ones(4)), "holds blocks.0.att.time_state"),
+        ("6", replacing("blocks.0.att.time_state", torch.ones(4)), "holds blocks.0.att.time_state, a tuned"),
+        ("4", replacing("head_q.weight", torch.ones(4, 64)), "holds head_q.weight.*could change the result"),
+        ("4", lambda weights: {"a": weights, "b": dict(weights)}, "several sets of weights: a, b"),
+        ("4", lambda weights: weights | {f"m.{k}": v for k, v in weights.items()}, "holds m.emb.weight and"),
+        ("4", lambda w: {f"m.{k}": v for k, v in w.items()} | w, "both m.emb.weight and emb.weight"),
+        ("4", lambda weights: {"model": weights, "extra": LORA}, "LoRA adapter"),
+        (
+            "4",
+            lambda weights: weights | {"_strategy": "cuda fp16i8"},
+            "converted for the strategy 'cuda fp16i8'",
+        ),
     ],
 )
 def test_bad_contents(tmp_path, version, edit, message):
@@ -117,8 +133,59 @@ def test_bad_contents(tmp_path, version, edit, message):
         reference.load(write(edit(tensors(version)), tmp_path / "m.pth"))
 
 
+@pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
 @pytest.mark.parametrize(
-    ("contents", "message"), [(b"", "is empty"), (b"<html>no</html>", "not a checkpoint")]
+    ("edit", "message"),
+    [
+        (lambda _: LORA, "lora_A, from a LoRA adapter.*Merge it"),
+        (lambda weights: weights | LORA, "a LoRA adapter"),
+        (lambda _: {"base_model.model.rwkv.blocks.0.attention.key.lora_A.weight": torch.ones(2)}, "a LoRA"),
+        (lambda _: {"blocks.0.att.time_state": torch.ones(4, 16, 16)}, "is a state file"),
+        (
+            lambda _: {"head.weight": torch.ones(2, dtype=torch.uint8), "head.weight_mx": torch.ones(2)},
+            "a strategy",
+        ),
+        (
+            lambda _: {"head.weight": torch.ones(2, dtype=torch.int8), "head.SCB": torch.ones(2)},
+            "is quantised",
+        ),
+        (lambda weights: {k.replace("time_maa", "time_mix"): v for k, v in weights.items()}, "for web-rwkv"),
+    ],
+)
+def test_what_is_not_a_whole_model_is_named(tmp_path, suffix, edit, message):
+    with pytest.raises(InputError, match=message):
+        reference.load(write(edit(tensors("6")), tmp_path / f"m{suffix}"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["cpu fp32", "cpu fp32i8"])
+def test_a_file_that_the_rwkv_package_converted(tmp_path, strategy):
+    script = "import sys, rwkv.model as m; m.RWKV('m.pth', sys.argv[1], convert_and_save_and_exit='out.pth')"
+    write(tensors(), tmp_path / "m.pth")
+    subprocess.run([sys.executable, "-c", script, strategy], cwd=tmp_path, check=True, capture_output=True)
+    with pytest.raises(InputError, match=f"already converted for the strategy '{strategy}'"):
+        reference.load(tmp_path / "out.pth")
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", "is empty"),
+        (b"some notes", "not a checkpoint"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 338\n",
+            "LFS pointer.*git lfs pull",
+        ),
+        (b"<html>no</html>", "an HTML page"),
+        (b"\xef\xbb\xbf\r\n<!DOCTYPE html>", "an HTML page"),
+        (b"Entry not found", "a server's error"),
+        (b'{"error":"Invalid credentials"}', "a server's error"),
+        (b'<?xml version="1.0"?><Error><Code>AccessDenied', "a server's error"),
+        (b"GGUF\x03\0\0\0{\0\0\0", "is GGUF"),
+        ((0x67676D66).to_bytes(4, "little") + b"e\0\0\0", "rwkv.cpp"),
+        (gzip.compress(b"weights", mtime=0), "compressed archive"),
+        (bytes(100), "unfinished download"),
+    ],
 )
 def test_other_files(tmp_path, contents, message):
     (tmp_path / "m.pth").write_bytes(contents)

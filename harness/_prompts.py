@@ -1,0 +1,61 @@
+"""Reads the prompt's text from the options."""
+
+import codecs
+import os
+import re
+from argparse import Namespace
+from pathlib import Path
+
+from harness._options import MOST_TOKENS
+from reference._errors import InputError
+
+MOST_CHARACTERS = 8 * MOST_TOKENS
+"""Refused before any tokenizing: no real text fits more characters than this into the token limit."""
+
+_SAVE_AS_TEXT = "Save it as plain text in UTF-8"
+_NOT_UTF8_TEXT = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32. Save it as UTF-8.",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16, as Windows PowerShell's > and Notepad's \"Unicode\" "
+    "write it. Save it as UTF-8; in PowerShell, use Set-Content -Encoding utf8.",
+    (b"{\\rtf1",): f"rich text (RTF). {_SAVE_AS_TEXT}; in TextEdit, choose Format > Make Plain Text.",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"a word processor's document or an archive. {_SAVE_AS_TEXT}.",
+    (b"%PDF-",): f"a PDF. {_SAVE_AS_TEXT}.",
+}
+"""How such files start, and what to tell the user."""
+
+
+def read_prompt(options: Namespace) -> str | None:
+    given = [options.prompt, options.prompt_file, options.prompt_tokens]
+    if len(given) - given.count(None) > 1:
+        raise InputError("Give only one of --prompt, --prompt-file and --prompt-tokens.")
+    text: str | None = options.prompt
+    name = "The prompt"
+    if options.prompt_file is not None:
+        name = f"The prompt file {options.prompt_file}"
+        text = _read_file(name, options.prompt_file)
+    if text is None:
+        return None
+    if not text:
+        raise InputError(f"{name} is empty. Give some text, or use --prompt-tokens N for random tokens.")
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"{name} has over {MOST_CHARACTERS:,} characters, which is the limit. Shorten it.")
+    if bad := re.search("[\0\ud800-\udfff]", text):
+        line = text.count("\n", 0, bad.start()) + 1
+        likely = "UTF-16" if "\0" in text else "in a code page such as GBK or Windows-1252"
+        raise InputError(f"{name} is not UTF-8 at line {line}; it may be {likely}. Save it as UTF-8.")
+    return text
+
+
+def _read_file(name: str, given: str) -> str:
+    """Drops a BOM, and turns every kind of line end into \\n."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises on ~unknown.
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
+    start = text[:8].encode(errors="surrogateescape")
+    for signatures, what in _NOT_UTF8_TEXT.items():
+        if start.startswith(signatures):
+            raise InputError(f"{name} is {what}")
+    return text
