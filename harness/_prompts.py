@@ -41,8 +41,10 @@ def read_prompt(options: Namespace) -> str | None:
         raise InputError(f"{name} has over {MOST_CHARACTERS:,} characters, which is the limit. Shorten it.")
     if bad := re.search("[\0\ud800-\udfff]", text):
         line = text.count("\n", 0, bad.start()) + 1
-        likely = "UTF-16" if "\0" in text else "in a code page such as GBK or Windows-1252"
-        raise InputError(f"{name} is not UTF-8 at line {line}; it may be {likely}. Save it as UTF-8.")
+        cause = f"is not UTF-8 at line {line}; it may be in a code page such as GBK or Windows-1252"
+        if "\0" in text:
+            cause = "holds NUL characters; it may be UTF-16, or not text"
+        raise InputError(f"{name} {cause}. Save it as UTF-8.")
     return text
 
 

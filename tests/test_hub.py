@@ -43,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         elif not file:
             names = [each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file()]
             listing = {"id": repo, "sha": hub.commit, "siblings": [{"rfilename": name} for name in names]}
+            listing |= {"private": False, "downloads": 0, "likes": 0, "tags": []}
             status, body = 200, json.dumps(listing).encode()
         elif (stored := folder / file.partition("/")[2]).is_file():
             status, body = 200, stored.read_bytes()
