@@ -4,7 +4,7 @@ from typing import Any
 
 from harness._results import Sampling
 
-DEFAULT_MODELS = ("rwkv7-tiny", "rwkv4-wide")
+DEFAULT_MODELS = ("rwkv7-text", "rwkv4-wide")
 """The newest architecture, and a real width and vocabulary, which many backend bugs need."""
 DEFAULT_DTYPES = ("fp32", "fp16")
 DEFAULT_TOKENS = 24

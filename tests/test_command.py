@@ -37,6 +37,7 @@ def test_the_default_matrix(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24
     assert "crosscheck run --model MODEL.pth" in done.stdout
+    assert re.search("rwkv7-text .*, greedy: ", done.stdout)
     (folder,) = (tmp_path / "crosscheck-out").iterdir()
     results = saved(folder)
     assert (results["schema_version"], results["complete"]) == (1, True)

@@ -12,7 +12,7 @@ from helpers import ROOT
 
 QUICK = (
     "--model",
-    "rwkv7-tiny",
+    "rwkv7-text",
     "--device",
     "cpu",
     "--dtype",

@@ -170,7 +170,9 @@ def test_weights_that_transformers_saved_rescaled(tmp_path):
 def test_rescaling_is_told_from_a_trained_models_own_sizes(tmp_path, checkpoints, name):
     model = reference.load(checkpoints / f"{name}.safetensors")
     weights = blinkdl(model)
-    assert_same(reference.load(save_folder(tmp_path / "a", as_transformers(weights), head_size_divisor=8)), model)
+    assert_same(
+        reference.load(save_folder(tmp_path / "a", as_transformers(weights), head_size_divisor=8)), model
+    )
     for layer in range(6, 12):
         for matrix in ("att.output", "ffn.value"):
             weights[f"blocks.{layer}.{matrix}.weight"] /= 2
