@@ -7,10 +7,11 @@ import reference
 from harness._environment import describe
 from harness._matrix import exit_status
 from harness._options import MOST_TOKENS
+from harness._prompts import read_prompt
 from harness._request import check_range, dtype_name
 from harness._results import SCHEMA_VERSION, Results
 from harness._store import FILE_NAME, output_folder, save_results, writing_results
-from harness._subjects import make_subject, read_prompt, with_random_prompt
+from harness._subjects import make_subject, with_random_prompt
 from harness._traces import compare as comparing
 from harness._traces.files import SUFFIXES, read_trace, write_trace
 from harness._traces.truth import true_sites

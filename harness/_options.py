@@ -23,7 +23,8 @@ def _option(metavar: str, text: str, **more: Any) -> dict[str, Any]:
 OPTIONS: dict[str, dict[str, Any]] = {
     "--model": _option(
         "NAME_OR_PATH",
-        f"a preset, or a .pth or .safetensors file; repeatable (default: {' and '.join(DEFAULT_MODELS)})",
+        f"a preset, a checkpoint, a model's folder or a hub id; repeatable "
+        f"(default: {' and '.join(DEFAULT_MODELS)})",
         action="append",
     ),
     "--device": _option(
@@ -40,9 +41,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'; repeatable", action="append"
     ),
     "--prompt": _option("TEXT", "the text to start from"),
-    "--prompt-file": _option("F", "a UTF-8 file that holds the prompt"),
+    "--prompt-file": _option("F", "a text file that holds the prompt"),
     "--prompt-tokens": _option("N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}", type=int),
-    "--tokenizer": _option("NAME_OR_PATH", "bytes, world, 20b, a tokenizers JSON file or a World vocabulary"),
+    "--tokenizer": _option("NAME_OR_PATH", "bytes, world, 20b, a tokenizer's file or its folder"),
     "--tokens": _option(
         "N", f"tokens to generate, at most {MOST_TOKENS:,}", type=int, default=DEFAULT_TOKENS
     ),
@@ -86,7 +87,7 @@ SELFTEST_OPTIONS: dict[str, dict[str, Any]] = {
 _ONE_MODEL = {
     "--model": _option("NAME_OR_PATH", "the checkpoint or preset", required=True),
     "--seed": _option("N", "seeds presets and random prompts", type=int, default=0),
-    "--group-norm-eps": _option("X", "of RWKV-5 to 7 (default: 64e-5, as in the rwkv package)", type=float),
+    "--group-norm-eps": _option("X", "of RWKV-5 to 7 (default: the model's own, usually 64e-5)", type=float),
 }
 
 COMPARE_OPTIONS: dict[str, dict[str, Any]] = _ONE_MODEL | {

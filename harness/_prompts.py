@@ -1,6 +1,7 @@
 """Reads the prompt's text from the options."""
 
 import codecs
+import io
 import os
 import re
 from argparse import Namespace
@@ -12,11 +13,14 @@ from reference._errors import InputError
 MOST_CHARACTERS = 8 * MOST_TOKENS
 """Refused before any tokenizing: no real text fits more characters than this into the token limit."""
 
+_ENCODINGS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+"""Windows PowerShell's > writes the second. UTF-32's mark begins like it, so it comes first."""
+
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8"
-_NOT_UTF8_TEXT = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32. Save it as UTF-8.",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16, as Windows PowerShell's > and Notepad's \"Unicode\" "
-    "write it. Save it as UTF-8; in PowerShell, use Set-Content -Encoding utf8.",
+_NOT_TEXT = {
     (b"{\\rtf1",): f"rich text (RTF). {_SAVE_AS_TEXT}; in TextEdit, choose Format > Make Plain Text.",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): f"a word processor's document or an archive. {_SAVE_AS_TEXT}.",
     (b"%PDF-",): f"a PDF. {_SAVE_AS_TEXT}.",
@@ -52,12 +56,15 @@ def _read_file(name: str, given: str) -> str:
     """Drops a BOM, and turns every kind of line end into \\n."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises on ~unknown.
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MOST_CHARACTERS + 1)
+        with path.open("rb") as raw:
+            start = raw.peek(8)
+            for signatures, what in _NOT_TEXT.items():
+                if start.startswith(signatures):
+                    raise InputError(f"{name} is {what}")
+            wide = next((encoding for marks, encoding in _ENCODINGS.items() if start.startswith(marks)), None)
+            text = io.TextIOWrapper(raw, wide or "utf-8-sig", "strict" if wide else "surrogateescape")
+            return text.read(MOST_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
-    start = text[:8].encode(errors="surrogateescape")
-    for signatures, what in _NOT_UTF8_TEXT.items():
-        if start.startswith(signatures):
-            raise InputError(f"{name} is {what}")
-    return text
+    except UnicodeError as error:
+        raise InputError(f"{name} starts as {wide}, but is cut off or damaged. Save it as UTF-8.") from error

@@ -14,9 +14,10 @@ from harness._formats import FORMATS
 from harness._options import DEFAULT_DTYPES, DEFAULT_MODELS, MODES, MOST_TOKENS
 from harness._probes.known import load_known_bugs
 from harness._probes.prober import GENERATED_CASES, Probing
+from harness._prompts import read_prompt
 from harness._results import Sampling
 from harness._strategies import named_devices
-from harness._subjects import Subject, make_subject, read_prompt
+from harness._subjects import Subject, make_subject
 from reference._errors import InputError, suggestion
 
 OPS = "ops"

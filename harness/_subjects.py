@@ -10,7 +10,6 @@ import numpy as np
 
 import reference
 from harness._options import MOST_TOKENS
-from harness._prompts import read_prompt as read_prompt
 from harness._results import ModelInfo
 from harness._tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
 from reference._errors import InputError

@@ -24,10 +24,8 @@ def test_a_saved_prompt_gives_the_clean_tokens(tmp_path, monkeypatch, encoding, 
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (("\ufeff" + TEXT).encode("utf-16-le"), "is UTF-16.*Save it as UTF-8"),
-        ("\ufeff夜已经深了".encode("utf-16-be"), "is UTF-16"),
+        (TEXT.encode("utf-16")[:-1], "starts as utf-16, but is cut off"),
         (TEXT.encode("utf-16-le"), "may be UTF-16"),
-        (TEXT.encode("utf-32"), "is UTF-32"),
         (TEXT.encode("gbk"), "not UTF-8 at line 2.*GBK"),
         (rb"{\rtf1\ansi It was late.}", "rich text.*Make Plain Text"),
         (b"PK\x03\x04\x14\0", "a word processor's document"),
@@ -39,3 +37,9 @@ def test_any_other_file_is_refused_by_name(tmp_path, contents, message):
     (tmp_path / "p.txt").write_bytes(contents)
     with pytest.raises(InputError, match=message):
         read_prompt(options(tmp_path / "p.txt"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_wide_encoding_with_its_mark_gives_the_same_text(tmp_path, encoding):
+    (tmp_path / "p.txt").write_bytes(("\ufeff" + TEXT.replace("\n", "\r\n")).encode(encoding))
+    assert read_prompt(options(tmp_path / "p.txt")) == TEXT

@@ -81,7 +81,7 @@ def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     # Releases before 4.56 know the argument only by its old name.
     typed = {"dtype" if Version(transformers.__version__).release >= (4, 56) else "torch_dtype": dtype}
-    if folder := getattr(model, "_folder", None):
+    if folder := model._folder:
         return transformers.RwkvForCausalLM.from_pretrained(str(folder), local_files_only=True, **typed)
     config = transformers.RwkvConfig(
         vocab_size=model.vocab,

@@ -148,8 +148,8 @@ def _import(v7: bool, jit: bool) -> ModuleType:
 @contextlib.contextmanager
 def _checkpoint(model: Model) -> Iterator[Path]:
     """The user's own file if the package can read it, and otherwise a copy in its format."""
-    if (file := getattr(model, "_file", None)) and file.suffix == ".pth":
-        yield file
+    if model._file:
+        yield model._file
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.pth")
