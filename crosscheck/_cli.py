@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from crosscheck._options import NIGHTLY_OPTIONS, RUN_OPTIONS
 from harness._options import (
     COMPARE_OPTIONS,
     OPTIONS,
@@ -30,6 +31,8 @@ _STATUSES = """exit status:
 _COMMANDS = {
     "run": "crosscheck._commands:run",
     "devices": "crosscheck._commands:devices",
+    "report": "crosscheck._report:report",
+    "nightly": "crosscheck._nightly:nightly",
     "selftest": "crosscheck._selftest:selftest",
     "faults": "crosscheck._selftest:faults",
     "watch": "crosscheck._watch:watch",
@@ -57,14 +60,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="check devices against the reference", allow_abbrev=False)
-    for flag, settings in OPTIONS.items():
+    for flag, settings in RUN_OPTIONS.items():
         run.add_argument(flag, **settings)
-    run.add_argument("--repro-seconds", **REPRO_OPTION)
     run.add_argument("--out", metavar="DIR", help=_OUT)
     devices = commands.add_parser(
         "devices", help="list devices, and say why one is absent", allow_abbrev=False
     )
     devices.add_argument("--json", action="store_true", help="print JSON")
+    report = commands.add_parser("report", help="merge saved results into one report", allow_abbrev=False)
+    report.add_argument("folders", metavar="RUN_DIR", nargs="+", help="a results folder, or a folder of them")
+    report.add_argument("--out", metavar="DIR", required=True, help="where the report goes")
+    nightly = commands.add_parser(
+        "nightly", help="run a matrix, add it to a history, and say what changed", allow_abbrev=False
+    )
+    for flag, settings in NIGHTLY_OPTIONS.items():
+        nightly.add_argument(flag, **settings)
+    for flag, settings in RUN_OPTIONS.items():
+        # Without defaults, so that only what was typed overrides the TOML file.
+        settings = settings | {"default": argparse.SUPPRESS}
+        nightly.add_argument(flag, **settings)
     commands.add_parser("suite", help="run the pytest suites; all further arguments go to pytest")
     selftest = commands.add_parser(
         "selftest",

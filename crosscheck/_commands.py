@@ -3,52 +3,37 @@
 import dataclasses
 import json
 from argparse import Namespace
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, suppress
 
-from harness._checks.base import Progress
+from crosscheck._running import matrix, publish, with_run_options
 from harness._devices import list_devices
 from harness._environment import describe
-from harness._matrix import exit_status, make_plan, open_pool, run_matrix
-from harness._options import MOST_REPRO_SECONDS
-from harness._request import Request, build_request, check_range
+from harness._matrix import exit_status
+from harness._request import build_request
 from harness._results import SCHEMA_VERSION
-from harness._run import Case
-from harness._store import FILE_NAME, output_folder, save_results, writing_results
+from harness._store import FILE_NAME, output_folder
 from harness._worker.client import START_SECONDS
 from harness._worker.pool import Pool
+from reference import InputError
 from reports._output import Output
-from reports._progress import MatrixProgress
-from reports._terminal import print_devices, print_summary
+from reports._terminal import print_devices
 
 
 def run(options: Namespace) -> int:
-    check_range("--repro-seconds", options.repro_seconds, 0, MOST_REPRO_SECONDS)
-    request = replace(build_request(options), repro_seconds=options.repro_seconds)
-    with closing(open_pool(request)) as pool:
-        return _run(request, pool, options.out)
-
-
-def _run(request: Request, pool: Pool, folder: str | None) -> int:
-    plan = make_plan(request, pool)
-    results = plan.blank
-    out = output_folder(folder, FILE_NAME)
-    with writing_results():
-        save_results(results, out)
-
-    progress = MatrixProgress(Output(stderr=True), len(plan.cases))
-
-    def watch(case: Case) -> Progress:
-        return progress.begin(" ".join(case.label))
-
+    request = with_run_options(build_request(options), options)
+    latest = None
     try:
-        with progress:
-            for results in run_matrix(request, plan, pool, out, watch):  # noqa: B007 - The summary needs the last.
-                pass
-    finally:
-        if results.runs:
-            print_summary(Output(), results, out)
-    return exit_status(results.runs, request.devices)
+        for latest in matrix(request, options.machine, lambda: output_folder(options.out, FILE_NAME)):  # noqa: B007
+            pass
+    except BaseException:
+        if latest and latest[0].runs:
+            # What ended the matrix matters more than a report that then cannot be written.
+            with suppress(InputError):
+                publish(*latest)
+        raise
+    assert latest
+    publish(*latest)
+    return exit_status(latest[0].runs, request.devices)
 
 
 def devices(options: Namespace) -> int:

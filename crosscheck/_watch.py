@@ -10,6 +10,7 @@ import threading
 from argparse import Namespace
 from pathlib import Path
 
+from crosscheck._running import writing_report
 from harness._faults.catalogue import Fault, find_fault
 from harness._options import MOST_REPRO_SECONDS
 from harness._repro import planted
@@ -19,6 +20,7 @@ from harness._subjects import load_model
 from harness._watch.finish import finish
 from reference import InputError
 from reference._torch_import import import_torch
+from reports._files import discard_reports, write_reports
 from reports._output import Output
 from reports._watch import print_watch
 
@@ -60,6 +62,8 @@ def watch(options: Namespace) -> int:
     if fault and fault.needs_the_model:
         raise InputError(f"The fault {fault.name} needs RWKV's own weights. Try --fault op-gain:addmm.")
     out = output_folder(options.out, FILE_NAME)
+    with writing_results():
+        discard_reports(out)
     plant = fault.plant if fault else None
     settings = pickle.dumps(
         (out.absolute(), options.fault, plant, options.simulate or bool(fault and fault.device))
@@ -81,7 +85,11 @@ def watch(options: Namespace) -> int:
         death += " The system does that when memory runs out, and watching takes more of it."
     with writing_results():
         results = finish(out, plant, options.repro_seconds, death)
-    print_watch(Output(stderr=True), results, out, status)
+    try:
+        with writing_report(out):
+            write_reports([(results, out)], out)
+    finally:
+        print_watch(Output(stderr=True), results, out, status)
     verdicts = {run.verdict for run in results.runs}
     if status == 130:
         return 130

@@ -55,6 +55,10 @@ def describe(versions: Mapping[str, str | None], seed: int | None) -> Environmen
         variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
         seed=seed,
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        # Never the host's name: results get shared.
+        machine=os.environ.get("CROSSCHECK_MACHINE", "").strip() or None,
+        # A guest on a Mac gets a paravirtual GPU. Elsewhere a guest's GPU is usually a real one.
+        virtual_gpu=_sysctl("kern.hv_vmm_present") == "1" or (bool(mac) and chip().endswith("(Virtual)")),
     )
 
 

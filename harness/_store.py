@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import os
 import time
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 from harness._results import SCHEMA_VERSION, Results
 
 FILE_NAME = "results.json"
+DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
+"""What reading a damaged file can raise."""
 
 
 @contextlib.contextmanager
@@ -30,17 +33,36 @@ def writing_results() -> Iterator[None]:
         ) from error
 
 
+class NotSaved(OSError):
+    """Carries the results that could not be written, so that they can still be shown or put elsewhere."""
+
+    results: Results
+
+
 def save_results(results: Results, folder: Path) -> None:
-    save_json(results, folder / FILE_NAME)
-
-
-def save_json(results: Any, path: Path) -> None:
-    """Replaces the file in one step, so that a reader or a kill never meets half of it."""
-    text = json.dumps(_strict(dataclasses.asdict(results)), indent=1, allow_nan=False)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text + "\n")
+        save_json(results, folder / FILE_NAME)
+    except OSError as error:
+        failure = NotSaved(str(error))
+        failure.results = results
+        raise failure from error
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(_strict(dataclasses.asdict(value)), indent=1, allow_nan=False) + "\n"
+
+
+def save_json(value: Any, path: Path) -> None:
+    save_text(to_json(value), path)
+
+
+def save_text(text: str, path: Path) -> None:
+    """Replaces the file in one step, so that a reader or a kill never meets half of it."""
+    # Not the process's id, which writers on two machines may share.
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -73,7 +95,7 @@ def load_results(path: str | os.PathLike[str]) -> Results:
         data = json.loads(file.read_bytes())
         if data["schema_version"] <= SCHEMA_VERSION:
             return _build(Results, data)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except DAMAGE as error:
         raise ValueError(
             f"{file} is damaged or is not Crosscheck's {FILE_NAME} ({error}). Give the file that a run wrote."
         ) from error
@@ -81,15 +103,38 @@ def load_results(path: str | os.PathLike[str]) -> Results:
 
 
 def _build(kind: Any, value: Any) -> Any:
-    if value is None:
-        return None
-    if typing.get_origin(kind) in (UnionType, typing.Union):
-        kind = next(option for option in typing.get_args(kind) if option is not NoneType)
-    if typing.get_origin(kind) is tuple:
-        return tuple(_build(typing.get_args(kind)[0], item) for item in value)
+    """Raises `TypeError` for a value of another type, which would otherwise break a report later."""
+    return _builder(kind)(value)
+
+
+@functools.cache
+def _builder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (UnionType, typing.Union):
+        options = [option for option in arguments if option is not NoneType]
+        build = _builder(options[0]) if len(options) == 1 else lambda value: _of(value, bool, int, float, str)
+        return lambda value: None if value is None else build(value)
+    if origin is tuple:
+        item = _builder(arguments[0])
+        return lambda value: tuple(map(item, _of(value, list)))
+    if origin is dict:
+        item = _builder(arguments[1])
+        return lambda value: {key: item(each) for key, each in _of(value, dict).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {field.name: field.type for field in dataclasses.fields(kind)}
-        return kind(**{key: _build(fields[key], item) for key, item in value.items() if key in fields})
+        fields = {name: _builder(its) for name, its in typing.get_type_hints(kind).items()}
+        return lambda value: kind(
+            **{key: fields[key](each) for key, each in _of(value, dict).items() if key in fields}
+        )
+    if kind is float:
+        return lambda value: math.nan if value is None else float(_of(value, float, int))
+    # A later release may add words to a `Literal`.
+    expected = str if origin is typing.Literal else kind
+    return lambda value: _of(value, expected)
+
+
+def _of(value: Any, *kinds: type) -> Any:
+    if not isinstance(value, kinds):
+        raise TypeError(f"{value!r:.40} is no {kinds[0].__name__}")
     return value
 
 

@@ -1,1 +1,5 @@
-"""Turns results into text for people. Nothing here is public."""
+"""Turns results into reports for people. The names in `__all__` are public."""
+
+from reports._table import dataframe
+
+__all__ = ["dataframe"]

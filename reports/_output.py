@@ -8,6 +8,8 @@ from rich.text import Text
 
 from harness._safe_text import printable
 
+STYLES = {"good": "green", "bad": "bold red", "doubt": "yellow"}
+
 
 class Output(Console):
     def __init__(self, stderr: bool = False) -> None:

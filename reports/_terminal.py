@@ -4,23 +4,34 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from harness._results import Device, Environment, Finding, Generation, Results, Run
+from harness._results import Device, Environment, Finding, Results, Run
+from reports import _words as words
+from reports._generations import Span, show
 from reports._op_table import op_counts, op_tables
-from reports._output import plain, table_of
+from reports._output import STYLES, plain, table_of
+from reports._sheet import Sheet
 
 _STYLES = {"pass": "green", "unsupported": "yellow", "unavailable": "yellow", "warning": "yellow"}
 _FINDINGS_IN_ALL = 4
+_TEXTS_IN_ALL = 4
 _TEXT_LENGTH = 160
 _WORTH_A_MENTION = 1.2
 
 
-def machine(environment: Environment) -> Text:
+def machine(environment: Environment, without_engine: str = "No usable engine") -> Text:
     process = f"{environment.process_arch}{' under Rosetta' if environment.rosetta else ''}"
-    versions = {"torch": environment.torch, "pyopencl": environment.pyopencl}
-    libraries = " and ".join(f"{name} {version}" for name, version in versions.items() if version)
-    return plain(f"{libraries or 'No usable engine'} on {environment.chip} ({process})", "bold")
+    libraries = " and ".join(words.versions(environment).rsplit(", ", 1))
+    name = f"{environment.machine}: " if environment.machine else ""
+    return plain(f"{name}{libraries or without_engine} on {environment.chip} ({process})", "bold")
+
+
+def where_saved(folder: Path) -> Text:
+    if (folder / "index.html").exists():
+        return plain(f"Report: {folder / 'index.html'} (results.json is beside it)")
+    return plain(f"Results: {folder / 'results.json'}")
 
 
 def print_devices(console: Console, environment: Environment, devices: Sequence[Device]) -> None:
@@ -35,45 +46,64 @@ def print_devices(console: Console, environment: Environment, devices: Sequence[
 
 
 def print_summary(console: Console, results: Results, folder: Path) -> None:
-    table = table_of("model", "device", "dtype", "verdict", "own error", "drift", "prefill t/s", "decode t/s")
+    """Call it once the report is written, so that it can point there."""
+    engines = ["engine"] * any(map(words.engine_name, results.runs))
+    speeds = ["prefill t/s", "decode t/s"] * any(run.speed for run in results.runs)
+    table = table_of("model", *engines, "device", "dtype", "verdict", "own error", "drift", *speeds)
     for run in results.runs:
-        verdict = plain(run.verdict.upper(), _STYLES.get(run.verdict, "bold red"))
-        if run.simulated:
-            verdict = plain(f"{run.verdict} (simulated)", "yellow" if run.verdict == "pass" else "bold red")
-        table.add_row(plain(_model(run)), plain(run.device), run.dtype, verdict, *_errors(run), *_speeds(run))
-    console.print(machine(results.environment))
+        engine = [words.engine_name(run) or run.engine] * len(engines)
+        table.add_row(
+            *map(plain, (words.model_name(run), *engine, run.device, run.dtype)),
+            _verdict(run, results.environment),
+            words.own_error(run),
+            words.drift(run),
+            *_speeds(run)[: len(speeds)],
+        )
+    traces = all(run.engine == "trace" for run in results.runs)
+    console.print(machine(results.environment, "A saved trace, judged" if traces else "No usable engine"))
     console.print(table)
     for table in op_tables(results.runs):
         console.print()
         console.print(table)
-    for paragraph in (_findings(results.runs, folder), _texts(results.runs), _closing(results, folder)):
+    runs = results.runs
+    for paragraph in (_findings(runs, folder), _texts(runs), _engine_notes(runs), _closing(results, folder)):
         if lines := list(paragraph):
             console.print()
             # Left to the terminal to wrap, so that paths and site names can be copied whole.
             console.print(*lines, sep="\n", soft_wrap=True)
 
 
-def _model(run: Run) -> str:
-    return run.model.name.removesuffix(".safetensors").removesuffix(".pth") if run.model else "ops"
+def merged_table(sheet: Sheet) -> Table:
+    table = table_of("run", "verdict", "own error", "drift", "prefill t/s", "decode t/s")
+    for row in sheet.rows:
+        verdict = plain(row.standing.words, STYLES[row.standing.tone])
+        table.add_row(
+            plain(row.label), verdict, words.own_error(row.run), words.drift(row.run), *_speeds(row.run)
+        )
+    return table
 
 
-def _label(run: Run) -> str:
-    return f"{_model(run)} {run.device} {run.dtype}"
+def print_merged(console: Console, sheet: Sheet, page: Path) -> None:
+    lines = [plain(f"{sheet.headline.words}.", STYLES[sheet.headline.tone])]
+    lines += [plain(f"Root cause, in {row.label}: {row.why}") for row in sheet.failed[:1]]
+    coverages = dict.fromkeys(row.run.coverage for row in sheet.rows if row.run.verdict == "pass")
+    lines += [plain(line, "yellow") for line in (*sheet.doubts, *coverages, *sheet.caveats) if line]
+    console.print(merged_table(sheet), "")
+    console.print(*lines, plain(f"Report: {page}"), sep="\n", soft_wrap=True)
 
 
-def _errors(run: Run) -> tuple[str, str]:
-    if run.layers is None:
-        return "-", "-"
-    own, drifts = run.layers.own_error, run.layers.logit_drift
-    drift = "inf" if None in drifts else f"{max(each or 0 for each in drifts):.0e}"
-    return "inf" if own is None else f"{own:.3g}", drift
+def _verdict(run: Run, environment: Environment) -> Text:
+    style = "bold red" if run.errors else _STYLES.get(run.verdict, "bold red")
+    if run.simulated or words.is_virtual(run, environment):
+        caveat = "simulated" if run.simulated else "virtual"
+        return plain(f"{run.verdict} ({caveat})", "yellow" if style == "green" else style)
+    return plain(run.verdict.upper() + " (coarse)" * bool(run.coverage and run.verdict == "pass"), style)
 
 
 def _speeds(run: Run) -> list[Text]:
     if run.speed is None:
         return [plain("-"), plain("-")]
-    rates = [run.speed.prefill_tok_s or 0, run.speed.decode_tok_s or 0]
-    shown = [f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates]
+    shown = map(words.rate, (run.speed.prefill_tok_s, run.speed.decode_tok_s))
     return [plain(rate) if run.speed.valid else plain(f"({rate})", "strike") for rate in shown]
 
 
@@ -87,7 +117,7 @@ def _findings(runs: Sequence[Run], folder: Path) -> Iterator[Text]:
     left = sum(len(run.findings) for run in troubled)
     for run in troubled[:_FINDINGS_IN_ALL]:
         for finding in _chosen(run, _FINDINGS_IN_ALL // len(troubled)):
-            yield from finding_lines(_label(run), finding, folder)
+            yield from finding_lines(words.label(run), finding, folder)
             left -= 1
         if run.log and run.verdict != "pass":
             yield plain(f"  The worker's output: {folder / run.log}")
@@ -116,20 +146,39 @@ def _chosen(run: Run, room: int) -> list[Finding]:
 
 
 def _texts(runs: Sequence[Run]) -> Iterator[Text]:
-    """What each model wrote, on the last runs: the devices other than the CPU come last."""
-    readable = [(run, each) for run in runs for each in run.generations if each.text]
-    for run, generation in readable[-4:]:
-        yield plain(f"{_label(run)}, {_how(generation)}: ", "bold") + _continuation(run, generation)
+    """What each model wrote: on the runs that failed, or else the last, as the CPU comes first."""
+    readable = [(run, each) for run in runs for each in run.generations if each.text or each.bad]
+    chosen = sorted(readable, key=lambda each: bool(each[0].errors))[-_TEXTS_IN_ALL:]
+    for run, generation in chosen:
+        shown, prompt = show(generation), run.prompt or ""
+        start = "" if shown.ids else prompt if len(prompt) <= 32 else "…" + prompt[-31:]
+        how = ("sampled" if generation.sampling else "greedy") + " ids" * shown.ids
+        yield plain(f"{words.label(run)}, {how}: ", "bold") + plain(start, "dim") + _marked(shown.spans)
+        if shown.reference is not None and (
+            shown.parts_at is not None or generation.invalid_token is not None
+        ):
+            theirs = plain(words.clipped(shown.reference, _TEXT_LENGTH))
+            yield plain("  the reference writes: ", "bold") + plain(start, "dim") + theirs
+    if any(generation.bad for _, generation in chosen):
+        yield plain("The reference rules out the tokens between » and «.")
 
 
-def _how(generation: Generation) -> str:
-    return "sampled" if generation.sampling else "greedy"
+def _marked(spans: Sequence[Span]) -> Text:
+    text, room = Text(), _TEXT_LENGTH
+    for span in spans:
+        part = words.clipped(span.text, room)
+        text += plain(f"»{part}«", "bold red") if span.bad else plain(part)
+        if (room := room - len(span.text)) < 0:
+            break
+    return text
 
 
-def _continuation(run: Run, generation: Generation) -> Text:
-    prompt, text = run.prompt or "", generation.text or ""
-    start = prompt if len(prompt) <= 32 else "…" + prompt[-31:]
-    return plain(start, "dim") + plain(text if len(text) <= _TEXT_LENGTH else text[:_TEXT_LENGTH] + "…")
+def _engine_notes(runs: Sequence[Run]) -> Iterator[Text]:
+    for note in dict.fromkeys(note for run in runs for note in run.notes):
+        yield plain(f"Note: {note}")
+    for run in runs:
+        if run.quantisation:
+            yield plain(f"{words.label(run)}: {words.quantisation(run.quantisation)}")
 
 
 def _closing(results: Results, folder: Path) -> Iterator[Text]:
@@ -141,41 +190,46 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         yield plain("Interrupted: the runs not listed were not checked.", "yellow")
     if simulated := dict.fromkeys(run.device for run in runs if run.simulated):
         yield plain(f"Simulated, so no verdict on real hardware: {', '.join(simulated)}.", "yellow")
+    if virtual := dict.fromkeys(run.device for run in runs if words.is_virtual(run, results.environment)):
+        yield plain(f"A virtual machine's GPU, so no verdict on a real Mac: {', '.join(virtual)}.", "yellow")
     if passed:
         names = dict.fromkeys(name for run in passed for name in run.checks)
         checks = [name for name in names if all(run.checks.get(name, "pass") == "pass" for run in passed)]
         covered = [
-            f", in {run.mode} mode, on {run.prompt_tokens:,} + {run.tokens:,} tokens"
+            f", in {run.mode} mode" * (run.engine != "trace")
+            + f", on {' + '.join(f'{each:,}' for each in (run.prompt_tokens, run.tokens) if each)} tokens"
             for run in passed
-            if run.model
+            if run.model and (run.prompt_tokens or run.tokens)
         ]
         yield plain(
             f"{len(passed)} of {len(runs)} runs passed ({', '.join(checks) or 'in part'})"
             + "".join(covered[:1])
             + "."
         )
+        yield from (plain(each, "yellow") for each in dict.fromkeys(run.coverage for run in passed) if each)
         if any(run.checks[name] != "pass" for run in passed for name in run.checks):
             yield plain("Not every check reached a verdict: see `checks` in results.json.", "yellow")
     yield from op_counts(runs)
     yield from _opencl_devices(runs)
     yield from _careless_timers(runs)
-    if limit := next((run.layers.own_error_limit for run in runs if run.layers), None):
-        yield plain(f"Own error is in units of honest rounding: over {limit:g} is a fault.")
+    if limits := [run.layers.own_error_limit for run in runs if run.layers and run.layers.steps_judged]:
+        yield plain(f"Own error is in units of honest rounding: over {limits[0]:g} is a fault.")
     if results.absent_devices:
         absent = ", ".join(device.device for device in results.absent_devices)
         yield plain(f"Not checked, as absent: {absent}. `crosscheck devices` says why.")
-    if len(passed) == len(runs) and {run.model.preset for run in runs if run.model} == {True}:
+    presets = {run.model.preset for run in runs if run.model and run.engine != "trace"}
+    if len(passed) == len(runs) and presets == {True}:
         best = next(
             (run for run in passed if "cpu" not in (run.device, (run.device_type or "").lower())), passed[0]
         )
         yield plain("This covers only these presets on these versions. To check your own model:")
-        yield plain(f"  crosscheck run --model MODEL.pth --device {best.device}")
-    yield plain(f"Results: {folder / 'results.json'}")
+        yield plain(f"  {words.own_model_command(best)}")
+    yield where_saved(folder)
 
 
 def _careless_timers(runs: Sequence[Run]) -> Iterator[Text]:
     claims = [
-        (claimed / run.speed.decode_tok_s, claimed, run.speed.decode_tok_s, _label(run))
+        (claimed / run.speed.decode_tok_s, claimed, run.speed.decode_tok_s, words.label(run))
         for run in runs
         if run.speed and run.speed.decode_tok_s and (claimed := run.speed.decode_unsynchronised_tok_s)
     ]

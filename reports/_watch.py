@@ -9,7 +9,7 @@ from rich.text import Text
 
 from harness._results import Results, Run
 from reports._output import plain
-from reports._terminal import finding_lines, machine
+from reports._terminal import finding_lines, machine, where_saved
 
 _MOST_FINDINGS = 5
 
@@ -27,7 +27,7 @@ def print_watch(console: Console, results: Results, folder: Path, script_status:
     if script_status:
         how = "was interrupted" if script_status == 130 else f"ended with status {script_status}"
         lines.append(plain(f"The script {how}. Only the ops before that were watched.", "yellow"))
-    console.print("", *lines, plain(f"Results: {folder / 'results.json'}"), sep="\n", soft_wrap=True)
+    console.print("", *lines, where_saved(folder), sep="\n", soft_wrap=True)
 
 
 def _device(run: Run, folder: Path) -> Iterator[Text]:

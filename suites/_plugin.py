@@ -1,6 +1,7 @@
 """Gives pytest Crosscheck's options, and one `run` for each model, device and dtype."""
 
 from argparse import Namespace
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,18 @@ from harness._request import OPS, Request, build_request
 from harness._results import Run
 from harness._run import Case, run_case
 from harness._safe_text import printable
+from harness._store import to_json
 from harness._worker.pool import Pool
 from reference import InputError
+from suites._recorder import PLACE_KEY, RUN_ATTRIBUTE, Place, Recorder
 
 _RENAMED = {"--timeout": "--worker-timeout", "--strict": "--strict-known-bugs"}
 """pytest-timeout has taken `--timeout`, and pytest itself `--strict`, which counts as ours too."""
 
 _PLAN = pytest.StashKey[tuple[Request, Plan, Pool]]()
 _RUNS = pytest.StashKey[dict[int, Run]]()
+_PLACE = pytest.StashKey[Place]()
+_FINISHED = pytest.StashKey[list[int | str]]()
 _SUITES = Path(__file__).parent
 
 
@@ -33,6 +38,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("crosscheck")
     for flag, settings in OPTIONS.items():
         group.addoption(_RENAMED.get(flag, flag), dest=f"crosscheck_{_name(flag)}", **settings)
+    group.addoption(
+        "--out",
+        dest="crosscheck_out",
+        metavar="DIR",
+        help="where the results and the report go (default: a new folder in crosscheck-out)",
+    )
 
 
 def _plan(config: pytest.Config) -> tuple[Request, Plan, Pool]:
@@ -53,32 +64,55 @@ def _plan(config: pytest.Config) -> tuple[Request, Plan, Pool]:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     """Refuses bad input now, as a usage error. During collection it would come with a traceback."""
-    start = session.config.invocation_params.dir
-    paths = [(start / argument.split("::")[0]).resolve() for argument in session.config.args]
-    if any(path.is_relative_to(_SUITES) or _SUITES.is_relative_to(path) for path in paths):
-        _plan(session.config)
+    config = session.config
+    paths = [(config.invocation_params.dir / argument.split("::")[0]).resolve() for argument in config.args]
+    if not any(path.is_relative_to(_SUITES) or _SUITES.is_relative_to(path) for path in paths):
+        return
+    request, plan, _ = _plan(config)
+    if hasattr(config, "workerinput"):
+        config.stash[_PLACE] = Place(*config.workerinput[PLACE_KEY])
+    elif not config.getoption("collectonly"):
+        cases = {name: index for name, index, _ in (*_checks(request, plan), *_probes(request, plan))}
+        recorder = Recorder(plan.blank, cases, config.getoption("crosscheck_out"))
+        config.pluginmanager.register(recorder)
+        config.stash[_PLACE] = recorder.place
+
+
+def _checks(request: Request, plan: Plan) -> list[tuple[str, int, str]]:
+    """Each test's id, the index of its case, and its check."""
+    labels = ["-".join(case.label) for case in plan.cases]
+    # Two checkpoints may have one name.
+    names = [
+        label + f"-{labels[:at].count(label) + 1}" * (label in labels[:at]) for at, label in enumerate(labels)
+    ]
+    return [
+        (f"{names[index]}-{check}", index, check)
+        for index, case in enumerate(plan.cases)
+        if case.subject
+        for check in request.model_checks
+    ]
+
+
+def _probes(request: Request, plan: Plan) -> list[tuple[str, int, tuple[str, str]]]:
+    """Each test's id, the index of its case, and its op and dtype."""
+    return [
+        (f"{case.candidate.device}-{dtype}-{probe.op.replace(' ', '_')}", index, (probe.op, dtype))
+        for index, case in enumerate(plan.cases)
+        if not case.subject
+        for dtype in request.probed_dtypes(case.candidate.dtype)
+        for probe in PROBES
+        if dtype in probe.dtypes
+    ]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "device_case" not in metafunc.fixturenames:
         return
     request, plan, _ = _plan(metafunc.config)
-    if "check" in metafunc.fixturenames:
-        cases = [case for case in plan.cases if case.subject]
-        metafunc.parametrize(
-            "device_case", cases, ids=["-".join(case.label) for case in cases], scope="session"
-        )
-        metafunc.parametrize("check", request.model_checks)
-        return
-    rows = {
-        f"{case.candidate.device}-{dtype}-{probe.op.replace(' ', '_')}": (case, (probe.op, dtype))
-        for case in plan.cases
-        if not case.subject
-        for dtype in request.probed_dtypes(case.candidate.dtype)
-        for probe in PROBES
-        if dtype in probe.dtypes
-    }
-    metafunc.parametrize(("device_case", "row"), list(rows.values()), ids=list(rows))
+    name, listed = ("check", _checks) if "check" in metafunc.fixturenames else ("row", _probes)
+    tests = listed(request, plan)
+    values = [(plan.cases[index], value) for _, index, value in tests]
+    metafunc.parametrize(("device_case", name), values, ids=[test for test, _, _ in tests])
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -97,12 +131,22 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 def run(device_case: Case, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Run:
     """One worker serves all the selected tests of a case, so that they share a root cause."""
     runs = request.config.stash.setdefault(_RUNS, {})
-    if id(device_case) not in runs:
-        runs[id(device_case)] = _run(device_case, request, tmp_path_factory.mktemp("crosscheck"))
-    return runs[id(device_case)]
+    index = next(at for at, case in enumerate(_plan(request.config)[1].cases) if case is device_case)
+    if index not in runs:
+        # There is none if a user's own test asks for a run, outside the suites.
+        place = request.config.stash.get(_PLACE, None) or Place(str(tmp_path_factory.mktemp("crosscheck")), 0)
+        result = _run(device_case, request, place, index)
+        request.node.stash[_FINISHED] = [index, to_json(result)]
+        folder = Path(place.folder)
+        findings = tuple(
+            replace(finding, files=tuple(str(folder / name) for name in finding.files))
+            for finding in result.findings
+        )
+        runs[index] = replace(result, findings=findings, log=result.log and str(folder / result.log))
+    return runs[index]
 
 
-def _run(case: Case, request: pytest.FixtureRequest, folder: Path) -> Run:
+def _run(case: Case, request: pytest.FixtureRequest, place: Place, index: int) -> Run:
     wanted, _, pool = _plan(request.config)
     specs = [spec for item in request.session.items if (spec := _parameters(item)).get("device_case") is case]
     selected = {spec.get("check", OPS) for spec in specs}
@@ -112,16 +156,12 @@ def _run(case: Case, request: pytest.FixtureRequest, folder: Path) -> Run:
         checks=tuple(name for name in wanted.checks if name in selected),
         probing=replace(wanted.probing, rows=rows),
     )
-    result = run_case(wanted, case, pool, folder, "worker.log", lambda phase, share: None)
-    findings = tuple(
-        replace(finding, files=tuple(str(folder / name) for name in finding.files))
-        for finding in result.findings
-    )
-    return replace(result, findings=findings, log=result.log and str(folder / result.log))
+    return run_case(wanted, case, pool, Path(place.folder), place.log(index), lambda phase, share: None)
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if simulated := {run.device for run in config.stash.get(_RUNS, {}).values() if run.simulated}:
-        terminalreporter.write_line(
-            f"Simulated, so no verdict on real hardware: {', '.join(sorted(simulated))}"
-        )
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    """A report's attributes are what pytest-xdist carries from a worker to the process that saves."""
+    report = (yield).get_result()
+    if call.when == "setup" and _FINISHED in item.stash:
+        setattr(report, RUN_ATTRIBUTE, item.stash[_FINISHED])

@@ -1,0 +1,59 @@
+"""`crosscheck report`, which needs neither the devices nor the models."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from harness._matrix import exit_status
+from harness._results import Results
+from harness._store import FILE_NAME, load_results
+from reference import InputError
+from reports._files import PAGE, write_reports
+from reports._output import Output
+from reports._sheet import make_sheet
+from reports._terminal import print_merged
+
+
+def report(options: Namespace) -> int:
+    sources, out = load_sources(options.folders), expanded(options.out)
+    try:
+        write_reports(sources, out)
+    except OSError as error:
+        raise InputError(
+            f"The report cannot be written ({error}). Free some space, or give another folder with --out."
+        ) from error
+    results = [each for each, _ in sources]
+    print_merged(Output(), make_sheet(results), out / PAGE)
+    return merged_status(results)
+
+
+def expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - `Path.expanduser` raises for an unknown user.
+
+
+def load_sources(names: Iterable[str]) -> list[tuple[Results, Path]]:
+    """Each name is a results file, its folder, or a folder with such folders below it."""
+    files: dict[Path, Path] = {}
+    for name in names:
+        path = expanded(name)
+        found = [each for each in (path, path / FILE_NAME) if each.is_file()] or sorted(path.rglob(FILE_NAME))
+        if not found:
+            raise InputError(f"There is no {FILE_NAME} in {name}. Give a folder that `crosscheck run` wrote.")
+        files |= {file.resolve(): file for file in found}
+    try:
+        return [(load_results(file), file.parent) for file in files.values()]
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    except OSError as error:
+        raise InputError(
+            f"{error.filename} cannot be read: {error.strerror}. Check its permissions."
+        ) from error
+
+
+def merged_status(results: Sequence[Results]) -> int:
+    """Results do not say which devices were named, so every device that has a run must have passed one."""
+    if any(run.errors for each in results for run in each.runs):
+        return 1
+    statuses = {exit_status(each.runs, {run.device for run in each.runs}) for each in results}
+    return 1 if 1 in statuses else 0 if statuses == {0} and all(each.complete for each in results) else 3

@@ -1,0 +1,97 @@
+"""Tells a change in a measurement from its noise. All arithmetic is on logarithms, as changes are factors."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+BASELINE_NIGHTS = 20
+"""The baseline is the first nights at a level, not the latest: one that moved would follow a slow creep."""
+
+SIGMAS = 4.0
+FEW_NIGHTS = 15.0
+"""The limit is `SIGMAS + FEW_NIGHTS / n` spreads, since a spread from few nights may be far too small. That
+is 7 at five nights, near Student's t for one alarm in 500."""
+
+_MAD_TO_SIGMA = 1.4826
+_RANGE_TO_SIGMA = 1.69
+"""For normal noise: from the median deviation, and from the range of three repeats."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    least_nights: int
+    least_factor: float
+    """No smaller change is flagged, however still the baseline was."""
+    sudden_factor: float
+    """A change this large is flagged on its first night."""
+    nights_to_confirm: int
+
+
+SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
+"""Clocks and temperature move a speed by a tenth or more. A neighbour on the machine can halve it for a
+whole night, which the baseline's quiet nights cannot show, so a lesser change has to last."""
+
+OWN_ERROR = Rule(least_nights=3, least_factor=1.5, sudden_factor=1.5, nights_to_confirm=1)
+DRIFT = Rule(least_nights=3, least_factor=2.0, sudden_factor=2.0, nights_to_confirm=1)
+"""Load does not change an error, and the same kernels repeat it exactly. Another order of sums is another
+draw of the roundings, which moves their maximum by tens of percent, and drift by more."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    night: int
+    value: float
+    low: float
+    high: float
+    """The extremes of that night's repeats."""
+
+
+@dataclass(frozen=True)
+class Shift:
+    before: float
+    now: float
+    noise: float
+    """The factor that was allowed."""
+    nights: int
+    """The size of the baseline."""
+    since: int
+    confirmed: bool
+
+
+class Level:
+    """One measurement of one configuration on one piece of hardware."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._baseline: list[Sample] = []
+        self._beyond: list[Sample] = []
+
+    def add(self, sample: Sample) -> Shift | None:
+        """A confirmed shift starts a new baseline, so it is reported once."""
+        rule, baseline = self._rule, self._baseline
+        if len(baseline) < rule.least_nights:
+            baseline.append(sample)
+            return None
+        centre, allowed = self._band()
+        # Even the repeat nearest to the baseline must be beyond it.
+        factor = max(sample.low / centre, centre / sample.high)
+        if factor <= allowed:
+            # Nights beyond the band that did not last were noise too.
+            baseline += [*self._beyond, sample][: max(0, BASELINE_NIGHTS - len(baseline))]
+            self._beyond = []
+            return None
+        same_side = [each for each in self._beyond if (each.value > centre) == (sample.value > centre)]
+        self._beyond = beyond = [*same_side, sample]
+        confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm
+        if confirmed:
+            self._baseline, self._beyond = beyond, []
+        return Shift(centre, sample.value, allowed, len(baseline), beyond[0].night, confirmed)
+
+    def _band(self) -> tuple[float, float]:
+        logs = [math.log(each.value) for each in self._baseline]
+        centre = statistics.median(logs)
+        between = _MAD_TO_SIGMA * statistics.median(abs(each - centre) for each in logs)
+        ranges = (math.log(each.high) - math.log(each.low) for each in self._baseline)
+        within = statistics.median(ranges) / _RANGE_TO_SIGMA
+        width = (SIGMAS + FEW_NIGHTS / len(logs)) * max(between, within)
+        return math.exp(centre), max(self._rule.least_factor, math.exp(min(width, math.log(1e100))))

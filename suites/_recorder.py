@@ -1,0 +1,119 @@
+"""Saves what the suites find as `crosscheck run` would. Under pytest-xdist it lives in the main process."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import pytest
+
+from harness._checks.speed import flag_fast_and_wrong
+from harness._results import Results, Run
+from harness._safe_text import printable
+from harness._store import FILE_NAME, _build, output_folder, save_results, writing_results
+from reference import InputError
+from reports._files import PAGE, discard_reports, write_reports
+from reports._words import is_virtual
+
+RUN_ATTRIBUTE = "crosscheck_run"
+PLACE_KEY = "crosscheck_place"
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: str
+    logs_before: int
+    """The highest number among the logs of earlier runs in the folder."""
+
+    def log(self, case: int) -> str:
+        return f"logs/{self.logs_before + case + 1}.log"
+
+
+class Recorder:
+    def __init__(self, blank: Results, cases: Mapping[str, int], named: str | None) -> None:
+        """`cases` gives the index of each test's case, by the test's id."""
+        self._blank, self._cases = blank, cases
+        self._runs: dict[int, Run] = {}
+        self._lost = False
+        self._problem: str | None = None
+        try:
+            self._out = output_folder(named, FILE_NAME)
+            with writing_results():
+                discard_reports(self._out)
+                save_results(blank, self._out)
+        except InputError as error:
+            raise pytest.UsageError(printable(str(error))) from None
+        stems = [path.name.split(".")[0] for path in self._out.glob("logs/*")]
+        self.place = Place(str(self._out.absolute()), max(map(int, filter(str.isdecimal, stems)), default=0))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[PLACE_KEY] = astuple(self.place)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        """Keeps a case's tests in one process, which would otherwise each run the whole case again."""
+        if config.getoption("dist") == "each":
+            return None
+        from xdist.scheduler import LoadScopeScheduling  # type: ignore[import-untyped]
+
+        cases = self._cases
+
+        class ByCase(LoadScopeScheduling):  # type: ignore[misc]
+            def _split_scope(self, nodeid: str) -> str:
+                return str(cases.get(_parameters_id(nodeid), nodeid))
+
+        return ByCase(config, log)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if finished := getattr(report, RUN_ATTRIBUTE, None):
+            index, run = finished[0], _build(Run, json.loads(finished[1]))
+            # Where a case ran twice, a pass must not hide a failure.
+            if index not in self._runs or not self._runs[index].errors:
+                self._runs[index] = run
+            self._save(complete=False)
+        elif report.failed and report.when not in ("call", "teardown"):
+            self._lost = True
+
+    def _save(self, complete: bool) -> Results:
+        runs = [run for _, run in sorted(self._runs.items())]
+        results = replace(
+            self._blank, runs=tuple(flag_fast_and_wrong(run, runs) for run in runs), complete=complete
+        )
+        try:
+            with writing_results():
+                save_results(results, self._out)
+            self._problem = None
+        except InputError as error:  # The tests go on, and the next save holds these runs too.
+            self._problem = str(error)
+        return results
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        ended = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        results = self._save(ended and not (self._lost or session.shouldfail or session.shouldstop))
+        try:
+            write_reports([(results, self._out)], self._out)
+        except OSError as error:
+            self._problem = self._problem or (
+                f"The report cannot be written ({error}). Free some space, and run `crosscheck report`."
+            )
+        if self._problem and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        runs = self._runs.values()
+        lines = [
+            each for each in dict.fromkeys(run.coverage for run in runs if run.verdict == "pass") if each
+        ]
+        lines += dict.fromkeys(f"Note: {note}" for run in runs for note in run.notes)
+        if simulated := sorted({run.device for run in runs if run.simulated}):
+            lines.append(f"Simulated, so no verdict on real hardware: {', '.join(simulated)}")
+        if virtual := sorted({run.device for run in runs if is_virtual(run, self._blank.environment)}):
+            lines.append(f"A virtual machine's GPU, so no verdict on a real Mac: {', '.join(virtual)}")
+        for line in [*lines, self._problem or f"Report: {self._out / PAGE}"]:
+            terminalreporter.write_line(printable(line))
+
+
+def _parameters_id(nodeid: str) -> str:
+    """Pytest has escaped what is not ASCII in it."""
+    return nodeid.partition("::")[2].partition("[")[2].removesuffix("]").encode().decode("unicode_escape")
