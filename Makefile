@@ -11,7 +11,7 @@ INSTALL_TORCH := $(BIN)/pip install torch==2.13.0 || $(BIN)/pip install --upgrad
 endif
 TORCH_STAMP := $(VENV)/.torch-$(or $(TORCH),default)
 
-.PHONY: run test test-slow lint intel-opencl
+.PHONY: run test test-slow lint intel-opencl actionlint
 
 run: $(VENV)/.installed
 	$(BIN)/crosscheck run $(ARGS)
@@ -35,6 +35,11 @@ intel-opencl: .venv/intel/lib/libintelocl.so
 .venv/intel/lib/libintelocl.so:
 	$(PYTHON) -m venv .venv/intel
 	.venv/intel/bin/pip install --quiet intel-opencl-rt intel-cmplr-lib-rt
+
+# For the test of the GitHub workflows. With shellcheck beside it, it checks their scripts too.
+actionlint: .venv/actionlint/bin/actionlint
+.venv/actionlint/bin/actionlint:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/actionlint" --channel conda-forge actionlint shellcheck
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Crosscheck needs Python 3.10 or newer. Name one, as in: make run PYTHON=python3.12")'

@@ -101,9 +101,10 @@ def _chart(about: str, lines: Sequence[Line], across: str, headroom: bool = Fals
         low, high = log_axis(axes, "y", everything + [0.0] * headroom, "×" * headroom)
         for line in lines:
             every = math.ceil(max(1, len(line.x)) / _MOST_MARKERS)
-            # Staggered, so that runs which agree do not hide each other.
-            marks = {"marker": list(MARKERS)[line.style], "markevery": (line.style % every, every)}
-            axes.plot(line.x, logs(line.y), color=SERIES[line.style], **marks)  # type: ignore[arg-type]
+            # Each is smaller than the last, so that runs which agree do not hide each other.
+            size = 3 + 3 * (1 - lines.index(line) / max(1, len(lines) - 1))
+            style = {"marker": list(MARKERS)[line.style], "color": SERIES[line.style]}
+            axes.plot(line.x, logs(line.y), markevery=every, markersize=size, **style)  # type: ignore[arg-type]
             if line.broken:
                 edge = [low if headroom else high] * len(line.broken)
                 axes.plot(line.broken, edge, "x", color=SERIES[line.style], markersize=6, clip_on=False)
@@ -148,14 +149,14 @@ def speed_chart(shown: Sequence[Timing], part: str) -> Markup | None:
     """`part` is prefill or decode. Only a ranked speed gets a solid mark."""
     rates = [getattr(each.speed, f"{part}_tok_s") for each in shown]
     ceilings = logs(getattr(each.speed, f"{part}_ceiling_tok_s") for each in shown)
-    height = 0.6 + 0.4 * len(shown)
-    with canvas(f"Speed of {part} against the device's ceiling", height, left=0.15) as drawn:
+    height = 0.6 + 0.42 * len(shown)
+    with canvas(f"Speed of {part} against the device's ceiling", height, left=0.6) as drawn:
         axes = drawn.axes
-        low, high = log_axis(axes, "x", logs(rates) + ceilings)
+        low, _ = log_axis(axes, "x", logs(rates) + ceilings)
         for index, (each, rate, at) in enumerate(zip(shown, rates, logs(rates), strict=True)):
-            axes.text(low, index - 0.22, " " + printable(words.clipped(each.row.candidate, _LONGEST_LABEL)))
+            axes.text(low, index - 0.25, " " + printable(words.clipped(each.row.candidate, _LONGEST_LABEL)))
             struck = None if each.speed.valid else f"struck{index}"
-            axes.text(high, index - 0.22, words.rate(rate), ha="right", gid=struck)
+            axes.text(low, index, words.rate(rate), ha="right", va="center", weight="bold", gid=struck)
             axes.plot([at, ceilings[index]], [index, index], color=GRID, linewidth=4, solid_capstyle="butt")
             mark = ("o", SERIES[0]) if each.rank else ("d", INK) if each.speed.valid else ("x", BAD)
             fill = "full" if each.rank else "none"
@@ -163,5 +164,5 @@ def speed_chart(shown: Sequence[Timing], part: str) -> Markup | None:
         axes.plot(ceilings, range(len(shown)), "|", color=INK, markersize=10, markeredgewidth=2)
         axes.grid(False)
         axes.spines["left"].set_visible(False)
-        axes.set(yticks=[], ylim=(len(shown) - 0.6, -0.6), xlabel="tokens a second")
+        axes.set(yticks=[], ylim=(len(shown) - 0.6, -0.65), xlabel="tokens a second")
     return drawn.svg

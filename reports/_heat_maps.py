@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from harness._results import Run, Series
 from reports._canvas import INK, PAPER, canvas, whole_ticks
 
-STEPS = (1 / 8, 1 / 4, 1, 10)
+STEPS = (1 / 4, 1 / 2, 1, 10)
 """Where the colour changes, as multiples of the limit."""
-COLOURS = ("#dcebf7", "#a9cce8", "#6ba3d1", "#c2410c", "#6b1209")
+COLOURS = ("#e3eff9", "#bcd8ee", "#6ba3d1", "#c2410c", "#6b1209")
 """Each is darker than the last, so the order shows without colour too."""
 
 

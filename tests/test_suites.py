@@ -1,35 +1,44 @@
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, crosscheck
+from helpers import ROOT, crosscheck, saved
+from reporting import page
 
 QUICK = ("--model", "rwkv4-tiny", "--tokens", "3", "--prompt-tokens", "4")
 ON_CPU = (*QUICK, "--device", "cpu", "--dtype", "fp16", "--checks", "layers,tokens,speed")
 
 
-def suites(*arguments):
-    command = [sys.executable, "-m", "pytest", "suites/", "-p", "no:cacheprovider", "-v", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+@pytest.fixture
+def suites(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "pytest", "suites/", "-p", "no:cacheprovider", "-v", *arguments]
+        return subprocess.run([*command, f"--out={tmp_path}"], cwd=ROOT, capture_output=True, text=True)
+
+    return run
 
 
-def test_an_honest_device_passes():
+def test_an_honest_device_passes(suites, tmp_path):
     done = suites(*ON_CPU)
     assert done.returncode == 0, done.stdout
     for check in ("layers", "tokens", "speed"):
         assert f"[rwkv4-tiny-cpu-fp16-{check}] PASSED" in done.stdout
+    assert (saved(tmp_path)["complete"], len(saved(tmp_path)["runs"])) == (True, 1)
+    assert "The run passed" in page(tmp_path).text
 
 
-def test_a_failure_carries_the_diagnosis():
+def test_a_failure_carries_the_diagnosis(suites, tmp_path):
     done = suites(*ON_CPU, "--fault", "projection-gain")
     assert done.returncode == 1
     assert "mismatch: blocks.1.ffn.key, token 0: error is" in done.stdout
     assert "Root cause, mismatch: blocks.1.ffn.key" in done.stdout
+    assert "mismatch at blocks.1.ffn.key" in page(tmp_path).text
 
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="this machine has MPS")
-def test_asking_for_an_absent_device_is_never_green():
+def test_asking_for_an_absent_device_is_never_green(suites):
     done = suites("--device", "mps")
     assert done.returncode == 1
     assert "mps is unavailable: " in done.stdout
@@ -37,13 +46,13 @@ def test_asking_for_an_absent_device_is_never_green():
     assert "SKIPPED" not in done.stdout
 
 
-def test_a_missing_op_is_never_green():
+def test_a_missing_op_is_never_green(suites):
     done = suites(*ON_CPU, "--fault", "no-cumsum", "-k", "tokens")
     assert done.returncode == 1
     assert "The tokens check is unsupported" in done.stdout
 
 
-def test_bad_input_is_a_usage_error():
+def test_bad_input_is_a_usage_error(suites):
     done = suites("--model", "missing.pth")
     assert done.returncode == pytest.ExitCode.USAGE_ERROR
     assert "no file or preset named" in done.stderr
@@ -56,6 +65,8 @@ def test_crosscheck_suite_ignores_the_current_folders_settings(tmp_path):
     done = crosscheck("suite", *ON_CPU, "-k", "layers", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 passed, 2 deselected" in done.stdout
+    (folder,) = (tmp_path / "crosscheck-out").iterdir()
+    assert saved(folder)["runs"][0]["checks"] == {"layers": "pass"}
 
 
 @pytest.mark.parametrize(("arguments", "status"), [("--device meta -k layers", 3), ("--dtype fp61", 2)])
@@ -66,13 +77,38 @@ def test_crosscheck_suite_has_crosschecks_exit_statuses(tmp_path, arguments, sta
 @pytest.mark.parametrize(
     ("strict", "status", "word"), [((), 0, "XFAIL"), (("--strict-known-bugs",), 1, "FAILED")]
 )
-def test_the_ops_suite_runs_by_default_and_a_known_bug_is_an_xfail(strict, status, word):
+def test_the_ops_suite_runs_by_default_and_a_known_bug_is_an_xfail(suites, strict, status, word):
     done = suites(*QUICK, "--device", "cpu", "-k", "fp16-normalize or int64-cumsum", *strict)
     assert done.returncode == status, done.stdout
     assert f"test_op[cpu-fp16-normalize] {word}" in done.stdout
     assert "test_op[cpu-int64-cumsum] PASSED" in done.stdout
 
 
-def test_an_op_that_the_device_lacks_is_not_a_pass():
+def test_an_op_that_the_device_lacks_is_not_a_pass(suites):
     done = suites("--checks", "ops", "--fault", "no-int64-cumsum", "--device", "cpu", "-k", "int64-cumsum")
     assert "test_op[cpu-int64-cumsum] SKIPPED" in done.stdout
+
+
+@pytest.mark.slow
+def test_xdist_writes_the_results_that_run_does(suites, tmp_path):
+    options = (*QUICK, "--device", "cpu", "--checks", "layers,tokens", "--fault", "projection-gain")
+    done = suites(*options, "-n", "2")
+    assert done.returncode == 1, done.stdout + done.stderr
+    workers = re.findall(r"\[(gw\d)\].*-(fp\d\d)-", done.stdout)
+    assert (len(workers), len(set(workers)), len(dict(workers))) == (4, 2, 2)
+    crosscheck("run", *options, "--repro-seconds", "0", "--out", "run", cwd=tmp_path)
+    ours, theirs = (
+        [run | {"seconds": None, "log": None} for run in saved(folder)["runs"]]
+        for folder in (tmp_path, tmp_path / "run")
+    )
+    assert ours == theirs
+    assert saved(tmp_path)["complete"]
+    assert "2 of 2 runs failed" in page(tmp_path).text
+
+
+@pytest.mark.slow
+def test_stopping_at_the_first_failure_leaves_results_that_say_so(suites, tmp_path):
+    suites(*QUICK, "--device", "cpu", "--checks", "layers", "--fault", "abort", "-x")
+    results = saved(tmp_path)
+    assert (results["complete"], [run["verdict"] for run in results["runs"]]) == (False, ["crash"])
+    assert "failed assertion" in (tmp_path / results["runs"][0]["log"]).read_text()
