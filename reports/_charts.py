@@ -82,7 +82,10 @@ def _largest_by_layer(run: Run) -> dict[int, Site]:
     for site in run.layers.sites:
         if (match := re.match(r"blocks\.([0-9]{1,6})\.", site.name)) and not site.name.endswith(wide):
             layers.setdefault(int(match[1]), []).append(site)
-    if all(site.largest_value is None for sites in layers.values() for site in sites):
+    fitting = [(_headroom(site) or 0) >= 1 for sites in layers.values() for site in sites]
+    # The wild values of a wrong backend would pass for an overflow, which is the dtype's fault.
+    wild = not all(fitting) and run.errors and run.errors[0].kind != "overflow"
+    if wild or all(site.largest_value is None for sites in layers.values() for site in sites):
         return {}
     return {layer: min(sites, key=lambda site: _headroom(site) or 0) for layer, sites in layers.items()}
 
@@ -99,6 +102,10 @@ def _chart(about: str, lines: Sequence[Line], across: str, headroom: bool = Fals
         axes = drawn.axes
         everything = [value for line in lines for value in logs(line.y)]
         low, high = log_axis(axes, "y", everything + [0.0] * headroom, "×" * headroom)
+        if all(map(math.isnan, everything)) and not headroom:
+            axes.set_yticks([])
+            said = "not finite" if any(line.broken for line in lines) else "exactly zero"
+            axes.text(0.5, 0.5, said, transform=axes.transAxes, ha="center")
         for line in lines:
             every = math.ceil(max(1, len(line.x)) / _MOST_MARKERS)
             # Each is smaller than the last, so that runs which agree do not hide each other.

@@ -1,6 +1,7 @@
 """What a history says: its page, its summary, and the lines that end `crosscheck nightly`."""
 
 import dataclasses
+import shlex
 import typing
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -131,6 +132,15 @@ class View:
         return list(dict.fromkeys(lines))
 
     @property
+    def retire_option(self) -> str | None:
+        """For the first device that is gone, or its whole machine if that sent nothing."""
+        for track, point in self.points:
+            if point.state == "gone":
+                sent = any(each.place for other, each in self.points if other.machine == track.machine)
+                return shlex.join(["--retire", track.machine + f"/{point.run.device}" * sent])
+        return None
+
+    @property
     def silent(self) -> dict[str, str]:
         """Each machine that has stopped reporting, with its last date."""
         return {track.machine: self.dates[point.night] for track, point in self.points if track.silent}
@@ -237,9 +247,8 @@ def _lines(view: View) -> Iterator[Text]:
         yield plain(f"{len(view.news) - _MOST_PRINTED} more are in the report.")
     if view.changed and not view.news:
         yield plain(f"Changed since the last night: {'; '.join(view.changed)}.")
-    if any(point.state == "gone" for _, point in view.points):
-        track, point = next(each for each in view.points if each[1].state == "gone")
-        yield plain(f"If it is gone for good, say so once: {words.retire_option(track.machine, point.run)}")
+    if view.retire_option:
+        yield plain(f"If it is gone for good, add this for one night: {view.retire_option}")
     for why in dict.fromkeys(
         point.run.reason for _, point in view.points if point.state == "unchecked" and not point.events
     ):

@@ -104,6 +104,8 @@ class Sheet:
     @property
     def headline(self) -> Standing:
         total, passed = len(self.rows), sum(row.standing.tone == "good" for row in self.rows)
+        if self.failed and total == 1:
+            return Standing("✗", "The run failed", "bad")
         if self.failed:
             return Standing("✗", f"{len(self.failed):,} of {words.counted(total, 'run')} failed", "bad")
         if not any(row.run.verdict == "pass" for row in self.rows):

@@ -54,7 +54,7 @@ def render(template: str, **values: object) -> str:
 
 
 def within(most_bytes: int, room: int, make: Callable[[int], str]) -> str:
-    """`make` takes how many items may be shown in full. That is halved until its text is small enough."""
-    while len((text := make(room)).encode()) > most_bytes and room:
-        room //= 2
+    """`make` takes how many items may be shown in full. That is cut until its text is small enough."""
+    while (size := len((text := make(room)).encode())) > most_bytes and room:
+        room = min(3 * room // 4, room * most_bytes // size)
     return text

@@ -170,7 +170,3 @@ def own_model_command(run: Run) -> str:
     engine = ["--engine", run.engine] * (run.engine not in IMPLIED_ENGINES)
     where = ["--strategy", run.strategy] if run.strategy else ["--device", run.device]
     return shlex.join(["crosscheck", "run", "--model", "MODEL.pth", *engine, *where])
-
-
-def retire_option(machine: str, run: Run) -> str:
-    return shlex.join(["--retire", f"{machine}/{run.device}"])

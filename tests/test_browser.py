@@ -27,8 +27,8 @@ def browser():
     ("command", "headline", "pictures"),
     [
         ("run --out out", "The run passed", 8),
-        ("run --out out --fault projection-gain", "1 of 1 run failed", 8),
-        ("run --out out --fault abort", "1 of 1 run failed", 0),
+        ("run --out out --fault projection-gain", "The run failed", 8),
+        ("run --out out --fault abort", "The run failed", 0),
         ("nightly --history out --fault projection-gain", "1 newly failing", 2),
     ],
     ids=["passing", "failing", "crashed", "nightly"],

@@ -94,7 +94,7 @@ def test_old_results_are_sorted_into_nights_and_added_once(history):
 def test_a_machine_that_sends_nothing_fails_until_it_is_retired(history, capsys):
     add(history, results(GOOD, machine="a"), results(GOOD, machine="b"))
     assert add(history, results(GOOD, day=1, machine="a")) == 1
-    assert "--retire b/cpu" in capsys.readouterr().out
+    assert "--retire b\n" in capsys.readouterr().out
     assert "<error" in (history / "junit.xml").read_text()
     assert add(history, results(GOOD, day=2, machine="a"), options=["--retire", "c"]) == 2
     assert "It has: a, a/cpu, b, b/cpu" in capsys.readouterr().err

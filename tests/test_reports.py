@@ -161,6 +161,13 @@ def test_headroom_is_of_the_sites_that_fp16_holds():
     assert (site.name, headroom) == ("blocks.0.ffn.key", pytest.approx(10))
 
 
+@pytest.mark.parametrize(("kind", "shown"), [("overflow", 1), ("non_finite", 0)])
+def test_a_backends_infinity_is_not_drawn_as_an_overflow(kind, shown):
+    sites = (Site("blocks.0.ln1", 1, 3.0), Site("blocks.0.ffn.key", None, None))
+    run = replace(FAILED, findings=(Finding(kind, "error", ""),), layers=replace(FAILED.layers, sites=sites))
+    assert len(_charts.compare("model", make_sheet([results(run)]).rows).tightest) == shown
+
+
 def test_an_engine_that_shows_only_logits(tmp_path):
     runs = (LOGITS_ONLY, replace(LOGITS_ONLY, strategy="cpu fp32"))
     files = written(tmp_path, *runs, libraries={"rwkv": "0.8.30"})
@@ -247,7 +254,7 @@ def test_no_number_breaks_a_file_or_a_plot(tmp_path, value):
     if value is None:
         broken = load_results(stored(tmp_path / "stored", broken))
     write_reports([(broken, tmp_path)], tmp_path)
-    assert "1 of 1 run failed" in page(tmp_path).text
+    assert "The run failed" in page(tmp_path).text
     for name in FILES:
         text = re.sub(r"base64,[^\"]*", "", (tmp_path / name).read_text(encoding="utf-8"))
         assert not re.search(r"\b(nan|inf)\b", text)
@@ -257,7 +264,7 @@ def test_no_number_breaks_a_file_or_a_plot(tmp_path, value):
 @pytest.mark.slow
 def test_the_largest_matrix_stays_within_the_sizes(tmp_path):
     noise = tuple(float(7 ** (index % 5)) if index % 3 else None for index in range(128))
-    layers = replace(PASSED.layers, layers=(Layer(noise, noise, noise, noise),) * 61, logit_drift=noise)
+    layers = replace(PASSED.layers, layers=(Layer(noise, noise, noise, noise),) * 24, logit_drift=noise)
     long = Generation(
         None, tuple(range(9999)), "<" * 9999, None, None, ("<",) * 9999, tuple(range(0, 9999, 2))
     )

@@ -198,8 +198,8 @@ class Follower:
             )
             message = (
                 f"{name} went from {_figure(shift.before)} to {_figure(shift.now)}"
-                f"{' tokens/s' * (name in _SPEEDS)}. The noise of {shift.nights} like nights allows "
-                f"a factor of {shift.noise:.2f}."
+                f"{' tokens/s' * (name in _SPEEDS)}. The noise over {shift.nights} comparable nights "
+                f"explains a factor of {shift.noise:.2f} at most."
             )
             if not shift.confirmed:
                 news, message = "unconfirmed", f"{message} It is flagged only if it lasts."

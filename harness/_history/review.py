@@ -94,10 +94,10 @@ def _follow(followers: dict[_Key, Follower], night: int, entries: Sequence[tuple
 def _why_gone(follower: Follower, entries: Sequence[Entry]) -> str | None:
     if (last := follower.last_present) is None:
         return None
-    if its := [run for entry in entries for run in entry.results.runs if run.device == last.device]:
-        return (
-            (its[0].reason or "It is unavailable.") if all(r.verdict == "unavailable" for r in its) else None
-        )
+    runs = [run for entry in entries for run in entry.results.runs if run.engine == last.engine]
+    if its := [run for run in runs if run.device == last.device]:
+        unavailable = all(run.verdict == "unavailable" for run in its)
+        return (its[0].reason or "It is unavailable.") if unavailable else None
     for entry in entries:
         for absent in entry.results.absent_devices:
             if absent.device == last.device.split(":")[0]:
