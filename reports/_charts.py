@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from harness._history.results import worst
 from harness._results import Run, Series, Site, Speed
 from harness._safe_text import printable
 from reports import _words as words
@@ -46,13 +45,13 @@ def compare(model: str, rows: Sequence[Row]) -> Comparison:
     for style, row in enumerate(rows):
         report = row.run.layers
         assert report
-        depth.append(_by_depth(style, [layer.drift for layer in report.layers]))
-        state.append(_by_depth(style, [layer.state_drift for layer in report.layers]))
+        depth.append(_by_depth(style, row.run, [layer.drift for layer in report.layers]))
+        state.append(_by_depth(style, row.run, [layer.state_drift for layer in report.layers]))
         positions = [index * report.positions_per_bucket for index in range(len(report.logit_drift))]
-        time.append(_line(style, positions, report.logit_drift))
+        time.append(_line(style, row.run, positions, report.logit_drift))
         if largest := _largest_by_layer(row.run):
             headroom = {layer: _headroom(site) for layer, site in largest.items()}
-            room.append(_line(style, list(headroom), tuple(headroom.values())))
+            room.append(_line(style, row.run, list(headroom), tuple(headroom.values())))
             layer = min(headroom, key=lambda each: headroom[each] or 0)
             tightest.append((row, largest[layer], headroom[layer]))
     charts = {
@@ -64,14 +63,16 @@ def compare(model: str, rows: Sequence[Row]) -> Comparison:
     return Comparison(model, rows, drawn, _chart("fp16 headroom by layer", room, "layer", True), tightest)
 
 
-def _line(style: int, x: Sequence[int], y: Series) -> Line:
-    return Line(style, x, y, [at for at, value in zip(x, y, strict=True) if words.finite(value) is None])
+def _line(style: int, run: Run, x: Sequence[int], y: Series) -> Line:
+    missing = [at for at, value in zip(x, y, strict=True) if words.finite(value) is None]
+    if words.went_wild(run):
+        return Line(style, x, y, missing)
+    shown = [(at, value) for at, value in zip(x, y, strict=True) if at not in missing]
+    return Line(style, [at for at, _ in shown], tuple(value for _, value in shown), ())
 
 
-def _by_depth(style: int, layers: Sequence[Series]) -> Line:
-    """A layer with no value at all was not shown by its engine."""
-    shown = [index for index, series in enumerate(layers) if any(each is not None for each in series)]
-    return _line(style, shown, tuple(worst(layers[index]) for index in shown))
+def _by_depth(style: int, run: Run, layers: Sequence[Series]) -> Line:
+    return _line(style, run, range(len(layers)), tuple(words.peak(run, series) for series in layers))
 
 
 def _largest_by_layer(run: Run) -> dict[int, Site]:
@@ -79,13 +80,14 @@ def _largest_by_layer(run: Run) -> dict[int, Site]:
     assert run.layers
     wide = _KEPT_IN_FP32 + (".att.wkv",) * bool(run.model and run.model.version.startswith(("5", "6")))
     layers: dict[int, list[Site]] = {}
-    for site in run.layers.sites:
+    wild = words.went_wild(run)
+    for site in (each for each in run.layers.sites if wild or each.largest_value is not None):
         if (match := re.match(r"blocks\.([0-9]{1,6})\.", site.name)) and not site.name.endswith(wide):
             layers.setdefault(int(match[1]), []).append(site)
     fitting = [(_headroom(site) or 0) >= 1 for sites in layers.values() for site in sites]
     # The wild values of a wrong backend would pass for an overflow, which is the dtype's fault.
-    wild = not all(fitting) and run.errors and run.errors[0].kind != "overflow"
-    if wild or all(site.largest_value is None for sites in layers.values() for site in sites):
+    at_fault = not all(fitting) and run.errors and run.errors[0].kind != "overflow"
+    if at_fault or all(site.largest_value is None for sites in layers.values() for site in sites):
         return {}
     return {layer: min(sites, key=lambda site: _headroom(site) or 0) for layer, sites in layers.items()}
 

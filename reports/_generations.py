@@ -46,8 +46,9 @@ def show(generation: Generation) -> Shown:
     if generation.invalid_token is not None:
         spans.append(Span(f"[id {generation.invalid_token}]", True))
 
-    theirs = generation.reference_tokens
-    reference = generation.reference_text
+    if generation.sampling:  # The reference's text is greedy, so a sample differs from it by chance.
+        return Shown(spans, None, ids, None)
+    theirs, reference = generation.reference_tokens, generation.reference_text
     if theirs and (ids or reference is None):
         reference = " ".join(map(str, theirs[:_TOKENS_SHOWN])) + " …" * (len(theirs) > _TOKENS_SHOWN)
     pairs = enumerate(zip(generation.tokens, theirs, strict=False))

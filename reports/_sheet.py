@@ -37,7 +37,7 @@ class Row:
     @property
     def candidate(self) -> str:
         """Its name among the runs of one model."""
-        return self._placed(f"{words.backend_name(self.run)} {self.run.dtype}")
+        return self._placed(words.candidate_name(self.run))
 
     @cached_property
     def standing(self) -> Standing:
@@ -58,7 +58,7 @@ class Row:
         if names := words.undecided(run):
             return f"No verdict from these checks: {', '.join(names)}."
         if run.fault:
-            return f"The fault {run.fault} was planted, so this is no verdict on the device."
+            return f"The fault {run.fault} was planted: this is no verdict on the device."
         if run.simulated:
             return "The device is simulated, so this says nothing of real hardware."
         if words.is_virtual(run, self.environment):
@@ -133,6 +133,7 @@ class Sheet:
             f"The fault {fault} was planted: this is no verdict on the device."
             for fault in dict.fromkeys(run.fault for run in runs if run.fault)
         ]
+        lines = [line for line in lines if line not in self.doubts]
         if not self.complete:
             lines.append("Interrupted: the runs not listed were not checked.")
         for results in self.results:
@@ -150,12 +151,12 @@ class Sheet:
         checks = dict.fromkeys(
             name for row in passed for name, status in row.run.checks.items() if status == "pass"
         )
-        software = dict.fromkeys(filter(None, (words.versions(row.environment) for row in passed)))
+        software = dict.fromkeys(each for row in passed for each in words.versions(row.environment))
         lengths = [(row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in passed]
         return (
             f"A pass covers only what ran: the checks {', '.join(checks)}"
             + f", on at most {max(lengths):,} tokens" * bool(max(lengths))
-            + f", with {'; '.join(software)}" * bool(software)
+            + f", with {', '.join(software)}" * bool(software)
             + "."
         )
 

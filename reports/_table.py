@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from harness._history.results import machine_name, worst
+from harness._history.results import machine_name
 from harness._results import Environment, Results, Run
 from harness._safe_text import printable
 from harness._store import load_results
-from reports._words import finite, is_virtual
+from reports._words import finite, is_virtual, peak, undecided
 
 if TYPE_CHECKING:
     import pandas
@@ -68,7 +68,6 @@ class Record:
 
 def _record(run: Run, environment: Environment) -> Record:
     first, layers, speed = next(iter(run.findings), None), run.layers, run.speed
-    unchecked = [name for name, status in run.checks.items() if status not in ("pass", "fail")]
     return Record(
         machine=machine_name(environment),
         started=environment.started,
@@ -83,7 +82,7 @@ def _record(run: Run, environment: Environment) -> Record:
         virtual_gpu=is_virtual(run, environment),
         fault=run.fault,
         coverage=run.coverage,
-        unchecked=" ".join(unchecked) or None,
+        unchecked=" ".join(undecided(run)) or None,
         errors=len(run.errors),
         warnings=len(run.findings) - len(run.errors),
         kind=first.kind if first else None,
@@ -93,8 +92,8 @@ def _record(run: Run, environment: Environment) -> Record:
         op=first.op if first else None,
         message=first.message if first else run.reason,
         own_error=finite(layers.own_error) if layers else None,
-        logit_drift=worst(layers.logit_drift) if layers else None,
-        kl_divergence=worst(layers.kl_divergence) if layers else None,
+        logit_drift=peak(run, layers.logit_drift) if layers else None,
+        kl_divergence=peak(run, layers.kl_divergence) if layers else None,
         top_token_agreement=finite(layers.top_token_agreement) if layers else None,
         speed_valid=speed.valid if speed else None,
         prefill_tok_s=finite(speed.prefill_tok_s) if speed else None,

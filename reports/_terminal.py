@@ -23,7 +23,7 @@ _WORTH_A_MENTION = 1.2
 
 def machine(environment: Environment, without_engine: str = "No usable engine") -> Text:
     process = f"{environment.process_arch}{' under Rosetta' if environment.rosetta else ''}"
-    libraries = " and ".join(words.versions(environment).rsplit(", ", 1))
+    libraries = " and ".join(words.versions(environment))
     name = f"{environment.machine}: " if environment.machine else ""
     return plain(f"{name}{libraries or without_engine} on {environment.chip} ({process})", "bold")
 
@@ -49,11 +49,12 @@ def print_summary(console: Console, results: Results, folder: Path) -> None:
     """Call it once the report is written, so that it can point there."""
     engines = ["engine"] * any(map(words.engine_name, results.runs))
     speeds = ["prefill t/s", "decode t/s"] * any(run.speed for run in results.runs)
-    table = table_of("model", *engines, "device", "dtype", "verdict", "own error", "drift", *speeds)
+    places = ["device", "dtype"] * (not all(run.strategy for run in results.runs))
+    table = table_of("model", *engines, *places, "verdict", "own error", "drift", *speeds)
     for run in results.runs:
         engine = [words.engine_name(run) or run.engine] * len(engines)
         table.add_row(
-            *map(plain, (words.model_name(run), *engine, run.device, run.dtype)),
+            *map(plain, (words.model_name(run), *engine, *[run.device, run.dtype][: len(places)])),
             _verdict(run, results.environment),
             words.own_error(run),
             words.drift(run),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness._history.results import machine_name, worst
-from harness._results import Environment, Quantisation, Run
+from harness._results import Environment, Quantisation, Run, Series
 
 Tone = Literal["good", "bad", "doubt"]
 
@@ -73,12 +73,20 @@ def engine_name(run: Run) -> str:
 
 
 def backend_name(run: Run) -> str:
+    if run.strategy:
+        return engine_name(run)
     return f"{run.device} ({engine})" if (engine := engine_name(run)) else run.device
 
 
+def candidate_name(run: Run) -> str:
+    """A strategy names its devices and dtypes itself."""
+    if run.strategy:
+        return engine_name(run)
+    return f"{run.device} {run.dtype}" + f" ({engine_name(run)})" * bool(engine_name(run))
+
+
 def label(run: Run) -> str:
-    name = f"{model_name(run)} {run.device} {run.dtype}"
-    return f"{name} ({engine})" if (engine := engine_name(run)) else name
+    return f"{model_name(run)} {candidate_name(run)}"
 
 
 def differences(runs: Sequence[tuple[Run, Environment]]) -> list[str]:
@@ -128,10 +136,23 @@ def own_error(run: Run) -> str:
     return figure(run.layers.own_error) if run.layers.steps_judged else "not judged"
 
 
+def went_wild(run: Run) -> bool:
+    """Whether a None in its series may be NaN or infinity. If not, it is a value that the engine did not show."""
+    return any(each.kind in ("non_finite", "overflow") for each in run.findings) or bool(
+        run.errors and run.layers and None in run.layers.logit_drift
+    )
+
+
+def peak(run: Run, series: Series) -> float | None:
+    return worst(series if went_wild(run) else tuple(each for each in series if each is not None))
+
+
 def drift(run: Run) -> str:
     if run.layers is None or not run.layers.logit_drift:
         return "-"
-    return "not finite" if (value := worst(run.layers.logit_drift)) is None else f"{value:.0e}"
+    if (value := peak(run, run.layers.logit_drift)) is None:
+        return "not finite" if went_wild(run) else "-"
+    return f"{value:.0e}"
 
 
 def rate(value: float | None) -> str:
@@ -153,9 +174,9 @@ def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else text[:length] + "…"
 
 
-def versions(environment: Environment) -> str:
+def versions(environment: Environment) -> list[str]:
     known = {"torch": environment.torch, "pyopencl": environment.pyopencl, **environment.libraries}
-    return ", ".join(f"{name} {version}" for name, version in known.items() if version)
+    return [f"{name} {version}" for name, version in known.items() if version]
 
 
 def quantisation(cost: Quantisation) -> str:

@@ -18,7 +18,7 @@ import reports
 from crosscheck._cli import main
 from harness import _environment, _store, load_results
 from harness._engines.base import Survey
-from harness._results import Finding, Generation, Layer, OpResult, Quantisation, Site
+from harness._results import Finding, Generation, Layer, OpResult, Quantisation, Sampling, Site
 from reports import _charts
 from reports._files import FILES, MOST_SUMMARY_BYTES, write_reports
 from reports._generations import show
@@ -180,6 +180,15 @@ def test_an_engine_that_shows_only_logits(tmp_path):
     assert "--engine rwkv --strategy 'cpu fp16i8'" in shown
 
 
+def test_what_an_engine_did_not_show_is_not_called_infinite(tmp_path):
+    gaps = (None, 0.002)
+    layers = replace(PASSED.layers, logit_drift=gaps, layers=(Layer(gaps, gaps, gaps, gaps),), sites=())
+    honest, wild = replace(PASSED, layers=layers), replace(FAILED, layers=layers)
+    assert "2e-03" in terminal(tmp_path, honest)
+    assert "not finite" in terminal(tmp_path, wild)
+    assert [_charts._by_depth(0, run, [gaps]).broken for run in (honest, wild)] == [(), [0]]
+
+
 def test_a_trace_has_no_speed_and_no_device_to_suggest(tmp_path):
     shown = terminal(
         tmp_path, replace(PASSED, engine="trace", device="trace", speed=None, tokens=None), torch=None
@@ -208,6 +217,7 @@ def test_bad_tokens_are_marked_as_text_or_as_ids(tmp_path):
         ("[id -1]", True),
     ]
     assert (ids.reference, ids.parts_at) == ("1 5", 1)
+    assert show(replace(GIBBERISH, sampling=Sampling())).reference is None
     late = show(Generation(None, tuple(range(9000)), None, None, None, bad=(8000,)))
     assert [span.text for span in late.spans if span.bad] == ["8000 "]
 
