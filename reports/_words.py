@@ -137,7 +137,7 @@ def own_error(run: Run) -> str:
 
 
 def went_wild(run: Run) -> bool:
-    """Whether a None in its series may be NaN or infinity. If not, it is a value that the engine did not show."""
+    """Whether a None in its series may be NaN or infinity, and not just a value that was not shown."""
     return any(each.kind in ("non_finite", "overflow") for each in run.findings) or bool(
         run.errors and run.layers and None in run.layers.logit_drift
     )

@@ -166,6 +166,12 @@ def test_the_same_slowdown_is_noise_on_a_noisy_machine():
     assert news(reviewed(*nights(*(timed(rate, 1.2) for rate in [100] * 6 + [70] * 4)))) == {}
 
 
+def test_a_speed_that_has_come_and_gone_before_must_last_longer():
+    told = news(reviewed(*nights(*map(timed, [100, 60, 99, 100, 101, 100, *[60] * 10]))))
+    assert [night for night, its in told.items() if its != ["unconfirmed"]] == [14]
+    assert told[14] == ["slower"]
+
+
 def test_a_slow_creep_is_flagged():
     told = news(reviewed(*nights(*(timed(100 * 0.995**day) for day in range(120)))))
     assert ["slower"] in told.values()

@@ -12,6 +12,10 @@ FEW_NIGHTS = 15.0
 """The limit is `SIGMAS + FEW_NIGHTS / n` spreads, since a spread from few nights may be far too small. That
 is 7 at five nights, near Student's t for one alarm in 500."""
 
+SEEN_BEFORE = 3
+"""A machine with a neighbour has two speeds, and a median's spread ignores the rarer. So a value that has
+come and gone before must last this many times as long."""
+
 _MAD_TO_SIGMA = 1.4826
 _RANGE_TO_SIGMA = 1.69
 """For normal noise: from the median deviation, and from the range of three repeats."""
@@ -65,6 +69,8 @@ class Level:
         self._rule = rule
         self._baseline: list[Sample] = []
         self._beyond: list[Sample] = []
+        self._passing: list[Sample] = []
+        """Nights beyond the band that did not last."""
 
     def add(self, sample: Sample) -> Shift | None:
         """A confirmed shift starts a new baseline, so it is reported once."""
@@ -78,13 +84,18 @@ class Level:
         if factor <= allowed:
             # Nights beyond the band that did not last were noise too.
             baseline += [*self._beyond, sample][: max(0, BASELINE_NIGHTS - len(baseline))]
+            self._passing += self._beyond
             self._beyond = []
             return None
         same_side = [each for each in self._beyond if (each.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
-        confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm
+        earlier = [each.value for each in (*baseline, *self._passing)]
+        if min(earlier) / rule.least_factor <= sample.value <= max(earlier) * rule.least_factor:
+            confirmed = len(beyond) >= SEEN_BEFORE * rule.nights_to_confirm
+        else:
+            confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm
         if confirmed:
-            self._baseline, self._beyond = beyond, []
+            self._baseline, self._beyond, self._passing = beyond, [], []
         return Shift(centre, sample.value, allowed, len(baseline), beyond[0].night, confirmed)
 
     def _band(self) -> tuple[float, float]:
