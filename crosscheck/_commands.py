@@ -9,7 +9,7 @@ from crosscheck._running import matrix, publish, with_run_options
 from harness._devices import list_devices
 from harness._environment import describe
 from harness._matrix import exit_status
-from harness._request import build_request
+from harness._request import Request, build_request
 from harness._results import SCHEMA_VERSION
 from harness._store import FILE_NAME, output_folder
 from harness._worker.client import START_SECONDS
@@ -20,10 +20,14 @@ from reports._terminal import print_devices
 
 
 def run(options: Namespace) -> int:
-    request = with_run_options(build_request(options), options)
+    with closing(Pool(options.timeout)) as pool:
+        return _run(with_run_options(build_request(options, pool=pool), options), options, pool)
+
+
+def _run(request: Request, options: Namespace, pool: Pool) -> int:
     latest = None
     try:
-        for latest in matrix(request, options.machine, lambda: output_folder(options.out, FILE_NAME)):  # noqa: B007
+        for latest in matrix(request, options.machine, lambda: output_folder(options.out, FILE_NAME), pool):  # noqa: B007
             pass
     except BaseException:
         if latest and latest[0].runs:

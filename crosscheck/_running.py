@@ -15,6 +15,7 @@ from harness._request import Request, check_range
 from harness._results import Results
 from harness._run import Case
 from harness._store import FILE_NAME, NotSaved, save_results, writing_results
+from harness._worker.pool import Pool
 from reference import InputError
 from reports._files import discard_reports, write_reports
 from reports._output import Output
@@ -30,10 +31,10 @@ def with_run_options(request: Request, options: Namespace) -> Request:
 
 
 def matrix(
-    request: Request, machine: str | None, folder: Callable[[], Path]
+    request: Request, machine: str | None, folder: Callable[[], Path], started: Pool | None = None
 ) -> Iterator[tuple[Results, Path]]:
     """Yields the results so far, from none on. `folder` is called once the devices are known."""
-    with closing(open_pool(request)) as pool:
+    with closing(open_pool(request, started)) as pool:
         plan = make_plan(request, pool)
         if machine:
             named = replace(plan.blank.environment, machine=machine.strip())

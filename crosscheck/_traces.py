@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import reference
+from crosscheck._running import publish
 from harness._environment import describe
 from harness._matrix import exit_status
 from harness._options import MOST_TOKENS
@@ -19,7 +20,6 @@ from reference import InputError
 from reference._model import Model
 from reports._output import Output, plain
 from reports._progress import MatrixProgress
-from reports._terminal import print_summary
 
 
 def compare(options: Namespace) -> int:
@@ -36,7 +36,7 @@ def compare(options: Namespace) -> int:
     results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
     with writing_results():
         save_results(results, out)
-    print_summary(Output(), results, out)
+    publish(results, out)
     return exit_status(results.runs, ())
 
 

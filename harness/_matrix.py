@@ -27,10 +27,10 @@ class Plan:
     blank: Results
 
 
-def open_pool(request: Request) -> Pool:
-    return Pool(
-        request.timeout, runs=max(1, len(request.subjects)) * len(request.strategies or request.dtypes)
-    )
+def open_pool(request: Request, started: Pool | None = None) -> Pool:
+    pool = started or Pool(request.timeout)
+    pool.runs = max(1, len(request.subjects)) * len(request.strategies or request.dtypes)
+    return pool
 
 
 def make_plan(request: Request, pool: Pool) -> Plan:

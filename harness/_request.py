@@ -18,6 +18,7 @@ from harness._prompts import read_prompt
 from harness._results import Sampling
 from harness._strategies import named_devices
 from harness._subjects import Subject, make_subject
+from harness._worker.pool import Pool
 from reference._errors import InputError, suggestion
 
 OPS = "ops"
@@ -76,7 +77,8 @@ class Request:
         return (dtype, "int64") if dtype == self.dtypes[0] else (dtype,)
 
 
-def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
+def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool | None = None) -> Request:
+    """With a `pool`, its first worker is started before the models are read."""
     for name, (low, high) in _RANGES.items():
         check_range(f"--{name.replace('_', '-')}", getattr(options, name), low, high)
     engine = _engine(options)
@@ -118,6 +120,8 @@ def build_request(options: Namespace, ops_by_default: bool = False) -> Request:
         raise InputError(f"The op probes test torch itself, and not {engine}. Run them without --engine.")
     usual = _RWKV_4_MODELS if engine == "transformers" else DEFAULT_MODELS
     sources = _unique(options.model or (() if checks == {OPS} else usual))
+    if pool:
+        pool.head_start(engines[0])
     subjects = tuple(make_subject(source, text, options) for source in sources)
     for subject in subjects:
         if fault and fault.place and fault.needs_the_model:

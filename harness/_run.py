@@ -17,7 +17,6 @@ from harness._probes.prober import Prober
 from harness._quantised import as_quantised
 from harness._request import OPS, Request
 from harness._results import Finding, Run, Severity, Verdict
-from harness._store import writing_results
 from harness._subjects import Subject
 from harness._watch.verdicts import KINDS, Seen
 from harness._worker.client import Worker
@@ -64,10 +63,15 @@ def run_case(
         detail = "could not be judged: the reference ran out of memory. Free some, or try a smaller model."
         runner.stop(EngineFailure("crash", "crash", detail), None)
     finally:
-        for name, contents in runner.files.items():
-            with writing_results():
+        # On a full disk the verdict matters more than its evidence. Saving the results reports the cause.
+        for name, contents in list(runner.files.items()):
+            try:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(contents)
+            except OSError as error:
+                del runner.files[name]
+                note = f"{name} could not be saved: {error.strerror}."
+                runner.run = replace(runner.run, notes=(*runner.run.notes, note))
     seconds = round(time.monotonic() - start, 2)
     return replace(runner.finish(), log=log if log in runner.files else None, seconds=seconds)
 

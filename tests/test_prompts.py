@@ -2,7 +2,8 @@ from argparse import Namespace
 
 import pytest
 
-from harness._subjects import make_subject, read_prompt
+from harness._prompts import read_prompt
+from harness._subjects import make_subject
 from reference import InputError
 
 TEXT = "It was late.\n夜已经深了。\n"

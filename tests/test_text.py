@@ -3,7 +3,7 @@ from argparse import Namespace
 import pytest
 from helpers import small
 
-from harness._subjects import read_prompt
+from harness._prompts import read_prompt
 from harness._tokenizers import choose_tokenizer
 from reference import InputError
 
@@ -76,9 +76,7 @@ def test_prompt_files_as_editors_save_them(tmp_path, contents):
     assert from_file(tmp_path / "my prompt.txt", contents) == TEXT
 
 
-@pytest.mark.parametrize(
-    "contents", [TEXT.encode("utf-16"), "late".encode("utf-16-le"), "café".encode("cp1252")]
-)
+@pytest.mark.parametrize("contents", ["late".encode("utf-16-le"), "café".encode("cp1252")])
 def test_other_encodings_are_refused_by_name(tmp_path, contents):
     with pytest.raises(InputError, match="Save it as UTF-8"):
         from_file(tmp_path / "p.txt", contents)

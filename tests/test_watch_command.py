@@ -3,6 +3,8 @@ import subprocess
 
 from helpers import COMMAND, crosscheck, saved
 
+from reports._files import FILES
+
 WATCH = ("watch", "--out", "out", "--repro-seconds", "0")
 
 OPT = """
@@ -63,7 +65,7 @@ def test_an_abort_is_blamed_on_its_op(tmp_path):
     done = watch(tmp_path, "import torch\ntorch.ones(1, 2) @ torch.ones(2, 2)", "--fault", "abort")
     (run,) = saved(tmp_path / "out")["runs"]
     assert (done.returncode, run["verdict"], run["findings"][0]["op"]) == (1, "crash", "aten.mm")
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["results.json"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.json", *FILES}
 
 
 def test_ctrl_c_writes_the_results(tmp_path):

@@ -20,9 +20,13 @@ class Pool:
 
         `runs` is how many are expected of each engine, at least.
         """
-        self.timeout, self._reuse = timeout, reuse
-        self._at_once = 1 if reuse else min(runs, MOST_AT_ONCE, os.cpu_count() or 1)
+        self.timeout, self._reuse, self.runs = timeout, reuse, runs
         self._idle: dict[str, list[Worker]] = defaultdict(list)
+        self._early: dict[str, Worker] = {}
+
+    def head_start(self, engine: str) -> None:
+        """Lets the first worker import its engine while the models are being read."""
+        self._early[engine] = Worker(engine, self.timeout)
 
     @contextlib.contextmanager
     def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker]:
@@ -39,14 +43,16 @@ class Pool:
                 stack.pop_all()
 
     def _start_several(self, engine: str) -> None:
-        for _ in range(self._at_once):
-            self._idle[engine].append(Worker(engine, self.timeout))
-        for worker in self._idle[engine]:
+        idle = self._idle[engine]
+        idle += [self._early.pop(engine)] if engine in self._early else []
+        while len(idle) < (1 if self._reuse else min(self.runs, MOST_AT_ONCE, os.cpu_count() or 1)):
+            idle.append(Worker(engine, self.timeout))
+        for worker in idle:
             # A failure to start is raised again in that worker's own run.
             with contextlib.suppress(EngineFailure):
                 worker.engine()
 
     def close(self) -> None:
-        for idle in self._idle.values():
+        for idle in (*self._idle.values(), list(self._early.values())):
             while idle:
                 idle.pop().close()
