@@ -37,11 +37,9 @@ class Matrix:
 
     def for_each_tile(self, work: Callable[[slice, Array], object]) -> None:
         """Calls `work` with the outputs that each tile holds, and its rows."""
-        size = self.outputs * self.inputs
-        if size < _WORTH_THREADS:
-            work(slice(0, self.outputs), self.rows(0, self.outputs))
-            return
         blas, threads, pool = _threads(os.getpid())
+        size = self.outputs * self.inputs
+        threads = threads if size >= _WORTH_THREADS else 1
         tiles = min(-(-size // TILE_ELEMENTS), -(-self.outputs // _FEWEST_ROWS))
         step = -(-self.outputs // (-(-tiles // threads) * threads))
         starts = iter(range(0, self.outputs, step))

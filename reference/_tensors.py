@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 Floats = NDArray[np.float32]
 
-TILE_ELEMENTS = 1 << 19
-"""4 MB in fp64: stays in the last-level cache, and still keeps a matrix product efficient."""
+TILE_ELEMENTS = 1 << 20
+"""8 MB in fp64: stays in the last-level cache, and still keeps a matrix product efficient."""
 
 
 class Tensor(ABC):

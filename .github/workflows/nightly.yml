@@ -12,6 +12,9 @@ on:
 permissions:
   contents: read
 
+env:
+  TORCH_INDEX: ${{ vars.CROSSCHECK_TORCH_INDEX }}
+
 jobs:
   linux:
     name: Hosted Linux, ${{ matrix.torch }} torch
@@ -113,7 +116,7 @@ jobs:
           python-version: "3.12"
       - name: Install
         run: |
-          pip install torch --index-url https://download.pytorch.org/whl/cpu
+          pip install torch ${TORCH_INDEX:+--index-url "$TORCH_INDEX/cpu"}
           pip install .
 
       - name: Wait up to two hours for the self-hosted runners

@@ -12,6 +12,9 @@ concurrency:
   group: tests-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  TORCH_INDEX: ${{ vars.CROSSCHECK_TORCH_INDEX }}
+
 jobs:
   test:
     runs-on: ubuntu-24.04
@@ -32,7 +35,7 @@ jobs:
       - name: Install torch for the CPU
         run: |
           python -m venv .venv
-          .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          .venv/bin/pip install torch==2.13.0 ${TORCH_INDEX:+--index-url "$TORCH_INDEX/cpu"}
       - run: make ${{ matrix.target }}
       - name: Check the workflows
         if: matrix.target == 'lint'

@@ -65,8 +65,11 @@ def add_bonus(x: Array, weight: Array, v: Array) -> Array:
 
 
 def update(state: Array, r: Array, k: Array, v: Array, w: Array, kk: Array, a: Array) -> Array:
-    forgotten = (state @ kk[..., :, None]) * (kk * a)[..., None, :]
-    return state * w[..., None, :] - forgotten + v[..., :, None] * k[..., None, :]
+    """S·diag(w) − (S·kk) ⊗ (kk·a) + v ⊗ k, with the two outer products made as one."""
+    recalled = (state @ kk[..., :, None])[..., 0]
+    following = np.stack([-recalled, v], axis=-1) @ np.stack([kk * a, k], axis=-2)
+    following += state * w[..., None, :]
+    return following
 
 
 def read(state: Array, following: Array, r: Array, *others: Array) -> Array:

@@ -31,9 +31,10 @@ runs:
         python3 -m venv --clear "$RUNNER_TEMP/venv"
         pip="$RUNNER_TEMP/venv/bin/pip"
         if [ "$TORCH" = nightly ]; then
-          "$pip" install --pre torch --index-url "https://download.pytorch.org/whl/nightly/$BUILD"
+          index="${TORCH_INDEX:?Set the repository variable CROSSCHECK_TORCH_INDEX, as docs/nightly.md says}"
+          "$pip" install --pre torch --index-url "$index/nightly/$BUILD"
         else
-          "$pip" install torch --index-url "https://download.pytorch.org/whl/$BUILD"
+          "$pip" install torch ${TORCH_INDEX:+--index-url "$TORCH_INDEX/$BUILD"}
         fi
         case "$DEVICES" in
           *opencl*) "$pip" install ".[opencl]" ;;
