@@ -15,7 +15,7 @@ from reference._forward import initial_state
 from reference._model import Model
 from reference._tensors import Array
 
-TRACE_BYTES = 1 << 28
+TRACE_BYTES = 1 << 29
 """About how much of a trace is held before it is judged."""
 
 

@@ -53,6 +53,8 @@ class Network:
         """Rounds on the host, and only then moves."""
         tensor, scale = self.model._tensors[name], upload_scale(self.arithmetic, name)
         rounded = torch.empty(tensor.shape, dtype=DTYPES[self.arithmetic.weight_format(name).name])
+        if self._by_column(name):
+            rounded = rounded.view(tensor.shape[::-1]).t()
         start = 0
         for tile in tensor.tiles():
             with warnings.catch_warnings():
@@ -60,6 +62,13 @@ class Network:
                 rounded[start : start + len(tile)] = torch.from_numpy(tile if scale == 1 else tile * scale)
             start += len(tile)
         return rounded.to(self.device)
+
+    def _by_column(self, name: str) -> bool:
+        """A CPU's fp32 products are about a fifth faster this way, and its 16-bit ones ten times slower."""
+        product = (
+            name.endswith(".weight") and len(self.model._tensors[name].shape) == 2 and name != "emb.weight"
+        )
+        return product and self.device.type == "cpu" and self.dtype == torch.float32
 
     def new_state(self) -> list[Memory]:
         def no_token() -> Tensor:

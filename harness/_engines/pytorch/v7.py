@@ -34,9 +34,9 @@ def rate(name: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
 def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
     x = layer_norm("ln1", x, w, t)
     change = shift("att.shift", x, carried, t) - x
-    xr, xw, xk, xv, xa, xg = [
-        nudge("att.x_" + name, x, change, w, t) for name in ["r", "w", "k", "v", "a", "g"]
-    ]
+    sites = ["att.x_r", "att.x_w", "att.x_k", "att.x_v", "att.x_a", "att.x_g"]
+    mixed = (x + change * torch.stack([w[site] for site in sites]).unsqueeze(1)).unbind()
+    xr, xw, xk, xv, xa, xg = [keep(sites[each], mixed[each], t) for each in range(6)]
     r = linear("att.receptance", xr, w, t)
     k = linear("att.key", xk, w, t)
     v = linear("att.value", xv, w, t)
@@ -63,8 +63,9 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
 
 def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     r, v, kk, k, decay, removal = row
-    following = state[0] * decay - (state[0] @ kk) * removal + v * k
-    return (following @ r).flatten(), [following]
+    kept = torch.addcmul(state[0] * decay, torch.bmm(state[0], kk), removal, value=-1)
+    following = torch.addcmul(kept, v, k)
+    return torch.bmm(following, r).flatten(), [following]
 
 
 def attend(
