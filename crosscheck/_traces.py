@@ -1,6 +1,7 @@
 """`crosscheck compare` and `crosscheck trace`."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import reference
@@ -33,6 +34,7 @@ def compare(options: Namespace) -> int:
     with MatrixProgress(Output(stderr=True), 1) as progress:
         advance = progress.begin(options.trace)
         run = comparing.compare(saved, model, subject.info, dtype, options.allow_tf32, advance)
+    run = replace(run, flags=run.flags | {"trace": Path(options.trace).name})
     results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
     with writing_results():
         save_results(results, out)

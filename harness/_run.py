@@ -16,7 +16,7 @@ from harness._journal import Journal
 from harness._probes.prober import Prober
 from harness._quantised import as_quantised
 from harness._request import OPS, Request
-from harness._results import Finding, Run, Severity, Verdict
+from harness._results import Finding, Run, Setting, Severity, Verdict
 from harness._subjects import Subject
 from harness._watch.verdicts import KINDS, Seen
 from harness._worker.client import Worker
@@ -194,6 +194,11 @@ class _Runner:
                 worker.call("plant", request.plant, None)
                 yield worker
 
+        probing = request.probing
+        asked: dict[str, Setting] = {"probes": probing.depth, "strict": probing.strict}
+        self.run = replace(
+            self.run, flags=asked | ({"probed_rows": len(probing.rows)} if probing.rows else {})
+        )
         prober = Prober(connect, candidate.device, request.probing, request.seed)
         try:
             prober.run(request.probed_dtypes(candidate.dtype), self.enter)
