@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 from harness._engines.base import Candidate, EngineFailure
 from harness._formats import FORMATS, stored_format
+from reference._errors import InputError
 from reference._model import Model
 
 SHARING_MEMORY = ("cpu", "mps", "sim")
@@ -43,6 +45,15 @@ def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
     if candidate.engine == "rwkv":  # It reads the whole checkpoint first.
         each = max(each, stored_format(model._tensors["emb.weight"]).size)
     return weights * each + _WORKER_BYTES + min(2 * weights, _MOST_REFERENCE_BYTES)
+
+
+def refuse_if_hopeless(candidates: Sequence[Candidate], model: Model) -> None:
+    """Reading a large model takes minutes, which are wasted if none of its runs can fit."""
+    needed = min((host_bytes(model, each, each.device in SHARING_MEMORY) for each in candidates), default=0)
+    try:
+        require_room(needed, host_room(), "memory")
+    except EngineFailure as failure:
+        raise InputError(f"Checking {model.name} {failure.detail}") from None
 
 
 def require_room(needed: int, room: int, where: str) -> None:

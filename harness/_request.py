@@ -1,11 +1,13 @@
 """Turns the options, as typed, into a checked request. Bad input is refused here, before anything runs."""
 
+import functools
 import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from harness._capacity import refuse_if_hopeless
 from harness._checks import CHECKS
 from harness._engines import ENGINES, ON_TORCH, OURS, engine_for
 from harness._engines.base import Candidate
@@ -122,7 +124,13 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
     sources = _unique(options.model or (() if checks == {OPS} else usual))
     if pool:
         pool.head_start(engines[0])
-    subjects = tuple(make_subject(source, text, options) for source in sources)
+    wanted = [
+        replace(settings, device=name, dtype=each, engine=devices[name])
+        for name in devices
+        for each in dtypes
+    ]
+    vet = functools.partial(refuse_if_hopeless, wanted)
+    subjects = tuple(make_subject(source, text, options, vet) for source in sources)
     for subject in subjects:
         if fault and fault.place and fault.needs_the_model:
             _check_projection(fault.place, subject)

@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,7 +50,10 @@ def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
     return np.random.default_rng([seed, 0]).integers(model.vocab, size=tokens).tolist()
 
 
-def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
+def make_subject(
+    source: str, text: str | None, options: Namespace, vet: Callable[[Model], None] = lambda model: None
+) -> Subject:
+    """`vet` may refuse the model before its weights are read."""
     location = None if is_preset(source) else locate(source)
     downloaded = location is not None and location.downloaded
     name = None
@@ -59,6 +62,7 @@ def make_subject(source: str, text: str | None, options: Namespace) -> Subject:
         name = source if location.path.is_dir() else None
         source = str(location.path)
     model = reference.load(source, seed=options.seed)
+    vet(model)
     # No text is an untrained preset's own: bytes will do for a prompt, and its output stays ids.
     untrained = source.lower() in PRESETS
     tokenizer = None

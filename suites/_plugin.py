@@ -94,8 +94,8 @@ def _checks(request: Request, plan: Plan) -> list[tuple[str, int, str]]:
 
 
 def _probes(request: Request, plan: Plan) -> list[tuple[str, int, tuple[str, str]]]:
-    """Each test's id, the index of its case, and its op and dtype."""
-    return [
+    """Each test's id, the index of its case, and its op and dtype. Several probes may serve one op."""
+    tests = [
         (f"{case.candidate.device}-{dtype}-{probe.op.replace(' ', '_')}", index, (probe.op, dtype))
         for index, case in enumerate(plan.cases)
         if not case.subject
@@ -103,6 +103,7 @@ def _probes(request: Request, plan: Plan) -> list[tuple[str, int, tuple[str, str
         for probe in PROBES
         if dtype in probe.dtypes
     ]
+    return list(dict.fromkeys(tests))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -67,6 +67,12 @@ def test_memory_is_estimated_from_the_dtype_and_the_device():
     assert _capacity.host_bytes(model, Candidate("cuda", "fp32"), False) < 3e9
 
 
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(monkeypatch, capsys):
+    monkeypatch.setattr(_capacity, "host_room", lambda: 16e9)
+    assert main(["run", "--model", "rwkv4-14b", "--device", "cpu"]) == 2
+    assert "needs about 30.3 GB of memory, and there is 16.0 GB" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_and_the_next_still_runs(monkeypatch, tmp_path):
     model = load("rwkv4-tiny")
@@ -77,6 +83,16 @@ def test_a_run_that_cannot_fit_is_refused_and_the_next_still_runs(monkeypatch, t
     fp32, fp16 = saved(tmp_path)["runs"]
     assert (fp32["verdict"], fp16["verdict"]) == ("unsupported", "pass")
     assert "GB of memory" in fp32["reason"]
+
+
+@pytest.mark.slow
+def test_a_log_that_cannot_be_saved_loses_no_run(tmp_path):
+    (tmp_path / "logs").write_text("A file stands where the folder would go.")
+    arguments = ["--model", "rwkv4-tiny", "--dtype", "fp32", "--fault", "abort", "--repro-seconds", "0"]
+    assert main(["run", *arguments, "--device", "cpu", "--out", str(tmp_path)]) == 1
+    (run,) = saved(tmp_path)["runs"]
+    assert (run["verdict"], run["log"]) == ("crash", None)
+    assert "could not be saved" in run["notes"][0]
 
 
 @pytest.mark.slow
