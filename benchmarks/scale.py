@@ -2,12 +2,14 @@
 
 python benchmarks/scale.py file            # writes 15 GB in the temporary folder
 python benchmarks/scale.py whole MODEL...
-python benchmarks/scale.py long MODEL...
+python benchmarks/scale.py long MODEL      # all checks, with nearly every token generated
+python benchmarks/scale.py prompt MODEL    # the layer check, with seven eighths in the prompt
 """
 
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,22 +60,28 @@ def whole(folder: Path, *models: str) -> None:
         )
 
 
-def long(folder: Path, *models: str) -> None:
-    """The layer check, with seven eighths of the tokens in the prompt."""
-    for model in models:
-        for tokens in (1024, 10240):
-            sizes = ["--prompt-tokens", tokens * 7 // 8, "--tokens", tokens // 8, "--checks", "layers"]
-            done = measure(
-                [*COMMAND, "run", "--model", model, *FP16_ON_CPU, *sizes, "--out", folder], memory=True
-            )
-            (run,) = load_results(folder).runs
-            print(
-                f"{model}, {tokens:,} tokens: {run.verdict}, {len(run.findings)} findings, own error "
-                f"{run.layers.own_error}, {run.seconds:.1f} s, {done.anonymous_bytes / 1e9:.2f} GB",
-                flush=True,
-            )
+def long(folder: Path, model: str, mostly_prompt: bool = False) -> None:
+    for tokens in (1024, 10240):
+        prompt = tokens * 7 // 8 if mostly_prompt else tokens // 64
+        sizes = [
+            "--prompt-tokens",
+            prompt,
+            "--tokens",
+            tokens - prompt,
+            *["--checks", "layers"] * mostly_prompt,
+        ]
+        done = measure(
+            [*COMMAND, "run", "--model", model, *FP16_ON_CPU, *sizes, "--out", folder], memory=True
+        )
+        (run,) = load_results(folder).runs
+        print(
+            f"{model}, {tokens:,} tokens: {run.verdict}, {len(run.findings)} findings, own error "
+            f"{run.layers.own_error}, {run.seconds:.1f} s, {done.anonymous_bytes / 1e9:.2f} GB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        {"file": file, "whole": whole, "long": long}[sys.argv[1]](Path(temporary), *sys.argv[2:])
+        parts = {"file": file, "whole": whole, "long": long, "prompt": partial(long, mostly_prompt=True)}
+        parts[sys.argv[1]](Path(temporary), *sys.argv[2:])

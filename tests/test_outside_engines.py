@@ -249,6 +249,16 @@ def test_the_package_on_trained_checkpoints(checkpoints, name, strategy):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_transformers_on_the_trained_checkpoint_and_its_folder(checkpoints, tmp_path, dtype):
+    trial = make_trial(reference.load(checkpoints / "rwkv4.safetensors"), dtype, engine="transformers")
+    assert (check_layers(trial).status, check_tokens(trial).status) == ("pass", "pass")
+    trial.engine._network._theirs.save_pretrained(tmp_path)
+    assert (model := reference.load(tmp_path))._folder
+    assert check_layers(make_trial(model, dtype, engine="transformers")).status == "pass"
+
+
+@pytest.mark.slow
 def test_the_command_runs_strategies_and_makes_a_repro(tmp_path):
     arguments = ["run", "--model", "rwkv4-tiny", "--tokens", 4, "--checks", "layers"]
     done = crosscheck(

@@ -12,7 +12,7 @@ from harness._checks.diagnosis import Cause, Excess, Step, diagnose
 from harness._checks.series import Worst
 from harness._checks.thresholds import DECISIVE_SHARE, OWN_ERROR_LIMIT, WILD_VALUE
 from harness._checks.window import Following, Window
-from harness._engines.base import Arithmetic, Breach
+from harness._engines.base import Arithmetic, Breach, layer_of
 from harness._sites import outline
 from reference._forward import State, run
 from reference._model import Model, largest_weight
@@ -120,7 +120,7 @@ class Replay(Following):
         self.not_judged += int(shown.sum()) - judged
         self.own_error[site] = np.fmax.reduce(own, initial=self.own_error.get(site, np.nan))
         self.largest[site] = np.max(sizes, initial=self.largest.get(site, 0.0))
-        self.by_layer[self.layer, site.endswith("att.state")].add(self._start, own)
+        self.by_layer[layer_of(site), site.endswith("att.state")].add(self._start, own)
         self._order += 1
 
     def _add(self, fault: Fault) -> None:

@@ -48,6 +48,8 @@ class StuckSampler:
 
 def _finding(sampling: Sampling, severity: Severity, position: int, draws: int, chance: float) -> Finding:
     advice = " Use a top_p a little below 1, such as 0.999." if sampling.top_p == 1 else ""
+    if severity == "warning":
+        advice = " That setting was only tried on the side, and this run's text did not use it."
     message = (
         f"Sampled generation, token {position}: with top_p={sampling.top_p:.4g} the sampler turns greedy. "
         f"It gave the top token {draws} times in a row, though that has a chance of {chance:.0%}.{advice}"
