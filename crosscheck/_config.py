@@ -7,6 +7,8 @@ from typing import Any
 
 from crosscheck._options import RUN_OPTIONS, destination
 from reference._errors import InputError, suggestion
+from reference._hub import TOKENIZER_FILES
+from reference._sources import is_preset
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -15,6 +17,11 @@ else:
 
 _KEYS = {flag.removeprefix("--"): settings for flag, settings in RUN_OPTIONS.items()}
 _PATHS = ("model", "prompt-file", "tokenizer", "known-bugs")
+_RIVALS = (
+    ({"strategy"}, {"device", "dtype"}),
+    ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}),
+)
+"""Ways to say one thing, which cannot be combined. So one overrides the others, as it would itself."""
 _KINDS: dict[Any, tuple[tuple[type, ...], str]] = {
     bool: ((bool,), "true or false"),
     int: ((int,), "a whole number"),
@@ -45,7 +52,20 @@ def matrices(file: Path | None, given: dict[str, Any]) -> list[Namespace]:
     tables = top.pop("matrix", [{}])
     if not (tables and isinstance(tables, list) and all(isinstance(each, dict) for each in tables)):
         raise InputError(f"In {file}, each matrix must be a table that starts with the line [[matrix]].")
-    return [Namespace(**defaults | _options(top, file) | _options(each, file) | given) for each in tables]
+    return [
+        Namespace(**defaults | _merged(_options(top, file), _options(each, file), given)) for each in tables
+    ]
+
+
+def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for ways in _RIVALS:
+            if any(way & layer.keys() for way in ways):
+                beaten = {name for way in ways if not way & layer.keys() for name in way}
+                merged = {name: value for name, value in merged.items() if name not in beaten}
+        merged |= layer
+    return merged
 
 
 def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -63,14 +83,24 @@ def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
         if not values or any(type(each) not in kinds for each in values):
             raise InputError(f"In {file}, {key} is {value!r}. Give {wanted}{', or a list of it' * several}.")
         if key in _PATHS:
-            values = [_beside(file, each) for each in values]
+            values = [_beside(file, each, _may_be_a_folder(key, each)) for each in values]
+        if key == "engine" and (engine := values[0].rpartition(":"))[0].endswith(".py"):
+            values = [f"{_beside(file, engine[0], or_folder=False)}:{engine[2]}"]
         options[destination(key)] = (
             values if action == "append" else ",".join(values) if several else values[0]
         )
     return options
 
 
-def _beside(file: Path, name: str) -> str:
+def _may_be_a_folder(key: str, name: str) -> bool:
+    """A folder of results may well be named after a preset, and must not take its place."""
+    built_in = is_preset(name) if key == "model" else name.lower() in ("bytes", *TOKENIZER_FILES)
+    return key in ("model", "tokenizer") and bool(name) and not built_in
+
+
+def _beside(file: Path, name: str, or_folder: bool) -> str:
     """A scheduler starts a job in any folder, so a file is first looked for beside the TOML file."""
     paths = (file.parent / (name + suffix) for suffix in ("", ".pth", ".safetensors"))
-    return next((str(path) for path in paths if path.is_file()), name)
+    folder = file.parent / name
+    otherwise = str(folder) if or_folder and folder.is_dir() else name
+    return next((str(path) for path in paths if path.is_file()), otherwise)
