@@ -5,15 +5,24 @@ import functools
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from crosscheck._config import given_options, matrices
 from crosscheck._report import expanded, load_sources, merged_status
 from crosscheck._running import matrix, with_run_options
+from harness._environment import describe
+from harness._history.identity import configuration, variant
 from harness._history.results import Entry, Night, Review, machine_name
-from harness._history.review import SAME_NIGHT, configuration, names_for, review, with_regressions
+from harness._history.review import (
+    SAME_NIGHT,
+    latest_nights,
+    latest_results,
+    names_for,
+    review,
+    with_regressions,
+)
 from harness._history.store import (
     NIGHTS,
     RUNS,
@@ -25,7 +34,7 @@ from harness._history.store import (
     save_night,
 )
 from harness._request import build_request
-from harness._results import Results
+from harness._results import SCHEMA_VERSION, Results
 from harness._store import FILE_NAME, load_results, output_folder, save_results
 from reference._errors import InputError, suggestion
 from reports._evidence import copy_evidence
@@ -46,20 +55,34 @@ def nightly(options: Namespace) -> int:
     if options.out and expanded(options.out).resolve() == history.resolve():
         raise InputError("--out and --history would both write index.html. Give --out another folder.")
     with _writing(history):
-        retired = _known(options.retire or [], history)
         if options.add:
+            retired = _known(options.retire or [], history)
             added = _add(load_sources(options.add), history, retired)
         else:
-            added = [_run(matrices(options.config and expanded(options.config), given), history, retired)]
+            added = [_start(options, history)]
         found = _update(history, added)
-        index = max(index for index, night in enumerate(found.nights) if night.name in added)
+        latest = latest_nights(found, _indices(found, added))
         if options.out:
-            out, folder = output_folder(options.out, FILE_NAME), history / RUNS / found.nights[index].name
-            shutil.copytree(folder, out, dirs_exist_ok=True)
-    print_night(Output(), found, index, history / PAGE)
-    return merged_status(
-        with_regressions(found, index, [each.results for each in found.nights[index].entries])
-    )
+            _copy_out(history, found, latest, output_folder(options.out, FILE_NAME))
+    print_night(Output(), found, latest, history / PAGE)
+    return merged_status(latest_results(found, latest))
+
+
+def _indices(found: Review, names: Sequence[str]) -> list[int]:
+    return [index for index, night in enumerate(found.nights) if night.name in names]
+
+
+def _copy_out(history: Path, found: Review, latest: Mapping[str, int], out: Path) -> None:
+    *earlier, last = nights = sorted(set(latest.values()))
+    shutil.copytree(history / RUNS / found.nights[last].name, out, dirs_exist_ok=True)
+    if earlier:
+        sources = [
+            (results, folder)
+            for night in nights
+            for results, folder in _with_news(history, found, night)
+            if latest.get(machine_name(results.environment)) == night
+        ]
+        write_reports(sources, out)
 
 
 @contextlib.contextmanager
@@ -95,10 +118,34 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def _run(tables: Sequence[Namespace], history: Path, retired: Sequence[str]) -> str:
+def _start(options: Namespace, history: Path) -> str:
+    """A night that cannot start is recorded too. Otherwise yesterday's page would stand for tonight."""
+    given, tag = given_options(options), os.urandom(6).hex()
+    machine = given.get("machine")
+    try:
+        tables = matrices(options.config and expanded(options.config), given)
+        machine = tables[0].machine
+        return _run(tables, history, make_night((), _known(options.retire or [], history), tag))
+    except (Exception, KeyboardInterrupt) as error:
+        with contextlib.suppress(OSError):
+            stored = listing(history)
+            if stored and not any(path.stem.endswith(tag) for path in stored):
+                _record_no_start(history, machine, tag, str(error) or type(error).__name__)
+        raise
+
+
+def _record_no_start(history: Path, machine: str | None, tag: str, why: str) -> None:
+    about = describe({}, None)
+    about = replace(about, machine=(machine or "").strip() or about.machine)
+    entry = make_entry(Results(SCHEMA_VERSION, about, (), complete=False), discovered=False)
+    night = replace(make_night([entry], tag=tag), not_started=why)
+    save_night(night, history)
+    _update(history, [night.name])
+
+
+def _run(tables: Sequence[Namespace], history: Path, night: Night) -> str:
     """The night is saved after every run, so that a kill loses only the run in progress."""
     requests = [with_run_options(build_request(each), each) for each in tables]
-    night = make_night((), retired, tag=os.urandom(6).hex())
     entries: list[Entry] = []
     latest = None
     try:
@@ -113,7 +160,7 @@ def _run(tables: Sequence[Namespace], history: Path, retired: Sequence[str]) -> 
             assert latest
             entries[number] = make_entry(latest[0], discovered=not request.devices)
         save_night(replace(night, entries=tuple(entries)), history)
-    except (KeyboardInterrupt, InputError, OSError):
+    except (Exception, KeyboardInterrupt):
         if latest and latest[0].runs:
             print_summary(Output(), *latest)
         # Otherwise yesterday's page would stand for tonight.
@@ -156,12 +203,12 @@ def _add(sources: Sequence[Source], history: Path, retired: Sequence[str]) -> li
 
 
 def _by_night(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """A new night starts after a long gap, or when a machine repeats a configuration."""
+    """A new night starts after a long gap, or when a machine repeats a run with the same flags and torch."""
     nights: list[list[Entry]] = []
     seen: set[object] = set()
     for entry in sorted(entries, key=lambda each: moment(each.results.environment.started or "")):
         about = entry.results.environment
-        its = {(machine_name(about), configuration(run)) for run in entry.results.runs}
+        its = {(machine_name(about), configuration(run), variant(run, about)) for run in entry.results.runs}
         first = nights[-1][0].results.environment if nights else about
         if not nights or its & seen or moment(about.started or "") - moment(first.started or "") > SAME_NIGHT:
             nights.append([])
@@ -177,33 +224,41 @@ def _update(history: Path, added: Sequence[str]) -> Review:
     found = review(*load_nights(history))
     if missing := set(added) - {night.name for night in found.nights}:
         raise OSError(f"{NIGHTS}/{missing.pop()}.json cannot be read back")
-    for index, night in enumerate(found.nights):
-        if night.name in added:
-            _report_night(history, found, index)
-    write_history(found, history)
+    indices = _indices(found, added)
+    for index in indices:
+        write_reports(_with_news(history, found, index), history / RUNS / found.nights[index].name)
+    machines = set(latest_nights(found, indices))
+    write_history(found, history, machines)
     # Another writer may have added a night since, and had its page replaced by this older one.
     while (now := listing(history)) != before:
         before = now
-        write_history(found := review(*load_nights(history)), history)
+        write_history(found := review(*load_nights(history)), history, machines)
     return found
 
 
-def _report_night(history: Path, found: Review, index: int) -> None:
+def _with_news(history: Path, found: Review, index: int) -> list[Source]:
+    """A night's results with its regressions, which are also saved in its full results."""
     night = found.nights[index]
     out = history / RUNS / night.name
     # A night of several matrices that was cut short in its first has one entry, but numbered folders.
     count = len(night.entries) + (out / "1").is_dir()
     folders = [_folder(history, night, number, count) for number in range(len(night.entries))]
-    full = []
-    for entry, folder in zip(night.entries, folders, strict=True):
-        try:
-            loaded = load_results(folder)
-        except (OSError, ValueError):  # `runs/` may be cleared at any time.
-            loaded = entry.results
-        whole = len(loaded.runs) == len(entry.results.runs)
-        full.append(replace(loaded, complete=entry.results.complete) if whole else entry.results)
-    results = with_regressions(found, index, full)
-    for each, folder in zip(results, folders, strict=False):
-        if (folder / FILE_NAME).exists():
+    full = [_full(entry, folder) for entry, folder in zip(night.entries, folders, strict=True)]
+    known = [each or entry.results for each, entry in zip(full, night.entries, strict=True)]
+    results = with_regressions(found, index, known)
+    for each, folder, loaded in zip(results, folders, full, strict=False):
+        if loaded:
             save_results(each, folder)
-    write_reports(list(zip(results, folders + [out] * len(results), strict=False)), out)
+    return list(zip(results, folders + [out] * len(results), strict=False))
+
+
+def _full(entry: Entry, folder: Path) -> Results | None:
+    """The results that `entry` is the brief of, without the runs that the history appended to them."""
+    try:
+        loaded = load_results(folder)
+    except (OSError, ValueError):  # `runs/` may be cleared at any time.
+        return None
+    count = len(entry.results.runs)
+    if len(loaded.runs) < count or any(run.verdict != "unavailable" for run in loaded.runs[count:]):
+        return None
+    return replace(loaded, runs=loaded.runs[:count], complete=entry.results.complete)

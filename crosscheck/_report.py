@@ -5,9 +5,10 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from harness._history.results import unsettled
 from harness._matrix import exit_status
 from harness._results import Results
-from harness._store import FILE_NAME, load_results
+from harness._store import FILE_NAME, load_results, to_json
 from reference import InputError
 from reports._files import PAGE, write_reports
 from reports._output import Output
@@ -33,16 +34,20 @@ def expanded(name: str) -> Path:
 
 
 def load_sources(names: Iterable[str]) -> list[tuple[Results, Path]]:
-    """Each name is a results file, its folder, or a folder with such folders below it."""
+    """Each name is a results file, or a folder with any number in or below it. Copies count once."""
     files: dict[Path, Path] = {}
     for name in names:
         path = expanded(name)
-        found = [each for each in (path, path / FILE_NAME) if each.is_file()] or sorted(path.rglob(FILE_NAME))
+        found = [each for each in (path, *sorted(path.rglob(FILE_NAME))) if each.is_file()]
         if not found:
             raise InputError(f"There is no {FILE_NAME} in {name}. Give a folder that `crosscheck run` wrote.")
         files |= {file.resolve(): file for file in found}
     try:
-        return [(load_results(file), file.parent) for file in files.values()]
+        sources: dict[str, tuple[Results, Path]] = {}
+        for file in files.values():
+            results = load_results(file)
+            sources.setdefault(to_json(results), (results, file.parent))
+        return list(sources.values())
     except ValueError as error:
         raise InputError(str(error)) from error
     except OSError as error:
@@ -56,4 +61,5 @@ def merged_status(results: Sequence[Results]) -> int:
     if any(run.errors for each in results for run in each.runs):
         return 1
     statuses = {exit_status(each.runs, {run.device for run in each.runs}) for each in results}
-    return 1 if 1 in statuses else 0 if statuses == {0} and all(each.complete for each in results) else 3
+    whole = all(each.complete and not any(unsettled(run.findings) for run in each.runs) for each in results)
+    return 1 if 1 in statuses else 0 if statuses == {0} and whole else 3

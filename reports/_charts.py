@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from harness._history.measures import NOT_FINITE, is_virtual, peak, went_wild
 from harness._results import Run, Series, Site, Speed
 from harness._safe_text import printable
 from reports import _words as words
@@ -48,7 +49,7 @@ def compare(model: str, rows: Sequence[Row]) -> Comparison:
         depth.append(_by_depth(style, row.run, [layer.drift for layer in report.layers]))
         state.append(_by_depth(style, row.run, [layer.state_drift for layer in report.layers]))
         positions = [index * report.positions_per_bucket for index in range(len(report.logit_drift))]
-        time.append(_line(style, row.run, positions, report.logit_drift))
+        time.append(_line(style, row.run, positions, report.logit_drift, _first_wild_bucket(row.run)))
         if largest := _largest_by_layer(row.run):
             headroom = {layer: _headroom(site) for layer, site in largest.items()}
             room.append(_line(style, row.run, list(headroom), tuple(headroom.values())))
@@ -63,16 +64,25 @@ def compare(model: str, rows: Sequence[Row]) -> Comparison:
     return Comparison(model, rows, drawn, _chart("fp16 headroom by layer", room, "layer", True), tightest)
 
 
-def _line(style: int, run: Run, x: Sequence[int], y: Series) -> Line:
+def _first_wild_bucket(run: Run) -> int:
+    """The position before which a gap is one that the engine did not show."""
+    assert run.layers
+    wild = (each.position or 0 for each in run.findings if each.kind in NOT_FINITE)
+    first = min(wild, default=0) if run.coverage else 0
+    return first - first % max(1, run.layers.positions_per_bucket)
+
+
+def _line(style: int, run: Run, x: Sequence[int], y: Series, wild_from: int = 0) -> Line:
     missing = [at for at, value in zip(x, y, strict=True) if words.finite(value) is None]
-    if words.went_wild(run):
-        return Line(style, x, y, missing)
-    shown = [(at, value) for at, value in zip(x, y, strict=True) if at not in missing]
-    return Line(style, [at for at, _ in shown], tuple(value for _, value in shown), ())
+    broken = [at for at in missing if at >= wild_from] if went_wild(run) else []
+    kept = [(at, value) for at, value in zip(x, y, strict=True) if at not in missing or at in broken]
+    return Line(style, [at for at, _ in kept], tuple(value for _, value in kept), broken or ())
 
 
 def _by_depth(style: int, run: Run, layers: Sequence[Series]) -> Line:
-    return _line(style, run, range(len(layers)), tuple(words.peak(run, series) for series in layers))
+    if run.coverage and all(value is None for series in layers for value in series):
+        return Line(style, (), (), ())
+    return _line(style, run, range(len(layers)), tuple(peak(run, series) for series in layers))
 
 
 def _largest_by_layer(run: Run) -> dict[int, Site]:
@@ -80,7 +90,7 @@ def _largest_by_layer(run: Run) -> dict[int, Site]:
     assert run.layers
     wide = _KEPT_IN_FP32 + (".att.wkv",) * bool(run.model and run.model.version.startswith(("5", "6")))
     layers: dict[int, list[Site]] = {}
-    wild = words.went_wild(run)
+    wild = went_wild(run)
     for site in (each for each in run.layers.sites if wild or each.largest_value is not None):
         if (match := re.match(r"blocks\.([0-9]{1,6})\.", site.name)) and not site.name.endswith(wide):
             layers.setdefault(int(match[1]), []).append(site)
@@ -146,6 +156,8 @@ def timings(rows: Sequence[Row]) -> list[Timing]:
                 others.append(Timing(row, speed, None, f"not valid: {speed.invalid_because or 'unknown'}"))
             elif row.standing.tone == "bad":
                 others.append(Timing(row, speed, None, "not ranked: the run failed another check"))
+            elif is_virtual(row.run, row.environment):
+                others.append(Timing(row, speed, None, "not ranked: the GPU is a virtual machine's"))
             elif row.run.simulated or row.run.fault or not words.finite(speed.decode_tok_s):
                 others.append(Timing(row, speed, None, "not ranked: no measure of real hardware"))
             else:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from harness._history.results import machine_name
+from harness._history.measures import is_virtual
+from harness._history.results import machine_name, unsettled
 from harness._safe_text import printable
 from reports._sheet import Row, Sheet
-from reports._words import FAILED, finite, is_virtual, label
+from reports._words import FAILED, finite, label
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -50,7 +51,8 @@ def _cases(row: Row) -> Iterator[ElementTree.Element]:
             yield _case(group, check, "skipped", ["No error, but no verdict on real hardware.", *lines])
         else:
             yield _case(group, check, None, [*filter(None, [run.coverage]), *lines])
-    if "fail" not in run.checks.values() and (row.standing.tone == "bad" or run.verdict == "unavailable"):
+    troubled = row.standing.tone == "bad" or run.verdict == "unavailable" or unsettled(run.findings)
+    if troubled and "fail" not in run.checks.values():
         yield _case(group, "run", trouble, [row.why])
     elif not run.checks:
         yield _case(group, "run", None if row.standing.tone == "good" else "skipped", [row.why])

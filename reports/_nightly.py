@@ -4,7 +4,7 @@ import dataclasses
 import shlex
 import typing
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,18 @@ from urllib.parse import quote
 from rich.console import Console
 from rich.text import Text
 
-from harness._history.results import FAILURES, WARNINGS, Event, News, Point, Review, Track
-from harness._history.review import with_regressions
+from harness._history.results import (
+    FAILURES,
+    UNSETTLED,
+    WARNINGS,
+    Event,
+    News,
+    Point,
+    Review,
+    Track,
+    unsettled,
+)
+from harness._history.review import latest_nights, latest_results
 from harness._history.store import RUNS, moment
 from harness._store import save_text
 from reports import _words as words
@@ -22,7 +32,7 @@ from reports._files import JUNIT, MOST_SUMMARY_BYTES, PAGE, SUMMARY, SUMMARY_ROW
 from reports._html import MOST_BYTES
 from reports._junit import to_junit
 from reports._output import STYLES, Output, plain
-from reports._sheet import Sheet, make_sheet
+from reports._sheet import make_sheet
 from reports._table import to_csv
 from reports._templates import render, within
 from reports._terminal import merged_table
@@ -50,7 +60,14 @@ class Item:
             return Standing("✗", news.upper(), "bad")
         if news == "fixed":
             return Standing("✓", news, "good")
-        return Standing("!" if news in WARNINGS else "–", news, "doubt")
+        return Standing("!" if news in (*WARNINGS, UNSETTLED) else "–", news, "doubt")
+
+    @property
+    def preposition(self) -> str:
+        """What leads from the news to the date on which it began."""
+        if self.event.news == UNSETTLED:
+            return ", failing since"
+        return " on" if self.event.since == self.night else " since"
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,8 @@ class View:
 
     review: Review
     points: Sequence[tuple[Track, Point]]
+    nights: Collection[int]
+    """Those of the points, and any that matters though it has none."""
 
     @cached_property
     def dates(self) -> list[str]:
@@ -98,11 +117,8 @@ class View:
             return Standing("✗", "GONE", "bad")
         if point.place is None:
             return Standing("–", "not run", "doubt")
-        own = words.standing(
+        return words.standing(
             dataclasses.replace(point.run, findings=point.run.findings + point.findings), point.environment
-        )
-        return (
-            Standing("◐", "partly checked", "doubt") if own.tone == "good" and point.state != "pass" else own
         )
 
     def _items(self, points: Sequence[tuple[Track, Point]]) -> list[Item]:
@@ -120,7 +136,9 @@ class View:
     def log(self) -> list[Item]:
         """Every change, the latest first."""
         items = self._items([(track, point) for track in self.review.tracks for point in track.points])
-        changes = [item for item in items if item.event.news not in ("still failing", "unconfirmed")]
+        changes = [
+            item for item in items if item.event.news not in ("still failing", UNSETTLED, "unconfirmed")
+        ]
         return sorted(changes, key=lambda item: (-item.night, _ORDER.index(item.event.news)))
 
     @property
@@ -145,28 +163,43 @@ class View:
         """Each machine that has stopped reporting, with its last date."""
         return {track.machine: self.dates[point.night] for track, point in self.points if track.silent}
 
+    @property
+    def not_started(self) -> list[str]:
+        return [
+            f"The night of {self.dates[night]} could not start: {why}"
+            for night in sorted(self.nights)
+            if (why := self.review.nights[night].not_started)
+        ]
+
     @cached_property
     def headline(self) -> Standing:
         counts: Counter[str] = Counter()
         for _, point in self.points:
             counts.update({event.news for event in point.events})
+        dropped = [
+            point for _, point in self.points if point.events and point.events[0].news == "no longer run"
+        ]
         told = [f"{counts[news]} {news}" for news in _ORDER if counts[news] and news != "unconfirmed"]
+        if failing := sum(bool(unsettled(point.findings)) for point in dropped):
+            told[-1] += f" ({failing} {'was' if failing == 1 else 'were'} failing)"
+        if self.not_started:
+            told.append("a night could not start")
         if any(counts[news] for news in FAILURES):
             return Standing("✗", ", ".join(told), "bad")
-        expected = [(track, point) for track, point in self.points if point.place or not point.events]
+        expected = [
+            (track, point) for track, point in self.points if not any(point is each for each in dropped)
+        ]
         passed = sum(self.standing(point).tone == "good" and not track.silent for track, point in expected)
-        if not any(point.state == "pass" for _, point in expected):
+        if not any(point.run.verdict == "pass" for _, point in expected):
             return Standing("–", ", ".join(["Nothing could be checked", *told]), "doubt")
         if passed < len(expected):
             told.append(f"{len(expected) - passed} of {len(expected)} without a full verdict")
-        if not all(
-            entry.results.complete
-            for night in {point.night for _, point in self.points}
-            for entry in self.review.nights[night].entries
-        ):
+        entries = [entry for night in self.nights for entry in self.review.nights[night].entries]
+        if not self.not_started and not all(entry.results.complete for entry in entries):
             told.append("cut short")
         if told and told != [f"{counts['fixed']} fixed"]:
-            return Standing("!", f"No failure, but {', '.join(told)}", "doubt")
+            none = "No new failure" if failing or counts[UNSETTLED] else "No failure"
+            return Standing("!", f"{none}, but {', '.join(told)}", "doubt")
         whole = f"All {passed} configurations pass" if passed > 1 else "The configuration passes"
         return Standing("✓", ", ".join([whole, *told]), "good")
 
@@ -182,18 +215,18 @@ def _latest(review: Review) -> View:
         if (point := track.points[-1]).night == last[track.machine]
         if track.current or (point.events and point.events[0].news == "no longer run")
     ]
-    return View(review, points)
+    return View(review, points, {len(review.nights) - 1, *(point.night for _, point in points)})
 
 
-def _sheet(review: Review, night: int) -> Sheet:
-    return make_sheet(
-        with_regressions(review, night, [each.results for each in review.nights[night].entries])
-    )
-
-
-def write_history(review: Review, history: Path) -> None:
+def write_history(review: Review, history: Path, machines: Collection[str] = ()) -> None:
+    """The summary's table and the JUnit hold the last night, and the latest of each of `machines`."""
     view, last = _latest(review), len(review.nights) - 1
-    sheet = _sheet(review, last)
+    latest = {
+        machine: night
+        for machine, night in latest_nights(review, range(last + 1)).items()
+        if night == last or machine in machines
+    }
+    sheet = make_sheet(latest_results(review, latest))
 
     def link(night: int) -> str | None:
         page = f"{RUNS}/{review.nights[night].name}/{PAGE}"
@@ -216,7 +249,9 @@ def write_history(review: Review, history: Path) -> None:
         )
 
     def summary(room: int) -> str:
-        return render("history.md", view=view, sheet=sheet, room=room)
+        return render(
+            "history.md", view=view, sheet=sheet, room=room, nights=sorted({last, *latest.values()})
+        )
 
     save_text(within(MOST_BYTES, _MOST_TRENDS, page), history / PAGE)
     save_text(within(MOST_SUMMARY_BYTES, SUMMARY_ROWS, summary), history / SUMMARY)
@@ -224,9 +259,12 @@ def write_history(review: Review, history: Path) -> None:
     save_text(to_csv(entry.results for night in review.nights for entry in night.entries), history / TABLE)
 
 
-def print_night(console: Console, review: Review, night: int, page: Path) -> None:
-    view = View(review, review.on(night))
-    console.print(merged_table(_sheet(review, night)), "")
+def print_night(console: Console, review: Review, latest: Mapping[str, int], page: Path) -> None:
+    """`latest` gives the night to show of each machine."""
+    nights = sorted(set(latest.values()))
+    points = [each for night in nights for each in review.on(night) if latest.get(each[0].machine) == night]
+    view = View(review, points, nights)
+    console.print(merged_table(make_sheet(latest_results(review, latest))), "")
     console.print(*_lines(view), plain(f"Report: {page}"), sep="\n", soft_wrap=True)
     for problem in review.damaged:
         Output(stderr=True).print(plain(f"crosscheck: warning: {problem}"), soft_wrap=True)
@@ -234,9 +272,10 @@ def print_night(console: Console, review: Review, night: int, page: Path) -> Non
 
 def _lines(view: View) -> Iterator[Text]:
     yield plain(f"{view.headline.words}.", STYLES[view.headline.tone])
+    yield from (plain(line, "yellow") for line in view.not_started)
     for item in view.news[:_MOST_PRINTED]:
         event = item.event
-        since = f" since {view.dates[event.since]}" * (event.since != item.night)
+        since = f"{item.preposition} {view.dates[event.since]}" * (event.since != item.night)
         yield plain(f"{event.news.capitalize()}{since}: ", STYLES[item.standing.tone]) + plain(
             ", ".join(item.labels)
         )

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness._history.results import machine_name
+from harness._history.measures import is_virtual
+from harness._history.results import machine_name, unsettled
 from harness._results import Environment, Finding, Results, Run
 from reports import _words as words
 from reports._words import Standing
@@ -53,6 +54,8 @@ class Row:
         run = self.run
         if self.cause:
             return self.cause.message
+        if doubt := unsettled(run.findings):
+            return doubt.message
         if run.verdict != "pass":
             return run.reason or f"The verdict is {run.verdict}."
         if names := words.undecided(run):
@@ -61,7 +64,7 @@ class Row:
             return f"The fault {run.fault} was planted: this is no verdict on the device."
         if run.simulated:
             return "The device is simulated, so this says nothing of real hardware."
-        if words.is_virtual(run, self.environment):
+        if is_virtual(run, self.environment):
             return "The GPU is a virtual machine's, whose driver is not a real Mac's."
         return ""
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from harness._history.measures import is_virtual, peak
 from harness._history.results import machine_name
 from harness._results import Environment, Results, Run
 from harness._safe_text import printable
 from harness._store import load_results
-from reports._words import finite, is_virtual, peak, undecided
+from reports._words import finite, undecided
 
 if TYPE_CHECKING:
     import pandas

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from harness._history.results import Point, Track, worst
+from harness._history.measures import peak
+from harness._history.results import Point, Track
 from harness._results import Series
 from reports._canvas import BAD, GRID, SERIES, canvas, log_axis, logs
 
@@ -19,10 +20,13 @@ def trends(track: Track, dates: Sequence[str]) -> dict[str, Markup | None]:
     points = track.points[-_NIGHTS_DRAWN:]
     reports = [point.run.layers for point in points]
     speeds = [speed if (speed := point.run.speed) and speed.valid else None for point in points]
+    drifts = tuple(
+        peak(point.run, each.logit_drift) if (each := point.run.layers) else None for point in points
+    )
     limit = next((each.own_error_limit for each in reports if each), None)
     charts: dict[str, tuple[list[Series], float | None]] = {
         "Own error": ([tuple(each.own_error if each else None for each in reports)], limit),
-        "Drift of the logits": ([tuple(worst(each.logit_drift) if each else None for each in reports)], None),
+        "Drift of the logits": ([drifts], None),
         "Tokens a second: ● decode, ■ prefill": (
             [
                 tuple(each.decode_tok_s if each else None for each in speeds),

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness._history.results import machine_name, worst
-from harness._results import Environment, Quantisation, Run, Series
+from harness._history.identity import SAMPLING, WORK_FLAGS
+from harness._history.measures import is_virtual as is_virtual
+from harness._history.measures import peak, went_wild
+from harness._history.results import UNSETTLED, machine_name, unsettled
+from harness._results import Environment, Quantisation, Run
 
 Tone = Literal["good", "bad", "doubt"]
 
@@ -29,10 +32,6 @@ class Standing:
         return f"{self.symbol} {self.words}"
 
 
-def is_virtual(run: Run, environment: Environment) -> bool:
-    return environment.virtual_gpu and (run.device.startswith("mps") or run.device_type == "GPU")
-
-
 def standing(run: Run, environment: Environment) -> Standing:
     caveats = {
         "simulated": run.simulated,
@@ -45,6 +44,8 @@ def standing(run: Run, environment: Environment) -> Standing:
         return Standing("✗", run.verdict.upper() + suffix, "bad")
     if run.errors:
         return Standing("✗", ("GONE" if run.verdict == "unavailable" else "FAIL") + suffix, "bad")
+    if unsettled(run.findings):
+        return Standing("◐", UNSETTLED + suffix, "doubt")
     if run.verdict != "pass":
         return Standing("–", run.verdict + suffix, "doubt")
     if undecided(run):
@@ -117,6 +118,7 @@ def _traits(run: Run, environment: Environment) -> dict[str, object]:
         "seed": run.seed,
         "checks": "+".join(run.checks),
         **{name: run.flags.get(name) for name in ("allow_tf32", "kernels", "half", "fast_math")},
+        **{name: run.flags.get(name) for name in (*WORK_FLAGS, SAMPLING)},
     }
 
 
@@ -134,17 +136,6 @@ def own_error(run: Run) -> str:
     if run.layers is None:
         return "-"
     return figure(run.layers.own_error) if run.layers.steps_judged else "not judged"
-
-
-def went_wild(run: Run) -> bool:
-    """Whether a None in its series may be NaN or infinity, and not just a value that was not shown."""
-    return any(each.kind in ("non_finite", "overflow") for each in run.findings) or bool(
-        run.errors and run.layers and None in run.layers.logit_drift
-    )
-
-
-def peak(run: Run, series: Series) -> float | None:
-    return worst(series if went_wild(run) else tuple(each for each in series if each is not None))
 
 
 def drift(run: Run) -> str:

@@ -8,7 +8,7 @@ from reporting import ABSENT, CRASHED, FAILED, PASSED, news, results, reviewed
 
 from harness._history.noise import SPEED, Level, Sample
 from harness._history.review import with_regressions
-from harness._results import OpResult
+from harness._results import Generation, OpResult, Sampling
 
 MPS = replace(PASSED, device="mps")
 
@@ -67,6 +67,10 @@ def test_a_driver_and_an_os_are_named_across_a_night_without_a_device():
         {"engine": "rwkv"},
         {"strategy": "cpu fp16i8"},
         {"checks": {"speed": "pass"}},
+        {"flags": {"probes": "deep"}},
+        {"flags": {"strict": True}},
+        {"flags": {"probed_rows": 3}},
+        {"flags": {"trace": "other.npz"}},
         {"model": replace(PASSED.model, fingerprint="0")},
     ],
 )
@@ -79,7 +83,90 @@ def test_a_pass_on_other_work_is_no_fix(other):
 def test_a_pass_elsewhere_or_without_the_failed_check_is_no_fix():
     undecided = replace(PASSED, checks=PASSED.checks | {"layers": "unchecked"})
     found = reviewed(results(FAILED), results(PASSED, day=1, machine="other"), results(undecided, day=2))
-    assert news(found) == {0: ["newly failing"]}
+    assert news(found) == {0: ["newly failing"], 2: ["not known to be fixed"]}
+
+
+def coarse(run, steps=0, drift=(None, 0.001)):
+    layers = replace(run.layers, steps_judged=steps, steps_not_judged=0, logit_drift=drift)
+    return replace(run, coverage="Logits were compared at some positions.", layers=layers)
+
+
+def probed(run, status, **flags):
+    return replace(run, ops=(OpResult("topk", "fp32", status, 1),), flags=flags)
+
+
+@pytest.mark.parametrize(
+    ("failed", "passed", "told"),
+    [
+        (FAILED, coarse(PASSED), "not known to be fixed"),
+        (coarse(FAILED, 50), coarse(PASSED, 10), "not known to be fixed"),
+        (coarse(FAILED, drift=(0.3, 0.3)), coarse(PASSED), "not known to be fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "unchecked"), "not known to be fixed"),
+        (probed(FAILED, "wrong"), PASSED, "not known to be fixed"),
+        (FAILED, replace(ABSENT, verdict="unsupported"), "not known to be fixed"),
+        (coarse(FAILED), coarse(PASSED), "fixed"),
+        (coarse(FAILED), PASSED, "fixed"),
+        (CRASHED, coarse(PASSED), "fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "right"), "fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "right", probes="quick", strict=False), "fixed"),
+    ],
+)
+def test_only_a_pass_that_shows_as_much_is_a_fix(failed, passed, told):
+    assert news(reviewed(*nights(failed, passed))) == {0: ["newly failing"], 1: [told]}
+
+
+def sampled(run, temperature):
+    return replace(run, generations=(Generation(Sampling(temperature), (1,), None, None, True),))
+
+
+def test_other_sampling_is_other_work_but_a_crash_shows_none():
+    runs = (sampled(PASSED, 2), CRASHED, sampled(PASSED, 2), CRASHED, sampled(PASSED, 0.1))
+    assert news(reviewed(*nights(*runs))) == {
+        1: ["newly failing"],
+        2: ["fixed"],
+        3: ["newly failing"],
+        4: ["no longer run"],
+    }
+
+
+def test_runs_of_one_configuration_are_followed_by_their_flags():
+    gpu, cpu = replace(FAILED, flags={"kernels": "gpu"}), replace(PASSED, flags={"kernels": "cpu"})
+    found = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))
+    assert news(found) == {0: ["newly failing"], 1: ["still failing"], 2: ["no longer run"]}
+
+
+@pytest.mark.parametrize("while_gone", ["2.8", "2.9"])
+def test_a_device_that_comes_back_failing_is_newly_failing(while_gone):
+    week = [(PASSED, "2.8"), (ABSENT, while_gone), (FAILED, "2.9")]
+    found = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
+    (event,) = found.tracks[0].points[-1].events
+    assert (event.news, event.since, event.changed) == ("newly failing", 2, ("torch 2.8 → 2.9",))
+
+
+def test_a_failure_outlasts_a_night_without_the_device():
+    (event,) = reviewed(*nights(FAILED, ABSENT, FAILED)).tracks[0].points[-1].events
+    assert (event.news, event.since) == ("still failing", 0)
+
+
+@pytest.mark.parametrize("left", [(PASSED,), ()])
+def test_a_gone_device_takes_no_version_from_another_engine(left):
+    def night(day, *runs, absent):
+        port = results(replace(PASSED, engine="port:Model"), day=day, torch=None)
+        return [port, results(*runs, day=day, absent=absent)]
+
+    found = reviewed(night(0, *left, MPS, absent=["cuda"]), night(1, *left, absent=["cuda", "mps"]))
+    assert [(each.news, each.changed) for _, point in found.on(1) for each in point.events] == [("gone", ())]
+
+
+def test_drift_is_followed_where_only_the_last_logits_are_shown():
+    runs = [coarse(PASSED, drift=(None, each)) for each in (1e-6, 1e-6, 1e-6, 1e-4)]
+    assert news(reviewed(*nights(*runs))) == {3: ["error grew"]}
+
+
+@pytest.mark.parametrize(("device", "told"), [("mps", {}), ("cpu", {6: ["slower"]})])
+def test_a_virtual_gpus_speed_raises_no_alarm(device, told):
+    runs = [timed(rate, device=device) for rate in [100] * 6 + [10]]
+    assert news(reviewed(*nights(*runs, virtual_gpu=True))) == told
 
 
 def test_losing_support_is_a_failure_and_never_having_had_it_is_not():

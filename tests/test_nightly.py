@@ -91,6 +91,108 @@ def test_old_results_are_sorted_into_nights_and_added_once(history):
     assert len(load_nights(history)[0]) == 3
 
 
+@pytest.mark.parametrize(
+    ("failing", "passing"),
+    [
+        (
+            results(replace(BAD, flags={"kernels": "gpu"})),
+            results(replace(GOOD, flags={"kernels": "cpu"}), day=0.001),
+        ),
+        (
+            results(replace(BAD, flags={"trace": "a.npz"})),
+            results(replace(GOOD, flags={"trace": "b.npz"}), day=0.001),
+        ),
+        (results(BAD, torch="2.9"), results(GOOD, day=0.001, torch="2.8")),
+        (results(BAD, machine="a"), results(GOOD, day=0.55, machine="b")),
+    ],
+    ids=["flags", "traces", "torch", "machines"],
+)
+def test_a_later_pass_of_something_else_hides_no_failure(history, capsys, failing, passing):
+    assert add(history, failing, passing, options=["--out", "out"]) == 1
+    said = capsys.readouterr().out
+    assert ("1 newly failing" in said, "fixed" in said) == (True, False)
+    for folder in (history, history.parent / "out"):
+        assert "<failure" in (folder / "junit.xml").read_text(encoding="utf-8")
+        assert "FAIL" in (folder / "summary.md").read_text(encoding="utf-8")
+
+
+def test_adding_again_keeps_the_full_results(history):
+    add(history, results(GOOD, replace(GOOD, device="mps"), absent=["cuda"]))
+    tonight = results(GOOD, day=1, absent=["cuda", "mps"])
+    add(history, tonight)
+    file = max(history.glob("runs/*/results.json"))
+    full = file.read_text()
+    assert json.loads(full)["runs"][0]["generations"]
+    assert (add(history, tonight), file.read_text()) == (1, full)
+    file.write_text(full[:100])
+    assert (add(history, tonight), file.read_text()) == (1, full[:100])
+
+
+@pytest.mark.parametrize(
+    "doubt", [{"checks": GOOD.checks | {"layers": "unchecked"}}, {"coverage": "Only logits."}]
+)
+def test_a_failure_stays_on_the_page_until_it_is_known_to_be_fixed(history, capsys, doubt):
+    add(history, results(BAD))
+    for day in (1, 2):
+        capsys.readouterr()
+        assert add(history, results(replace(GOOD, **doubt), day=day)) == 3
+        summary = (history / "summary.md").read_text(encoding="utf-8").replace("**", "")
+        for text in (capsys.readouterr().out, page(history).text, summary):
+            assert "not known to be fixed, failing since 2026-03-01" in text.lower()
+        assert "<error" in (history / "junit.xml").read_text(encoding="utf-8")
+    assert add(history, results(GOOD, day=3)) == 0
+
+
+@pytest.mark.parametrize(
+    ("run", "status", "headline"),
+    [
+        (BAD, 3, "No new failure, but 1 no longer run (1 was failing)."),
+        (GOOD, 0, "No failure, but 1 no longer run."),
+    ],
+)
+def test_leaving_out_a_failing_run_is_no_pass(history, capsys, run, status, headline):
+    add(history, results(run))
+    assert add(history, results(replace(GOOD, tokens=99), day=1)) == status
+    assert headline in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        ("--machine studio --model missing.pth", "missing.pth"),
+        ("--config missing.toml", "missing.toml cannot be read"),
+    ],
+)
+def test_a_night_that_cannot_start_shows_on_the_page(history, arguments, why):
+    add(history, results(GOOD, machine="studio"))
+    assert main([*NIGHTLY, *arguments.split()]) == 2
+    for text in (page(history).text, (history / "summary.md").read_text(encoding="utf-8")):
+        assert all(part in text for part in ("a night could not start", why))
+        assert "The configuration passes" not in text
+    assert "<error" in (history / "junit.xml").read_text(encoding="utf-8")
+    assert add(history, results(GOOD, day=99_999, machine="studio")) == 0
+    assert "✓ The configuration passes" in page(history).text
+
+
+def test_folders_and_engines_are_looked_for_beside_the_file(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "port.py").touch()
+    (tmp_path / "n.toml").write_text('model = "mine"\ntokenizer = "mine"\nengine = "port.py:Model"')
+    (only,) = matrices(tmp_path / "n.toml", {})
+    assert (only.model, only.tokenizer) == ([str(tmp_path / "mine")], str(tmp_path / "mine"))
+    assert only.engine == f"{tmp_path / 'port.py'}:Model"
+
+
+def test_an_option_overrides_those_that_it_cannot_be_combined_with(tmp_path):
+    (tmp_path / "n.toml").write_text(
+        'dtype = "fp16"\ndevice = "mps"\nprompt = "a"\n'
+        '[[matrix]]\nstrategy = "cpu fp32"\nprompt-tokens = 3\n[[matrix]]\ndevice = "cpu"'
+    )
+    first, second = matrices(tmp_path / "n.toml", {})
+    assert (first.strategy, first.device, first.dtype, first.prompt) == (["cpu fp32"], None, None, None)
+    assert (second.device, second.dtype, second.prompt) == (["cpu"], ["fp16"], "a")
+
+
 def test_a_machine_that_sends_nothing_fails_until_it_is_retired(history, capsys):
     add(history, results(GOOD, machine="a"), results(GOOD, machine="b"))
     assert add(history, results(GOOD, day=1, machine="a")) == 1
@@ -135,10 +237,10 @@ def test_a_damaged_night_costs_only_itself(history, capsys, damage, message):
 def test_a_page_written_late_still_holds_the_other_writers_night(history, monkeypatch):
     write = _nightly.write_history
 
-    def overtaken(found, folder):
+    def overtaken(*arguments):
         monkeypatch.setattr(_nightly, "write_history", write)
         add(history, results(BAD, machine="quick"))
-        write(found, folder)
+        write(*arguments)
 
     monkeypatch.setattr(_nightly, "write_history", overtaken)
     assert add(history, results(GOOD, machine="slow")) == 0
@@ -181,6 +283,7 @@ def test_every_released_history_opens_whole(version):
 
 def test_the_command_line_overrides_a_table_which_overrides_the_top(tmp_path):
     (tmp_path / "mine.pth").touch()
+    (tmp_path / "rwkv4-tiny").mkdir()
     (tmp_path / "n.toml").write_text(
         'tokens = 5\nseed = 1\nchecks = ["layers", "ops"]\nmodel = ["mine", "rwkv4-tiny"]\n'
         '[[matrix]]\ndevice = "mps"\n[[matrix]]\ntokens = 7\nallow-tf32 = true\ntimeout = 9'

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from helpers import crosscheck, saved
 from markdown_it import MarkdownIt
@@ -18,6 +19,7 @@ import reports
 from crosscheck._cli import main
 from harness import _environment, _store, load_results
 from harness._engines.base import Survey
+from harness._history.measures import went_wild
 from harness._results import Finding, Generation, Layer, OpResult, Quantisation, Sampling, Site
 from reports import _charts
 from reports._files import FILES, MOST_SUMMARY_BYTES, write_reports
@@ -152,6 +154,61 @@ def test_a_speed_is_ranked_only_if_it_can_be_trusted():
         (None, 8e9),
         (None, 7e9),
     ]
+
+
+def test_a_virtual_gpus_speed_is_not_ranked():
+    rows = make_sheet([results(replace(PASSED, device="mps"), PASSED, virtual_gpu=True)]).rows
+    assert [(each.rank, each.row.run.device) for each in _charts.timings(rows)] == [(1, "cpu"), (None, "mps")]
+
+
+@pytest.mark.parametrize(
+    ("engine", "advice"),
+    [
+        ("torch", "Try another torch release"),
+        ("opencl", "Try another driver"),
+        ("rwkv", "suspect the package"),
+        ("transformers", "suspect the package"),
+        ("trace", "the port's code"),
+        ("port:Model", "the port's code"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["mismatch", "non_finite"])
+def test_advice_is_for_whoever_wrote_the_engine(tmp_path, engine, advice, kind):
+    written(tmp_path, replace(bare(FAILED), engine=engine, findings=(Finding(kind, "error", "Wrong."),)))
+    text = page(tmp_path).text
+    assert (advice in text, "another torch" in text) == (True, engine == "torch")
+
+
+def test_a_trace_of_the_last_logits_has_a_drift_and_no_device_to_suggest(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["trace", "all.npz", "--model", "rwkv4-tiny", "--prompt-tokens", "8"]) == 0
+    with np.load("all.npz") as whole:
+        tokens, last = whole["tokens"], whole["logits"][-1:]
+    for name, gain, status in (("right", 1, 0), ("wrong", 1.3, 1)):
+        np.savez(f"{name}.npz", tokens=tokens, logits=last * np.float32(gain))
+        assert main(["compare", f"{name}.npz", "--model", "rwkv4-tiny", "--out", name]) == status
+        assert "--device trace" not in capsys.readouterr().out + page(tmp_path / name).text
+    (run,) = load_results("wrong").runs
+    assert not went_wild(run)
+    assert reports.dataframe("wrong")["logit_drift"][0] == pytest.approx(0.3, rel=0.01)
+    assert main(["nightly", "--history", "history", "--add", "wrong"]) == 1
+    assert "3e-01" in capsys.readouterr().out
+    assert "Drift of the logits" in page(tmp_path / "history").text
+
+
+def test_gaps_before_a_nan_are_not_marked_as_one():
+    layers = replace(LOGITS_ONLY.layers, logit_drift=(None, None, 0.1, None), positions_per_bucket=1)
+    run = replace(LOGITS_ONLY, layers=layers, findings=(Finding("non_finite", "error", "", position=3),))
+    assert _charts._line(0, run, range(4), layers.logit_drift, _charts._first_wild_bucket(run)).broken == [3]
+    assert not _charts._by_depth(0, run, [(None, None)]).broken
+
+
+def test_report_reads_nested_results_and_a_copy_once(tmp_path, capsys):
+    top = stored(tmp_path / "all", results(bare(PASSED)))
+    for name in ("gpu", "copy"):
+        stored(top / name, results(bare(FAILED), machine="gpu"))
+    assert main(["report", str(top), str(top / "gpu"), "--out", str(tmp_path / "out")]) == 1
+    assert "1 of 2 runs failed" in capsys.readouterr().out
 
 
 def test_headroom_is_of_the_sites_that_fp16_holds():

@@ -5,29 +5,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from harness._history import noise
-from harness._history.results import FAILURES, WARNINGS, Event, News, Point, State, worst
+from harness._history.failure import Failure
+from harness._history.identity import SAMPLING, WORK_FLAGS, Seen, settings
+from harness._history.measures import is_virtual, peak
+from harness._history.results import FAILURES, UNSETTLED, WARNINGS, Event, News, Point, State
 from harness._results import Environment, Finding, Run
 
 _FAILED = ("fail", "crash", "timeout")
-_COUNTERS = ("graph_calls_judged",)
-"""Among a run's flags, but no setting."""
 _SPEEDS = ("Prefill", "Decode")
 _RULES = {**dict.fromkeys(_SPEEDS, noise.SPEED), "Own error": noise.OWN_ERROR, "Drift": noise.DRIFT}
 _MOST_NAMED = 8
-
-
-def work_of(run: Run) -> Hashable:
-    """What was asked of the device. A pass on other work says nothing of an earlier failure.
-
-    A planted fault is left out, as it stands for a change in the backend.
-    """
-    model = run.model and (run.model.name, run.model.fingerprint)
-    asked = (run.prompt, run.prompt_tokens, run.tokens, run.seed, tuple(sorted(run.checks)))
-    return model, run.dtype, run.mode, run.strategy, run.truth, asked
-
-
-def _settings(run: Run) -> dict[str, object]:
-    return {name: value for name, value in run.flags.items() if name not in _COUNTERS}
 
 
 def _facts(run: Run, about: Environment) -> dict[str, object]:
@@ -46,18 +33,18 @@ def _facts(run: Run, about: Environment) -> dict[str, object]:
         "Crosscheck": about.crosscheck,
         "variables": " ".join(f"{name}={value}" for name, value in sorted(about.variables.items())) or None,
         **({} if run.verdict == "unavailable" else {"planted fault": run.fault}),
-        **_settings(run),
+        **settings(run),
     }
 
 
-def _samples(night: int, run: Run) -> Iterator[tuple[str, noise.Sample]]:
+def _samples(night: int, run: Run, about: Environment) -> Iterator[tuple[str, noise.Sample]]:
     figures: dict[str, tuple[float | None, Sequence[float] | None]] = {}
-    if run.speed and run.speed.valid and not run.simulated:
+    if run.speed and run.speed.valid and not run.simulated and not is_virtual(run, about):
         figures["Prefill"] = (run.speed.prefill_tok_s, run.speed.prefill_range)
         figures["Decode"] = (run.speed.decode_tok_s, run.speed.decode_range)
     if run.layers:
         figures["Own error"] = (run.layers.own_error, None)
-        figures["Drift"] = (worst(run.layers.logit_drift), None)
+        figures["Drift"] = (peak(run, run.layers.logit_drift), None)
     for name, (value, repeats) in figures.items():
         if value and all(0 < each < math.inf for each in (value, *(repeats or ()))):
             yield name, noise.Sample(night, value, min(repeats or [value]), max(repeats or [value]))
@@ -72,30 +59,44 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _unsettled(message: str) -> Finding:
+    return Finding("regression", "warning", message, symptom=UNSETTLED)
+
+
 class Follower:
-    def __init__(self) -> None:
+    def __init__(self, run: Run, about: Environment) -> None:
+        self.last_seen: Seen = (run, about)
+        """Its latest run of its own, with the sampling that it is known by."""
         self.points: list[Point] = []
         self.current = True
         self.retired = False
         self.discovered = False
         self.last_present: Run | None = None
         self._passed: Run | None = None
-        self._failing_since: int | None = None
-        self._failed_checks: set[str] = set()
+        self._failure: Failure | None = None
+        self._gone_since: int | None = None
         self._gpu: str | None = None
         self._facts: dict[str, object] = {}
+        self._facts_when_present: dict[str, object] = {}
         self._changed: dict[int, tuple[str, ...]] = {}
         self._levels: dict[Hashable, noise.Level] = {}
 
     def observe(self, night: int, run: Run, about: Environment, place: tuple[int, int] | None) -> None:
+        state, message = self._judge(run)
         facts = _facts(run, about)
+        # What changed while a device was gone shows its effect only once it is back.
+        before = self._facts if state == "gone" else self._facts | self._facts_when_present
         self._changed[night] = tuple(
-            f"{name} {_word(self._facts[name])} → {_word(value)}"
+            f"{name} {_word(before[name])} → {_word(value)}"
             for name, value in facts.items()
-            if self._facts.get(name, value) != value
+            if before.get(name, value) != value
         )
         self._facts |= facts
-        state, message = self._judge(run)
+        if state != "gone":
+            self._facts_when_present |= facts
+        if place:
+            known = {name: value for name, value in self.last_seen[0].flags.items() if name == SAMPLING}
+            self.last_seen = (replace(run, flags=known | run.flags), about)
         events = list(self._verdict_news(night, run, state, message))
         if state == "pass":
             events += self._lost(night, run)
@@ -111,7 +112,7 @@ class Follower:
             for each in events
             # A run that failed by itself has its own findings.
             if each.news in WARNINGS or (each.news in FAILURES and run.verdict not in _FAILED)
-        )
+        ) + tuple(_unsettled(each.message) for each in events if each.news == UNSETTLED)
         self.points.append(
             Point(night, state, run, about, place, self._changed[night], tuple(events), findings)
         )
@@ -122,6 +123,7 @@ class Follower:
         run = replace(
             Run(last.engine, last.device, last.dtype, last.mode, "unavailable", model=last.model),
             reason=reason,
+            flags={name: value for name, value in last.flags.items() if name in WORK_FLAGS},
             checks=dict.fromkeys(last.checks, "unchecked"),
             strategy=last.strategy,
             seed=last.seed,
@@ -130,20 +132,30 @@ class Follower:
         )
         if gone:
             self.observe(night, run, about, None)
-        else:
+        elif (since := self._troubled_since()) is None:
             self.points.append(Point(night, "unchecked", run, about, None))
+        else:
+            event = Event(
+                UNSETTLED, f"It was failing, and is {UNSETTLED}. {reason}", since, self._changed[since]
+            )
+            self.points.append(
+                Point(night, "unchecked", run, about, None, (), (event,), (_unsettled(event.message),))
+            )
 
     def drop(self, night: int, about: Environment) -> None:
         """It was left out on purpose. If it was failing, that must not look like a fix."""
-        failing = " It was failing, and is not known to be fixed." * (self._failing_since is not None)
-        self.miss(night, about, f"It was left out of the matrix.{failing}", gone=False)
-        event = Event("no longer run", self.points[-1].run.reason or "", night, ())
-        self.points[-1] = replace(self.points[-1], events=(event,))
+        self.miss(night, about, "It was left out of the matrix.", gone=False)
+        point = self.points[-1]
+        message = point.findings[0].message if point.findings else point.run.reason or ""
+        self.points[-1] = replace(point, events=(Event("no longer run", message, night, ()),))
         self.current = False
 
     def retire(self) -> None:
         self.current, self.retired = False, True
-        self.last_present = self._passed = self._failing_since = self._gpu = None
+        self.last_present = self._passed = self._failure = self._gone_since = self._gpu = None
+
+    def _troubled_since(self) -> int | None:
+        return self._failure.since if self._failure else self._gone_since
 
     def _judge(self, run: Run) -> tuple[State, str]:
         if run.verdict == "unavailable" and self.last_present:
@@ -155,24 +167,30 @@ class Follower:
             return "fail", run.findings[0].message if run.findings else run.reason or run.verdict
         if run.verdict == "unsupported" and self._passed:
             return "fail", f"It passed before, and is now unsupported. {run.reason or ''}".strip()
-        # A check that failed and now reaches no verdict is not fixed.
-        settled = all(run.checks.get(name) == "pass" for name in self._failed_checks)
-        return "pass" if run.verdict == "pass" and settled else "unchecked", ""
+        if self._failure and (doubt := self._failure.doubt(run)):
+            return "unchecked", f"It was failing, and is {UNSETTLED}. {doubt}"
+        return "pass" if run.verdict == "pass" else "unchecked", ""
 
     def _verdict_news(self, night: int, run: Run, state: State, message: str) -> Iterator[Event]:
-        since = self._failing_since
-        if state in ("fail", "gone"):
-            newly_gone = state == "gone" and self.points[-1].state != "gone"
-            self._failing_since = start = night if since is None else since
-            self._failed_checks |= {name for name, status in run.checks.items() if status == "fail"}
-            if newly_gone:
+        since = self._troubled_since()
+        if state == "gone":
+            if self._gone_since is None or since is None:
+                self._gone_since = night
                 yield Event("gone", message, night, self._changed[night])
             else:
-                news: News = "newly failing" if since is None else "still failing"
-                yield Event(news, message, start, self._changed[start])
+                yield Event("still failing", message, since, self._changed[since])
+            return
+        self._gone_since = None
+        if state == "fail":
+            news: News = "still failing" if self._failure else "newly failing"
+            self._failure = failure = self._failure or Failure(night)
+            failure.add(run)
+            yield Event(news, message, failure.since, self._changed[failure.since])
+        elif state == "unchecked" and self._failure:
+            yield Event(UNSETTLED, message, self._failure.since, self._changed[self._failure.since])
         elif state == "pass" and since is not None:
             failed = sum(each.night >= since and each.state in ("fail", "gone") for each in self.points)
-            self._failing_since, self._failed_checks = None, set()
+            self._failure = None
             message = f"It passes again, after failing on {failed} night{'s' * (failed != 1)}."
             yield Event("fixed", message, night, self._changed[night])
 
@@ -188,8 +206,8 @@ class Follower:
     def _shifts(self, night: int, run: Run, about: Environment) -> Iterator[Event]:
         """Versions are left out of the likeness: their effect is what a nightly is for."""
         hardware = (about.chip, about.cpu_count, about.process_arch, run.device_name, run.platform)
-        likeness = (hardware, frozenset(_settings(run).items()), frozenset(about.variables.items()))
-        for name, sample in _samples(night, run):
+        likeness = (hardware, frozenset(settings(run).items()), frozenset(about.variables.items()))
+        for name, sample in _samples(night, run, about):
             shift = self._levels.setdefault((name, likeness), noise.Level(_RULES[name])).add(sample)
             if not shift or (name not in _SPEEDS and shift.now < shift.before):
                 continue

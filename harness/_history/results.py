@@ -16,6 +16,7 @@ News = Literal[
     "gone",
     "newly failing",
     "still failing",
+    "not known to be fixed",
     "error grew",
     "slower",
     "faster",
@@ -27,6 +28,8 @@ News = Literal[
 """In the order in which a reader should meet them."""
 FAILURES: tuple[News, ...] = ("gone", "newly failing", "still failing")
 WARNINGS: tuple[News, ...] = ("error grew", "slower", "faster", "fewer right")
+UNSETTLED: News = "not known to be fixed"
+"""Also the symptom of the finding that says so."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Night:
     """Orders nights that started in the same second."""
     entries: tuple[Entry, ...]
     retired: tuple[str, ...] = ()
+    not_started: str | None = None
+    """Why nothing could be run."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,5 @@ def machine_name(environment: Environment) -> str:
     return environment.machine or f"{environment.chip or 'unknown chip'} ({system})"
 
 
-def worst(series: tuple[float | None, ...]) -> float | None:
-    """None if there is no value, or one was not finite."""
-    values = [each for each in series if each is not None and each < float("inf")]
-    return max(values) if values and len(values) == len(series) else None
+def unsettled(findings: tuple[Finding, ...]) -> Finding | None:
+    return next((each for each in findings if each.symptom == UNSETTLED), None)

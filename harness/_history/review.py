@@ -1,14 +1,15 @@
 """Sorts every night's runs into configurations, and finds the devices and machines that are gone."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from harness._history.follower import Follower, work_of
+from harness._history.follower import Follower
+from harness._history.identity import Seen, configuration, pair
 from harness._history.results import Entry, Night, Review, Track, machine_name
 from harness._history.store import moment
-from harness._results import SCHEMA_VERSION, Results, Run
+from harness._results import SCHEMA_VERSION, Environment, Results
 
 SAME_NIGHT = timedelta(hours=12)
 """Results this close belong to one night, even if they were added apart."""
@@ -17,11 +18,7 @@ SILENT_AFTER = timedelta(hours=36)
 """Machines that add to a history by themselves may be most of a day apart, but not a day and a half."""
 
 _Key = tuple[str, str, Hashable, int]
-"""The engine, the device, the work, and a count of the runs before it that night with the same three."""
-
-
-def configuration(run: Run) -> tuple[str, str, Hashable]:
-    return run.engine, run.device, work_of(run)
+"""The engine, the device, the work, and a number among those with the same three."""
 
 
 def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
@@ -69,26 +66,45 @@ def names_for(machine: str, device: str) -> set[str]:
 
 
 def _follow(followers: dict[_Key, Follower], night: int, entries: Sequence[tuple[int, Entry]]) -> None:
-    counts: Counter[tuple[str, str, Hashable]] = Counter()
+    groups: dict[tuple[str, str, Hashable], dict[tuple[int, int], Seen]] = defaultdict(dict)
     for number, entry in entries:
         for index, run in enumerate(entry.results.runs):
-            key = configuration(run)
-            follower = followers.setdefault((*key, counts[key]), Follower())
-            follower.observe(night, run, entry.results.environment, (number, index))
-            follower.discovered = entry.discovered
-            counts[key] += 1
+            groups[configuration(run)][number, index] = (run, entry.results.environment)
+    for key, group in groups.items():
+        earlier: list[Follower] = []
+        while known := followers.get((*key, len(earlier))):
+            earlier.append(known)
+        earlier.sort(key=lambda each: not each.current)
+        pairs = pair(list(group.values()), [each.last_seen for each in earlier])
+        for number, (place, seen) in enumerate(group.items()):
+            if number not in pairs:
+                pairs[number] = len(earlier)
+                earlier.append(followers.setdefault((*key, len(earlier)), Follower(*seen)))
+            follower = earlier[pairs[number]]
+            follower.observe(night, *seen, place)
+            follower.discovered = dict(entries)[place[0]].discovered
 
-    about, works = entries[0][1].results.environment, {work for _, _, work in counts}
+    works, its = {work for _, _, work in groups}, [entry for _, entry in entries]
     for (_, _, work, _), follower in followers.items():
         # Two matrices may take turns on one machine, so what was left out last time may be due again.
         if follower.points[-1].night == night or follower.retired or not (follower.current or work in works):
             continue
-        if reason := _why_gone(follower, [entry for _, entry in entries]):
+        about = _environment_for(follower, its)
+        if reason := _why_gone(follower, its):
             follower.miss(night, about, reason, gone=True)
-        elif follower.current and all(entry.results.complete for _, entry in entries):
+        elif follower.current and all(entry.results.complete for entry in its):
             follower.drop(night, about)
         elif follower.current:
             follower.miss(night, about, "The night was cut short before this run.", gone=False)
+
+
+def _environment_for(follower: Follower, entries: Sequence[Entry]) -> Environment:
+    """Of a run that is missing. Results know only the versions of the engines that they asked."""
+    last, before = follower.last_seen
+    everyone = [entry.results for entry in entries]
+    if same := [each.environment for each in everyone if any(run.engine == last.engine for run in each.runs)]:
+        return next((each for each in same if each.torch == before.torch), same[0])
+    return replace(everyone[0].environment, torch=before.torch, pyopencl=before.pyopencl, libraries={})
 
 
 def _why_gone(follower: Follower, entries: Sequence[Entry]) -> str | None:
@@ -106,6 +122,27 @@ def _why_gone(follower: Follower, entries: Sequence[Entry]) -> str | None:
         if entry.discovered and entry.results.complete and looked_for:
             return "It is no longer among the devices found."
     return None
+
+
+def latest_nights(found: Review, nights: Iterable[int]) -> dict[str, int]:
+    """Each machine's last among `nights`. One that is gone on the last of them all has that."""
+    ordered = sorted(nights)
+    latest = {
+        machine_name(entry.results.environment): night
+        for night in ordered
+        for entry in found.nights[night].entries
+    }
+    return latest | {track.machine: ordered[-1] for track, _ in found.on(ordered[-1])}
+
+
+def latest_results(found: Review, latest: Mapping[str, int]) -> list[Results]:
+    """Each machine's results of its night in `latest`, with their regressions."""
+    return [
+        results
+        for night in sorted(set(latest.values()))
+        for results in with_regressions(found, night, [each.results for each in found.nights[night].entries])
+        if latest.get(machine_name(results.environment)) == night
+    ]
 
 
 def with_regressions(found: Review, night: int, results: Sequence[Results]) -> list[Results]:

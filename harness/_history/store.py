@@ -6,12 +6,14 @@ No file has two writers, and each is replaced in one step, so there is no lock t
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from harness._history.results import HISTORY_VERSION, Entry, Night, worst
-from harness._results import SCHEMA_VERSION, Results, Run
+from harness._history.identity import LOGITS_SHOWN, SAMPLING, WORK_FLAGS
+from harness._history.measures import peak
+from harness._history.results import HISTORY_VERSION, Entry, Night
+from harness._results import SCHEMA_VERSION, Results, Run, Setting
 from harness._store import DAMAGE, _build, save_json
 
 NIGHTS, RUNS = "nights", "runs"
@@ -34,7 +36,7 @@ def make_entry(results: Results, discovered: bool) -> Entry:
     runs = tuple(map(_brief, results.runs))
     about = results.environment
     ran = [
-        (run.device, run.dtype, run.model and run.model.fingerprint, run.verdict, run.seconds)
+        (run.device, run.dtype, run.model and run.model.fingerprint, run.verdict, run.seconds, *_asked(run))
         for run in runs
         if run.verdict != "unavailable"
     ]
@@ -42,16 +44,26 @@ def make_entry(results: Results, discovered: bool) -> Entry:
     return Entry(_digest(repr(identity)), replace(results, runs=runs), discovered)
 
 
+def _asked(run: Run) -> list[Setting]:
+    return [run.flags[name] for name in WORK_FLAGS if name in run.flags]
+
+
 def _brief(run: Run) -> Run:
     layers = run.layers and replace(
         run.layers,
-        logit_drift=(worst(run.layers.logit_drift),)[: len(run.layers.logit_drift)],
-        kl_divergence=(worst(run.layers.kl_divergence),)[: len(run.layers.kl_divergence)],
+        logit_drift=(peak(run, run.layers.logit_drift),)[: len(run.layers.logit_drift)],
+        kl_divergence=(peak(run, run.layers.kl_divergence),)[: len(run.layers.kl_divergence)],
         layers=(),
         sites=(),
     )
+    flags = dict(run.flags)
+    for sampling in (each.sampling for each in run.generations if each.sampling):
+        flags[SAMPLING] = "/".join(f"{each:g}" for each in astuple(sampling))
+    if run.layers and run.coverage:
+        flags[LOGITS_SHOWN] = sum(each is not None for each in run.layers.logit_drift)
     return replace(
         run,
+        flags=flags,
         findings=tuple(each for each in run.findings if each.kind != "regression")[:_FINDINGS_KEPT],
         layers=layers,
         generations=(),
