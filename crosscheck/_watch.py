@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from crosscheck._running import writing_report
@@ -15,7 +16,7 @@ from harness._faults.catalogue import Fault, find_fault
 from harness._options import MOST_REPRO_SECONDS
 from harness._repro import planted
 from harness._request import check_range
-from harness._store import FILE_NAME, output_folder, writing_results
+from harness._store import FILE_NAME, output_folder, save_results, writing_results
 from harness._subjects import load_model
 from harness._watch.finish import finish
 from reference import InputError
@@ -85,6 +86,10 @@ def watch(options: Namespace) -> int:
         death += " The system does that when memory runs out, and watching takes more of it."
     with writing_results():
         results = finish(out, plant, options.repro_seconds, death)
+        named = (
+            replace(run, flags=run.flags | {"script": Path(options.script).name}) for run in results.runs
+        )
+        save_results(results := replace(results, runs=tuple(named)), out)
     try:
         with writing_report(out):
             write_reports([(results, out)], out)

@@ -9,6 +9,9 @@ from typing import Literal
 
 SCHEMA_VERSION = 1
 
+SOME_LOGITS = "Logits were compared at"
+"""How a run's coverage says that the engine left some positions out. Readers of stored results rely on it."""
+
 Verdict = Literal["pass", "fail", "crash", "timeout", "unsupported", "unavailable"]
 Severity = Literal["error", "warning"]
 Status = Literal["pass", "fail", "unsupported", "unchecked"]

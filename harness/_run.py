@@ -106,6 +106,10 @@ class _Runner:
                 prompt_tokens=len(subject.prompt),
                 tokens=request.tokens,
             )
+        else:
+            probing = request.probing
+            rows: dict[str, Setting] = {"probed_rows": len(probing.rows)} if probing.rows else {}
+            self.run = replace(self.run, flags={"probes": probing.depth, "strict": probing.strict, **rows})
 
     def enter(self, phase: str, share: float = 0.0) -> None:
         self.phase = phase
@@ -194,11 +198,6 @@ class _Runner:
                 worker.call("plant", request.plant, None)
                 yield worker
 
-        probing = request.probing
-        asked: dict[str, Setting] = {"probes": probing.depth, "strict": probing.strict}
-        self.run = replace(
-            self.run, flags=asked | ({"probed_rows": len(probing.rows)} if probing.rows else {})
-        )
         prober = Prober(connect, candidate.device, request.probing, request.seed)
         try:
             prober.run(request.probed_dtypes(candidate.dtype), self.enter)

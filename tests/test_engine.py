@@ -12,7 +12,7 @@ import reference
 from harness._checks.layers import check_layers
 from harness._checks.speed import check_speed
 from harness._checks.tokens import check_tokens
-from harness._engines.base import Candidate
+from harness._engines.base import Candidate, EngineFailure
 from harness._engines.pytorch import errors
 from harness._engines.pytorch.network import Network
 from harness._formats import FORMATS
@@ -218,3 +218,10 @@ def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils
     judged, wrong = host.graph_verdicts()
     assert judged == 6
     assert (wrong is not None and "after the call" in wrong.wrong.text) == spoils
+
+
+def test_jit_mode_on_a_torch_without_torchscript_is_unsupported(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script")
+    with pytest.raises(EngineFailure, match="dropped TorchScript") as failure:
+        make_trial(small("4"), mode="jit")
+    assert failure.value.verdict == "unsupported"

@@ -176,6 +176,13 @@ def test_torchs_default_of_16_bit_sums_is_switched_off():
     assert package(small("4"), "cpu bf16").engine.flags()["allow_bf16_reduced_precision_reduction"] is False
 
 
+def test_a_torch_without_torchscript_is_explained(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script_method")
+    with pytest.raises(EngineFailure, match="or set RWKV_JIT_ON=0"):
+        package(small("4"), mode="jit")
+    assert check_layers(package(small("4"))).status == "pass"
+
+
 def test_the_packages_speed_is_measured():
     assert check_speed(package(small("4"), "cpu fp32i8")).speed.decode_tok_s > 0
 

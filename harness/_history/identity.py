@@ -7,7 +7,13 @@ from harness._results import Environment, Run, Setting
 SAMPLING, LOGITS_SHOWN = "sampling", "logits_shown"
 """Flags in which a stored night keeps what it needs of the generations and series that it drops."""
 
-WORK_FLAGS: dict[str, Setting] = {"probes": "quick", "strict": False, "probed_rows": None, "trace": None}
+WORK_FLAGS: dict[str, Setting] = {
+    "probes": "quick",
+    "strict": False,
+    "probed_rows": None,
+    "trace": None,
+    "script": None,
+}
 """The flags that say what was asked, each with what its absence means."""
 _NO_SETTINGS = ("graph_calls_judged", SAMPLING, LOGITS_SHOWN, *WORK_FLAGS)
 

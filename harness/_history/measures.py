@@ -1,10 +1,8 @@
 """Reads a run's measurements, in one way for the history and for every report."""
 
-from harness._results import Environment, Run, Series
+from harness._results import SOME_LOGITS, Environment, Run, Series
 
 NOT_FINITE = ("non_finite", "overflow")
-_SOME_LOGITS = "Logits were compared at"
-"""How a run's coverage says that the engine left some positions out."""
 
 
 def is_virtual(run: Run, environment: Environment) -> bool:
@@ -21,7 +19,7 @@ def went_wild(run: Run) -> bool:
         return False
     if not run.coverage or set(drift) == {None}:
         return True
-    return drift[-1] is None and _SOME_LOGITS not in run.coverage
+    return drift[-1] is None and SOME_LOGITS not in run.coverage
 
 
 def peak(run: Run, series: Series) -> float | None:

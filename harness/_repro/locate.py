@@ -44,6 +44,8 @@ def explain(
 ) -> Run:
     if run.engine == "opencl":
         return kernel.explain(run, finding, candidate, steps, timeout, job)
+    if not steps:  # It failed before any call, as the model was loading.
+        return run
     # TorchScript hides no op from the dispatcher that eager mode shows, but it may fuse some.
     found = _search(
         replace(candidate, mode="eager") if candidate.mode == "jit" else candidate, steps, timeout, job

@@ -31,6 +31,7 @@ from harness._results import Device, Sampling, Setting
 from harness._strategies import read_strategy
 from reference._errors import InputError
 from reference._model import GROUP_NORM_EPS, Model
+from reference._torch_import import release
 
 require_package("rwkv")
 
@@ -130,6 +131,14 @@ def _cuda_kernels() -> bool:
 
 def _import(v7: bool, jit: bool) -> ModuleType:
     """The package reads its switches as it is imported. Its RWKV-7 obeys only torch's own JIT switch."""
+    lacks = None
+    if (jit or v7) and not hasattr(torch.jit, "script_method"):
+        lacks = f"torch.jit.script_method. Use an older torch{'' if v7 else ', or set RWKV_JIT_ON=0'}"
+    elif v7 and release(torch) < (2, 1):
+        lacks = "the mmap option of torch.load. Use torch 2.1 or newer"
+    if lacks:
+        detail = f"cannot run the rwkv package, since torch {torch.__version__} lacks {lacks}."
+        raise EngineFailure("unsupported", "unsupported_op", detail)
     os.environ.update(RWKV_V7_ON=str(int(v7)), RWKV_JIT_ON=str(int(jit)))
     sys.modules.pop("rwkv.model", None)
     plain: dict[str, Any] = {
@@ -138,7 +147,7 @@ def _import(v7: bool, jit: bool) -> ModuleType:
         "ScriptModule": torch.nn.Module,
     }
     with (
-        contextlib.nullcontext() if jit else mock.patch.multiple(torch.jit, **plain),
+        mock.patch.multiple(torch.jit, **plain) if v7 and not jit else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", DeprecationWarning)
