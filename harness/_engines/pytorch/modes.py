@@ -19,7 +19,7 @@ def prepare(stage: Stage, mode: str, by_position: bool = True) -> Stage:
     """`by_position` says that the first axis of the stage's first argument is the position."""
     if mode == "jit":
         if not hasattr(torch.jit, "script"):
-            detail = f"has no jit mode, since torch {torch.__version__} has dropped TorchScript. Use another --mode."
+            detail = f"has no jit mode: torch {torch.__version__} has dropped TorchScript. Use --mode eager."
             raise EngineFailure("unsupported", "build_error", detail)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
