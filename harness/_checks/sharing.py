@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from reference._model import Model
 
 KEPT_BYTES = 1 << 28
+_KEPT_RESULTS = 48
+"""Enough for the default matrix. A result may keep its whole model alive."""
 
 T = TypeVar("T")
 _kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -20,6 +22,6 @@ def shared(model: Model, key: Hashable, compute: Callable[[], T], size: int) -> 
         return _kept[key][0]
     result = compute()
     _kept[key] = (result, size)
-    while sum(size for _, size in _kept.values()) > KEPT_BYTES:
+    while len(_kept) > _KEPT_RESULTS or sum(size for _, size in _kept.values()) > KEPT_BYTES:
         _kept.popitem(last=False)
     return result

@@ -19,6 +19,8 @@ VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
+_LARGE = 512
+
 
 @dataclass
 class Memory:
@@ -64,11 +66,10 @@ class Network:
         return rounded.to(self.device)
 
     def _by_column(self, name: str) -> bool:
-        """A CPU's fp32 products are about a fifth faster this way, and its 16-bit ones ten times slower."""
-        product = (
-            name.endswith(".weight") and len(self.model._tensors[name].shape) == 2 and name != "emb.weight"
-        )
-        return product and self.device.type == "cpu" and self.dtype == torch.float32
+        """A CPU's large fp32 products are a fifth faster this way, and its 16-bit ones ten times slower."""
+        shape = self.model._tensors[name].shape
+        product = name.endswith(".weight") and len(shape) == 2 and name != "emb.weight"
+        return product and min(shape) >= _LARGE and self.device.type == "cpu" and self.dtype == torch.float32
 
     def new_state(self) -> list[Memory]:
         def no_token() -> Tensor:

@@ -38,11 +38,11 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     aa, bb, pp = state
     top = torch.maximum(pp, boosted)
     past, now = torch.exp(pp - top), torch.exp(boosted - top)
-    wkv = (past * aa + now * v) / (past * bb + now)
+    wkv = torch.addcmul(past * aa, now, v) / torch.addcmul(now, past, bb)
     aged = pp - decay
     top = torch.maximum(aged, k)
     past, now = torch.exp(aged - top), torch.exp(k - top)
-    return wkv, [past * aa + now * v, past * bb + now, top]
+    return wkv, [torch.addcmul(past * aa, now, v), torch.addcmul(now, past, bb), top]
 
 
 def attend(
