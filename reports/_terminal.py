@@ -243,7 +243,7 @@ def _careless_timers(runs: Sequence[Run]) -> Iterator[Text]:
 
 def _opencl_devices(runs: Sequence[Run]) -> Iterator[Text]:
     """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
-    ran = [run for run in runs if run.engine == "opencl" and run.flags]
+    ran = [run for run in runs if run.engine == "opencl" and "kernels" in run.flags]
     halves = {run.device: run.flags["half"] for run in ran if run.flags.get("half")}
     for device, run in {run.device: run for run in ran}.items():
         how = [f"{run.flags['kernels']} kernels"]

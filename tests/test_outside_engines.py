@@ -1,7 +1,9 @@
 """The `rwkv` package and transformers, observed from outside."""
 
 import gc
+import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,6 +36,13 @@ def _quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """The engine sets the package's switches, which later tests' processes must not inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def package(model, strategy="cpu fp32", mode="eager", **options):
