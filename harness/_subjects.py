@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import reference
+from harness._capacity import weights_in
 from harness._options import MOST_TOKENS
 from harness._results import ModelInfo
 from harness._tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
@@ -97,7 +98,7 @@ def _subject(
     name: str | None = None,
 ) -> Subject:
     preset = isinstance(source, Shape) or is_preset(source)
-    parameters = sum(tensor.size for tensor in model._tensors.values())
+    parameters = weights_in(model)
     name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
     info = ModelInfo(
         name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset

@@ -74,7 +74,7 @@ class TraceJudge:
             words += f" {SOME_LOGITS} {compared:,} of {self._positions:,} positions."
         return words
 
-    def report(self, logits: Judgement | None, repeat_identical: bool) -> LayerReport:
+    def report(self, logits: Judgement, repeat_identical: bool) -> LayerReport:
         replay, drift = self.replay, self.drift
         judged = {site: error for site, error in replay.own_error.items() if not np.isnan(error)}
         worst = max(judged, key=judged.__getitem__, default=None)
@@ -86,7 +86,7 @@ class TraceJudge:
             own_error=figure(judged[worst]) if worst else None,
             own_error_site=worst,
             own_error_limit=OWN_ERROR_LIMIT,
-            untraced_drift_ratio=figure(logits.ratio) if logits else None,
+            untraced_drift_ratio=figure(logits.ratio),
             repeat_identical=repeat_identical,
             top_token_agreement=drift.top_tokens_agreeing / max(1, drift.top_tokens_compared),
             logit_drift=drift.logits.series(),
