@@ -34,7 +34,7 @@ def compare(options: Namespace) -> int:
     with MatrixProgress(Output(stderr=True), 1) as progress:
         advance = progress.begin(options.trace)
         run = comparing.compare(saved, model, subject.info, dtype, options.allow_tf32, advance)
-    run = replace(run, flags=run.flags | {"trace": Path(options.trace).name})
+    run = replace(run, trace=Path(options.trace).name)
     results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
     with writing_results():
         save_results(results, out)

@@ -81,14 +81,9 @@ def watch(options: Namespace) -> int:
             raise KeyboardInterrupt
         import_torch()
         raise InputError("Torch could not be watched, for the reason above.")
-    death = f"was ended by {signal.Signals(-status).name}." if status < 0 else None
-    if death and "SIGKILL" in death:
-        death += " The system does that when memory runs out, and watching takes more of it."
     with writing_results():
-        results = finish(out, plant, options.repro_seconds, death)
-        named = (
-            replace(run, flags=run.flags | {"script": Path(options.script).name}) for run in results.runs
-        )
+        results = finish(out, plant, options.repro_seconds, signal.Signals(-status) if status < 0 else None)
+        named = (replace(run, script=Path(options.script).name) for run in results.runs)
         save_results(results := replace(results, runs=tuple(named)), out)
     try:
         with writing_report(out):

@@ -58,9 +58,7 @@ def refuse_if_hopeless(candidates: Sequence[Candidate], model: Model) -> None:
 
 def require_room(needed: int, room: int, where: str) -> None:
     if needed > room:
-        raise EngineFailure(
-            "unsupported",
-            "unsupported_op",
+        raise EngineFailure.unsupported(
             f"needs about {needed / 1e9:,.1f} GB of {where}, and there is {room / 1e9:,.1f} GB. "
             "Free some, or try a smaller model or dtype.",
         )

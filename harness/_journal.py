@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any, cast
 
 from harness._engines.base import Engine
+from harness._results import Finding
 
 Step = tuple[str, tuple[Any, ...]]
 """A method's name, and its arguments."""
@@ -17,8 +18,8 @@ class Journal:
     """Stands between the checks and an engine."""
 
     def __init__(self) -> None:
-        self.steps: dict[str | None, list[Step]] = defaultdict(list)
-        """By check, or for an op probe by its finding's message."""
+        self.steps: dict[str | Finding | None, list[Step]] = defaultdict(list)
+        """By check, or for an op probe by its finding."""
         self.check: str | None = None
 
     def wrap(self, engine: Engine) -> Engine:

@@ -106,7 +106,7 @@ def run_matrix(
             progress("making a repro", 1.0)
             model = (case.subject.source, request.seed) if case.subject else None
             job = Job(out, plan.blank.environment, request.repro_seconds, request.plant, model)
-            steps = journal.steps[finding.check if case.subject else finding.message]
+            steps = journal.steps[finding.check if case.subject else finding]
             runs[-1] = locate.explain(runs[-1], finding, case.candidate, steps, request.timeout, job)
             yield saved()
 

@@ -21,7 +21,7 @@ from harness._results import Sampling
 from harness._strategies import named_devices
 from harness._subjects import Subject, make_subject
 from harness._worker.pool import Pool
-from reference._errors import InputError, suggestion
+from reference._errors import InputError, one_of
 
 OPS = "ops"
 """The check that needs no model."""
@@ -216,11 +216,7 @@ def _words(flag: str, values: Iterable[str]) -> list[str]:
 
 
 def _one_of(flag: str, word: str, choices: Collection[str]) -> str:
-    if word.lower() not in choices:
-        raise InputError(
-            f"{flag} cannot be {word!r}.{suggestion(word, choices)} It takes: {', '.join(choices)}."
-        )
-    return word.lower()
+    return one_of(flag, word.lower(), choices)
 
 
 def dtype_name(word: str) -> str:

@@ -4,13 +4,12 @@ A new field needs a default, so that stored results still open. Any other change
 `SCHEMA_VERSION` and a migration.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from harness._codes import SYMPTOMS, Code
 
 SCHEMA_VERSION = 1
-
-SOME_LOGITS = "Logits were compared at"
-"""How a run's coverage says that the engine left some positions out. Readers of stored results rely on it."""
 
 Verdict = Literal["pass", "fail", "crash", "timeout", "unsupported", "unavailable"]
 Severity = Literal["error", "warning"]
@@ -34,6 +33,18 @@ Setting = bool | int | str | None
 Series = tuple[float | None, ...]
 """None stands for a value that was not finite or could not be judged."""
 
+FLAG_FIELDS = {
+    "probes": "probe_depth",
+    "strict": "strict",
+    "probed_rows": "probed_rows",
+    "trace": "trace",
+    "script": "script",
+    "graph_calls_judged": "graph_calls_checked",
+    "sampling": "sampling",
+    "logits_shown": "logits_shown",
+}
+"""The keys of a run's `flags` that are not settings, each with the field that holds it."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -49,12 +60,20 @@ class Finding:
     phase: str | None = None
     own_error: float | None = None
     files: tuple[str, ...] = ()
-    symptom: str | None = None
+    code: Code | None = None
+    symptom: str | None = field(default=None, init=False)
+    """`code` as a phrase, for programs that read it."""
     known_bug: str | None = None
     location: str | None = None
     element: int | None = None
     expected: float | None = None
     tolerance: float | None = None
+    probe: str | None = None
+    dtype: str | None = None
+    """With `probe`, the row of the run's `ops` that this belongs to."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "symptom", self.code and SYMPTOMS.get(self.code))
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,8 @@ class LayerReport:
     kl_divergence: Series
     layers: tuple[Layer, ...]
     sites: tuple[Site, ...]
+    logits_omitted: bool = False
+    """Whether the engine gave no logits at some positions."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +201,8 @@ class Run:
     checks: dict[str, Status] = field(default_factory=dict)
     device_name: str | None = None
     driver: str | None = None
-    flags: dict[str, Setting] = field(default_factory=dict)
+    settings: dict[str, Setting] = field(default_factory=dict)
+    """The backend's switches, such as `allow_tf32`."""
     fault: str | None = None
     seed: int | None = None
     prompt: str | None = None
@@ -201,10 +223,31 @@ class Run:
     notes: tuple[str, ...] = ()
     """What an outside engine does that its user may not expect."""
     quantisation: Quantisation | None = None
+    probe_depth: str | None = None
+    strict: bool | None = None
+    probed_rows: int | None = None
+    """How many pairs of op and dtype were selected, if not all."""
+    trace: str | None = None
+    script: str | None = None
+    graph_calls_checked: int | None = None
+    sampling: str | None = None
+    logits_shown: int | None = None
+    """A stored night keeps these two in place of the generations and series that it drops."""
+    flags: dict[str, Setting] = field(default_factory=dict, init=False, repr=False)
+    """`settings` and the `FLAG_FIELDS` in one dictionary, for programs that read it."""
+
+    def __post_init__(self) -> None:
+        named = {flag: getattr(self, name) for flag, name in FLAG_FIELDS.items()}
+        given = {flag: value for flag, value in named.items() if value is not None}
+        object.__setattr__(self, "flags", self.settings | given)
 
     @property
     def errors(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    def with_changed(self, finding: Finding, **changes: Any) -> "Run":
+        findings = (replace(other, **changes) if other == finding else other for other in self.findings)
+        return replace(self, findings=tuple(findings))
 
 
 @dataclass(frozen=True)

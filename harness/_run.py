@@ -3,8 +3,9 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness._capacity import SHARING_MEMORY, host_bytes, host_room, require_room
 from harness._checks import CHECKS
@@ -16,7 +17,7 @@ from harness._journal import Journal
 from harness._probes.prober import Prober
 from harness._quantised import as_quantised
 from harness._request import OPS, Request
-from harness._results import Finding, Run, Setting, Severity, Verdict
+from harness._results import Finding, Run, Severity, Verdict
 from harness._subjects import Subject
 from harness._watch.verdicts import KINDS, Seen
 from harness._worker.client import Worker
@@ -85,6 +86,7 @@ class _Runner:
         self.files: dict[str, bytes] = {}
         self.phase = "start-up"
         self.checks_done = 0
+        self.failures: list[tuple[Any, ...]] = []
         self.stopped: Verdict | None = None
         candidate, subject = case.candidate, case.subject
         self.run = Run(
@@ -108,8 +110,12 @@ class _Runner:
             )
         else:
             probing = request.probing
-            rows: dict[str, Setting] = {"probed_rows": len(probing.rows)} if probing.rows else {}
-            self.run = replace(self.run, flags={"probes": probing.depth, "strict": probing.strict, **rows})
+            self.run = replace(
+                self.run,
+                probe_depth=probing.depth,
+                strict=probing.strict,
+                probed_rows=len(probing.rows) or None,
+            )
 
     def enter(self, phase: str, share: float = 0.0) -> None:
         self.phase = phase
@@ -124,7 +130,7 @@ class _Runner:
                 self.enter("trial op")
                 device = engine.start(self.case.candidate)
                 if not device.available:
-                    raise EngineFailure("unavailable", "crash", device.reason or "")
+                    raise EngineFailure.unavailable(device.reason or "")
                 self.run = replace(
                     self.run,
                     device_name=device.name,
@@ -147,7 +153,7 @@ class _Runner:
             require_room(host_bytes(subject.model, self.case.candidate, shares), host_room(), "memory")
             arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
             engine = self.journal.wrap(worker.engine())
-            self.run = replace(self.run, flags=engine.flags(), notes=arithmetic.notes)
+            self.run = replace(self.run, settings=engine.settings(), notes=arithmetic.notes)
             model = as_quantised(subject.model, arithmetic)
             if model is not subject.model:
                 cost = quantisation_cost(subject.model, model, subject.prompt)
@@ -179,18 +185,16 @@ class _Runner:
                         return
 
     def _add_graphs(self, check: str, judged: int, seen: Seen | None) -> None:
-        self.run = run = replace(self.run, flags=self.run.flags | {"graph_calls_judged": judged})
+        self.run = run = replace(self.run, graph_calls_checked=judged)
         if seen and seen.wrong and not any(each.op == seen.op for each in run.findings):
-            kind = KINDS.get(seen.wrong.symptom, "mismatch")
+            kind = KINDS.get(seen.wrong.code, "mismatch")
             finding = Finding(kind, "error", f"{seen.op} {seen.wrong.text}", op=seen.op, check=check)
             self.run = replace(run, findings=(*run.findings, finding), checks=run.checks | {check: "fail"})
 
     def probe_ops(self) -> None:
         request, candidate = self.request, self.case.candidate
         if candidate.engine != "torch":
-            raise EngineFailure(
-                "unsupported", "unsupported_op", "has no torch ops to probe. Leave out the ops check."
-            )
+            raise EngineFailure.unsupported("has no torch ops to probe. Leave out the ops check.")
 
         @contextlib.contextmanager
         def connect() -> Iterator[Worker]:
@@ -219,7 +223,7 @@ class _Runner:
             coverage=outcome.coverage or run.coverage,
         )
         for finding in outcome.findings:
-            if not any(finding.message in earlier.message for earlier in self.run.findings):
+            if not any(_repeats(finding, earlier) for earlier in self.run.findings):
                 self.run = replace(self.run, findings=(*self.run.findings, replace(finding, check=name)))
 
     def stop(self, failure: EngineFailure, check: str | None) -> None:
@@ -232,7 +236,8 @@ class _Runner:
         if check and run.checks[check] != "fail":
             run = replace(run, checks=run.checks | {check: "unsupported" if refused else "fail"})
         message = f"In {self.phase}, {run.device} {run.dtype} {failure.detail}"
-        if not any(earlier.message.endswith(failure.detail) for earlier in run.findings):
+        if astuple(failure) not in self.failures:  # Each check may meet the same refusal.
+            self.failures.append(astuple(failure))
             severity: Severity = "warning" if refused else "error"
             stem = self.log.removesuffix(".log")
             files = {f"{stem}.{name}": text.encode(errors="replace") for name, text in failure.files.items()}
@@ -265,3 +270,13 @@ class _Runner:
         if self.stopped or "pass" not in run.checks.values():
             return replace(run, verdict="unsupported", reason=run.reason or "No check could reach a verdict.")
         return replace(run, verdict="pass")
+
+
+def _repeats(finding: Finding, earlier: Finding) -> bool:
+    """A cause that lies in the dtype or the hardware shows in every check, and is reported once."""
+    same_place = finding.site is None or (finding.site, finding.position) == (earlier.site, earlier.position)
+    return (
+        bool(finding.code)
+        and (finding.code, finding.severity) == (earlier.code, earlier.severity)
+        and same_place
+    )

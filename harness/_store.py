@@ -15,6 +15,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 from harness._results import SCHEMA_VERSION, Results
+from harness._upgrades import UPGRADES
 
 FILE_NAME = "results.json"
 DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
@@ -121,9 +122,10 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
         item = _builder(arguments[1])
         return lambda value: {key: item(each) for key, each in _of(value, dict).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _builder(its) for name, its in typing.get_type_hints(kind).items()}
+        hints, upgrade = typing.get_type_hints(kind), UPGRADES.get(kind, dict)
+        fields = {field.name: _builder(hints[field.name]) for field in dataclasses.fields(kind) if field.init}
         return lambda value: kind(
-            **{key: fields[key](each) for key, each in _of(value, dict).items() if key in fields}
+            **{key: fields[key](each) for key, each in upgrade(_of(value, dict)).items() if key in fields}
         )
     if kind is float:
         return lambda value: math.nan if value is None else float(_of(value, float, int))

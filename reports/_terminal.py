@@ -243,16 +243,16 @@ def _careless_timers(runs: Sequence[Run]) -> Iterator[Text]:
 
 def _opencl_devices(runs: Sequence[Run]) -> Iterator[Text]:
     """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
-    ran = [run for run in runs if run.engine == "opencl" and "kernels" in run.flags]
-    halves = {run.device: run.flags["half"] for run in ran if run.flags.get("half")}
+    ran = [run for run in runs if run.engine == "opencl" and "kernels" in run.settings]
+    halves = {run.device: run.settings["half"] for run in ran if run.settings.get("half")}
     for device, run in {run.device: run for run in ran}.items():
-        how = [f"{run.flags['kernels']} kernels"]
+        how = [f"{run.settings['kernels']} kernels"]
         how += (
             [{"native": "native half", "storage": "half storage"}[str(halves[device])]]
             if device in halves
             else []
         )
-        how += ["fast-math"] if run.flags["fast_math"] else []
+        how += ["fast-math"] if run.settings["fast_math"] else []
         yield plain(
             f"{device} is the {run.device_type} {run.device_name}, driver {run.driver}: {', '.join(how)}."
         )

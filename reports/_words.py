@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness._history.identity import SAMPLING, WORK_FLAGS
+from harness._history.identity import WORK_FIELDS
 from harness._history.measures import is_virtual as is_virtual
 from harness._history.measures import peak, went_wild
 from harness._history.results import UNSETTLED, machine_name, unsettled
@@ -117,8 +117,8 @@ def _traits(run: Run, environment: Environment) -> dict[str, object]:
         "tokens": run.tokens,
         "seed": run.seed,
         "checks": "+".join(run.checks),
-        **{name: run.flags.get(name) for name in ("allow_tf32", "kernels", "half", "fast_math")},
-        **{name: run.flags.get(name) for name in (*WORK_FLAGS, SAMPLING)},
+        **{name: run.settings.get(name) for name in ("allow_tf32", "kernels", "half", "fast_math")},
+        **{name: getattr(run, name) for name in (*WORK_FIELDS, "sampling")},
     }
 
 

@@ -12,7 +12,7 @@ def test_op(run: Run, row: tuple[str, str], request: pytest.FixtureRequest) -> N
     result = next((each for each in run.ops if (each.op, each.dtype) == row), None)
     if result is None or result.status == "unchecked":
         not_checked(request, f"The probe did not run: {run.reason}", asked_for=True)
-    if errors := [each for each in run.errors if each.phase == "probing {} in {}".format(*row)]:
+    if errors := [each for each in run.errors if (each.probe, each.dtype) == row]:
         pytest.fail("\n".join(printable(f"{each.kind}: {each.message}") for each in errors), pytrace=False)
     if result.status == "wrong":
         pytest.xfail(printable(str(result.detail)))

@@ -29,7 +29,7 @@ CRASHED = replace(
     layers=None,
     speed=None,
     generations=(),
-    flags={},
+    settings={},
 )
 ABSENT = replace(
     CRASHED,
@@ -83,7 +83,8 @@ def news(found):
 def everywhere(value, change):
     """Applies `change` to every number and text in a result."""
     if dataclasses.is_dataclass(value):
-        return replace(value, **{name: everywhere(each, change) for name, each in vars(value).items()})
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return replace(value, **{name: everywhere(getattr(value, name), change) for name in names})
     if isinstance(value, tuple):
         return tuple(everywhere(each, change) for each in value)
     if isinstance(value, dict):

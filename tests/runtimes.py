@@ -66,7 +66,7 @@ def main(dtype, kernels, *versions):
     device = trial.engine._program.queue.device
     report = {
         "runtime": device.platform.version + device.platform.name,
-        "half": trial.engine.flags()["half"],
+        "half": trial.engine.settings()["half"],
         "statuses": sorted({outcome.status for outcome in outcomes}),
         "findings": [finding.message for outcome in outcomes for finding in outcome.findings],
     }

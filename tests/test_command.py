@@ -298,7 +298,7 @@ def test_probes_that_could_not_run_are_never_green(tmp_path, monkeypatch, fate, 
             probes.append(args)
             if fate == "wedged":
                 raise EngineFailure("timeout", "timeout", "gave no answer.")
-            raise EngineFailure("unsupported", "unsupported_op", "lacks it.")
+            raise EngineFailure.unsupported("lacks it.")
         return real(worker, method, *args)
 
     monkeypatch.chdir(tmp_path)

@@ -122,10 +122,10 @@ def test_sites_have_the_formats_that_the_engine_declares(version, dtype):
 
 def test_cheaper_arithmetic_is_off_unless_asked_for():
     torch.set_float32_matmul_precision("high")
-    flags = make_trial(small("4")).engine.flags()
+    flags = make_trial(small("4")).engine.settings()
     assert flags["float32_matmul_precision"] == "highest"
     assert flags["allow_tf32"] is flags["allow_fp16_reduced_precision_reduction"] is False
-    flags = make_trial(small("4"), allow_tf32=True, allow_reduced_sums=True).engine.flags()
+    flags = make_trial(small("4"), allow_tf32=True, allow_reduced_sums=True).engine.settings()
     assert flags["allow_tf32"] is flags["allow_fp16_reduced_precision_reduction"] is True
 
 
@@ -137,7 +137,7 @@ def test_a_flag_that_an_old_torch_lacks_is_null(monkeypatch):
             raise AssertionError(f"Unknown attribute {name}")
 
     monkeypatch.setattr("harness._engines.pytorch.flags._MATMUL", Old())
-    assert make_trial(small("4")).engine.flags()["allow_fp16_accumulation"] is None
+    assert make_trial(small("4")).engine.settings()["allow_fp16_accumulation"] is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -67,10 +67,10 @@ def test_a_driver_and_an_os_are_named_across_a_night_without_a_device():
         {"engine": "rwkv"},
         {"strategy": "cpu fp16i8"},
         {"checks": {"speed": "pass"}},
-        {"flags": {"probes": "deep"}},
-        {"flags": {"strict": True}},
-        {"flags": {"probed_rows": 3}},
-        {"flags": {"trace": "other.npz"}},
+        {"probe_depth": "deep"},
+        {"strict": True},
+        {"probed_rows": 3},
+        {"trace": "other.npz"},
         {"model": replace(PASSED.model, fingerprint="0")},
     ],
 )
@@ -88,11 +88,11 @@ def test_a_pass_elsewhere_or_without_the_failed_check_is_no_fix():
 
 def coarse(run, steps=0, drift=(None, 0.001)):
     layers = replace(run.layers, steps_judged=steps, steps_not_judged=0, logit_drift=drift)
-    return replace(run, coverage="Logits were compared at some positions.", layers=layers)
+    return replace(run, coverage="Some logits.", layers=replace(layers, logits_omitted=True))
 
 
 def probed(run, status, **flags):
-    return replace(run, ops=(OpResult("topk", "fp32", status, 1),), flags=flags)
+    return replace(run, ops=(OpResult("topk", "fp32", status, 1),), **flags)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def probed(run, status, **flags):
         (coarse(FAILED), PASSED, "fixed"),
         (CRASHED, coarse(PASSED), "fixed"),
         (probed(FAILED, "wrong"), probed(PASSED, "right"), "fixed"),
-        (probed(FAILED, "wrong"), probed(PASSED, "right", probes="quick", strict=False), "fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "right", probe_depth="quick", strict=False), "fixed"),
     ],
 )
 def test_only_a_pass_that_shows_as_much_is_a_fix(failed, passed, told):
@@ -130,7 +130,7 @@ def test_other_sampling_is_other_work_but_a_crash_shows_none():
 
 
 def test_runs_of_one_configuration_are_followed_by_their_flags():
-    gpu, cpu = replace(FAILED, flags={"kernels": "gpu"}), replace(PASSED, flags={"kernels": "cpu"})
+    gpu, cpu = replace(FAILED, settings={"kernels": "gpu"}), replace(PASSED, settings={"kernels": "cpu"})
     found = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))
     assert news(found) == {0: ["newly failing"], 1: ["still failing"], 2: ["no longer run"]}
 
@@ -268,7 +268,7 @@ def test_a_slow_creep_is_flagged():
     "unlike",
     [
         results(timed(10), day=9, machine="pool", chip="Another chip"),
-        results(timed(10, flags=PASSED.flags | {"threads": 64}), day=9, machine="pool"),
+        results(timed(10, settings=PASSED.settings | {"threads": 64}), day=9, machine="pool"),
         results(timed(10, device_name="Another GPU"), day=9, machine="pool"),
         results(replace(PASSED, speed=replace(timed(9999).speed, valid=False)), day=9, machine="pool"),
     ],

@@ -95,12 +95,12 @@ def test_old_results_are_sorted_into_nights_and_added_once(history):
     ("failing", "passing"),
     [
         (
-            results(replace(BAD, flags={"kernels": "gpu"})),
-            results(replace(GOOD, flags={"kernels": "cpu"}), day=0.001),
+            results(replace(BAD, settings={"kernels": "gpu"})),
+            results(replace(GOOD, settings={"kernels": "cpu"}), day=0.001),
         ),
         (
-            results(replace(BAD, flags={"trace": "a.npz"})),
-            results(replace(GOOD, flags={"trace": "b.npz"}), day=0.001),
+            results(replace(BAD, trace="a.npz")),
+            results(replace(GOOD, trace="b.npz"), day=0.001),
         ),
         (results(BAD, torch="2.9"), results(GOOD, day=0.001, torch="2.8")),
         (results(BAD, machine="a"), results(GOOD, day=0.55, machine="b")),

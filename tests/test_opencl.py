@@ -48,7 +48,7 @@ def test_it_records_the_torch_engines_sites(version):
 @given(models(), st.sampled_from(["fp32", "fp16"]), st.integers(1, 9))
 def test_odd_shapes_pass(kernels, model, dtype, prompt):
     trial = on_opencl(model, dtype, prompt=prompt, tokens=2, kernels=kernels)
-    assert trial.engine.flags()["kernels"] == kernels
+    assert trial.engine.settings()["kernels"] == kernels
     for check in (check_layers, check_tokens):
         assert [finding for finding in check(trial).findings if finding.severity == "error"] == []
 
@@ -67,7 +67,7 @@ def test_fast_math_is_recorded_and_passes_with_large_arguments():
     for name in ("att.gate.weight", "att.time_maa_w1", "att.time_decay_w2", "ffn.receptance.weight"):
         weights[f"blocks.0.{name}"] *= 100
     trial = on_opencl(from_arrays(weights), fast_math=True)
-    assert trial.engine.flags()["fast_math"] is True
+    assert trial.engine.settings()["fast_math"] is True
     assert "-cl-fast-relaxed-math" in trial.engine._program._program.get_build_info(
         trial.engine._program.queue.device, cl.program_build_info.OPTIONS
     )

@@ -176,13 +176,15 @@ def test_tf32_is_reported_but_excuses_nothing_on_the_cpu():
     with planted(find_fault("tf32").plant, model):
         trial = package(model)
         assert kinds(check_layers(trial))[0] == ("precision", "error")
-    assert trial.engine.flags()["allow_tf32"] is True
+    assert trial.engine.settings()["allow_tf32"] is True
     assert any("turns TF32 on" in note for note in trial.arithmetic.notes)
 
 
 def test_torchs_default_of_16_bit_sums_is_switched_off():
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
-    assert package(small("4"), "cpu bf16").engine.flags()["allow_bf16_reduced_precision_reduction"] is False
+    assert (
+        package(small("4"), "cpu bf16").engine.settings()["allow_bf16_reduced_precision_reduction"] is False
+    )
 
 
 def test_a_torch_without_torchscript_is_explained(monkeypatch):

@@ -8,17 +8,17 @@ from planting import Replacing
 
 from harness._faults import honest, products, values
 from harness._probes import PROBES
-from harness._probes.cases import FORMS, LAYOUTS, SWEEP, VALUES, Case, generated
+from harness._probes.cases import FORMS, LAYOUTS, SWEEP, VALUES, CallFacts, Case, generated
 from harness._probes.known import load_known_bugs
 from harness._probes.operands import Maker
 from reference import InputError
 
 KNOWN = load_known_bugs([])
-SAMPLE = ROOT / "tests/samples/known-bugs-v1.json"
+SAMPLES = {version: ROOT / f"tests/samples/known-bugs-v{version}.json" for version in (1, 2)}
 
 
-def symptoms(prober):
-    return [(each.symptom, each.severity) for each in prober.findings()]
+def codes(prober):
+    return [(each.code, each.severity) for each in prober.findings()]
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int64"])
@@ -80,11 +80,11 @@ def test_a_serial_sum_of_many_squares_is_right():
 
 
 @pytest.mark.parametrize(
-    ("allowed", "expected"), [(True, ("cheaper arithmetic", "warning")), (False, ("wrong values", "error"))]
+    ("allowed", "expected"), [(True, ("cheaper_arithmetic", "warning")), (False, ("wrong_values", "error"))]
 )
 def test_tf32_is_a_warning_if_its_flag_is_on(allowed, expected):
     with products.tf32(None, None):
-        assert symptoms(probed(["mm"], "fp32", allow_tf32=allowed)) == [expected]
+        assert codes(probed(["mm"], "fp32", allow_tf32=allowed)) == [expected]
 
 
 def test_cudas_refusal_of_mixed_dtypes_is_no_error():
@@ -132,69 +132,111 @@ def _right_only_once(seen):
 
 
 @pytest.mark.parametrize(
-    ("change", "symptom", "words"),
+    ("change", "code", "words"),
     [
-        (_touching_the_input, "stray write", "of an input changed"),
-        (lambda x, y: y.half(), "wrong shape or dtype", "fp16"),
-        (_right_only_once(set()), "wrong values", "a later call"),
+        (_touching_the_input, "stray_write", "of an input changed"),
+        (lambda x, y: y.half(), "wrong_shape_or_dtype", "fp16"),
+        (_right_only_once(set()), "wrong_values", "second call"),
         (lambda x, y: y[100], "crash", "raised IndexError"),
     ],
 )
-def test_what_else_can_be_wrong(change, symptom, words):
+def test_what_else_can_be_wrong(change, code, words):
     with _negating(change):
         finding = probed(["neg"], "fp32").findings()[0]
-    assert (finding.symptom, finding.severity, words in finding.message) == (symptom, "error", True)
+    assert (finding.code, finding.severity, words in finding.message) == (code, "error", True)
 
 
 def test_a_known_bug_is_a_warning_unless_strict():
-    assert symptoms(probed(["normalize"], "fp16", known=KNOWN)) == [("zero vector gives NaN", "warning")]
-    assert symptoms(probed(["normalize"], "fp16", known=KNOWN, strict=True)) == [
-        ("zero vector gives NaN", "error")
-    ]
+    assert codes(probed(["normalize"], "fp16", known=KNOWN)) == [("zero_vector_nan", "warning")]
+    assert codes(probed(["normalize"], "fp16", known=KNOWN, strict=True)) == [("zero_vector_nan", "error")]
 
 
-def test_a_known_bug_covers_no_other_dtype_or_symptom():
+def test_a_known_bug_covers_no_other_dtype_or_code():
     with values.eps_rounds_to_zero(None, None):
-        assert symptoms(probed(["normalize"], "fp32", known=KNOWN)) == [("zero vector gives NaN", "error")]
+        assert codes(probed(["normalize"], "fp32", known=KNOWN)) == [("zero_vector_nan", "error")]
     with Replacing(div=lambda a, b: a / b * 1.05):
         prober = probed(["normalize"], "fp16", known=KNOWN)
-    assert (symptoms(prober), prober.results()[0].known_bug) == ([("wrong values", "error")], None)
+    assert (codes(prober), prober.results()[0].known_bug) == ([("wrong_values", "error")], None)
 
 
 def test_a_known_bug_covers_no_more_frequent_one(monkeypatch):
     monkeypatch.setattr("harness._probes.selection._LONG_RUN_CALLS", 1)
     with values.zero_probability_draw(None, None):
-        assert ("zero-probability draw", "error") in symptoms(probed(["multinomial"], "fp16", known=KNOWN))
+        assert ("zero_probability_draw", "error") in codes(probed(["multinomial"], "fp16", known=KNOWN))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_users_entry_covers_only_its_case_and_version(tmp_path, encoding, monkeypatch):
-    (tmp_path / "bugs.json").write_text(SAMPLE.read_text(), encoding=encoding)
+@pytest.mark.parametrize("version", SAMPLES)
+def test_a_users_entry_covers_only_its_case_and_version(tmp_path, version, encoding, monkeypatch):
+    (tmp_path / "bugs.json").write_text(SAMPLES[version].read_text(), encoding=encoding)
     known = load_known_bugs([str(tmp_path / "bugs.json")])
     with values.norm_ignores_offset(None, None):
-        assert symptoms(probed(["layer_norm"], "fp32", known=known)) == [("wrong values", "warning")]
+        assert codes(probed(["layer_norm"], "fp32", known=known)) == [("wrong_values", "warning")]
         monkeypatch.setattr(torch, "__version__", "99.0.0.dev1+cpu")
-        assert symptoms(probed(["layer_norm"], "fp32", known=known)) == [("wrong values", "error")]
+        assert codes(probed(["layer_norm"], "fp32", known=known)) == [("wrong_values", "error")]
+
+
+def edited_sample(tmp_path, version, change):
+    data = json.loads(SAMPLES[version].read_text())
+    data["bugs"][0] |= change
+    (tmp_path / "bugs.json").write_text(json.dumps(data))
+    return load_known_bugs([str(tmp_path / "bugs.json")])
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("version", "change", "covers"),
     [
-        ({"op": "layernorm"}, "Did you mean layer_norm?"),
-        ({"case": ""}, "Give its case as well"),
-        ({"symptom": "zero-probability draw"}, "Give its rate as well"),
-        ({"torch": "2.13"}, "as in ==2.13"),
-        ({"dtypes": ["fp8"]}, "It takes: fp32"),
-        ({"devices": ["mps, cuda"]}, "is not a device"),
-        ({"link": None}, "with all of"),
-        ({"rate": "often"}, "Give a number"),
-        ({"devise": "mps"}, "Did you mean devices?"),
+        (
+            1,
+            {"case": "Tensor.to on 3×7, 7 (offset, transposed), large values, non_blocking, out=, a later"},
+            True,
+        ),
+        (1, {"case": "(offset)"}, False),
+        (1, {"case": "plain"}, False),
+        (2, {"when": {"function": "Tensor.to", "layout": "transposed", "values": "large"}}, True),
+        (2, {"when": {"form": "out=", "option": "non_blocking", "later": True}}, True),
+        (2, {"when": {"function": "to"}}, False),
+        (2, {"when": {"layout": "broadcast"}}, False),
+        (2, {"when": {"values": "ties"}}, False),
+        (2, {"when": {"form": "plain"}}, False),
+        (2, {"when": {"option": "descending"}}, False),
+        (2, {"when": {"layout": "offset", "later": False}}, False),
     ],
 )
-def test_a_bad_entry_is_refused(tmp_path, change, message):
-    data = json.loads(SAMPLE.read_text())
-    data["bugs"][0] |= change
-    (tmp_path / "bugs.json").write_text(json.dumps(data))
+def test_an_entry_is_limited_to_its_calls(tmp_path, version, change, covers):
+    call = CallFacts(
+        "Tensor.to", "3×7, 7", ("offset", "transposed"), "large", "out=", ("non_blocking",), True
+    )
+    assert edited_sample(tmp_path, version, change)[-1].when.holds_for(call) == covers
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "message"),
+    [
+        (1, {"case": ""}, "Give its case as well"),
+        (1, {"symptom": "zero-probability draw"}, "Give its rate as well"),
+        (1, {"symptom": "wrong value"}, "Did you mean wrong values?"),
+        (2, {"when": {}}, "Give its when as well"),
+        (2, {"when": "offset"}, "when is 'offset'. Give a table"),
+        (2, {"when": {"layout": "ofset"}}, "when.layout cannot be 'ofset'. Did you mean offset?"),
+        (2, {"code": "wrong values"}, "Did you mean wrong_values?"),
+        *(
+            (version, change, message)
+            for version in SAMPLES
+            for change, message in [
+                ({"op": "layernorm"}, "Did you mean layer_norm?"),
+                ({"torch": "2.13"}, "as in ==2.13"),
+                ({"dtypes": ["fp8"]}, "It takes: fp32"),
+                ({"devices": ["mps, cuda"]}, "is not a device"),
+                ({"devices": []}, "devices is an empty list"),
+                ({"link": None}, "link is None. Give text"),
+                ({"rate": "often"}, "Give a number"),
+                ({"devise": "mps"}, "Did you mean devices?"),
+            ]
+        ),
+    ],
+)
+def test_a_bad_entry_is_refused(tmp_path, version, change, message):
     with pytest.raises(InputError, match="bug 1") as raised:
-        load_known_bugs([str(tmp_path / "bugs.json")])
+        edited_sample(tmp_path, version, change)
     assert message in str(raised.value)

@@ -88,7 +88,7 @@ def test_a_shrunk_script_fails_with_the_fault_and_passes_without(tmp_path, fault
     seen, suspect = found(plant, work, tmp_path)
     (case, wrong), *_ = Shrinker(seen, 1e6, plant, None).shrink(suspect)
     script, data = script_of(case, wrong, "Title")
-    assert (wrong.symptom, data, kept in script) == (seen.wrong.symptom, {}, True), script
+    assert (wrong.code, data, kept in script) == (seen.wrong.code, {}, True), script
     assert len(script.splitlines()) <= 40
     with planted(plant, None):
         assert status_of(script) == 1
@@ -126,7 +126,7 @@ def test_a_script_that_does_not_fail_is_not_offered(tmp_path):
     draft = bundle.Draft("Title", f"See {Path.home()}/my models/a.pth", "", "raise KeyError", {}, {})
     run = Run("torch", "cpu", "fp32", "eager", "fail", (Finding("mismatch", "error", "Wrong."),))
     (finding,) = bundle.with_bundle(
-        run, "Wrong.", "aten.mm", [draft], bundle.Job(tmp_path, Environment(), 1)
+        run, run.findings[0], "aten.mm", [draft], bundle.Job(tmp_path, Environment(), 1)
     ).findings
     assert (finding.repro, finding.files, finding.op) == (None, ("repro/1/repro.py",), "aten.mm")
     issue = (tmp_path / "repro/1/issue.md").read_text()

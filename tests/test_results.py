@@ -36,6 +36,24 @@ def one_run(**fields):
     return Results(SCHEMA_VERSION, Environment(), (Run("torch", "cpu", "fp16", "eager", "fail", **fields),))
 
 
+def test_old_flags_and_symptoms_fill_their_fields_and_stay(tmp_path):
+    stored = json.loads((SAMPLES / "results-v1.json").read_text())
+    flags = {"threads": 2, "probes": "deep", "strict": False, "script": "a.py", "graph_calls_judged": 7}
+    stored["runs"][1] |= {
+        "flags": flags,
+        "coverage": "Only logits. Logits were compared at 3 of 9 positions.",
+    }
+    stored["runs"][1]["findings"][0]["symptom"] = "own NaN"
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    for _ in ("as it was stored", "saved again"):
+        run = (results := load_results(tmp_path)).runs[1]
+        assert (run.settings, run.probe_depth, run.strict) == ({"threads": 2}, "deep", False)
+        assert (run.script, run.graph_calls_checked, run.layers.logits_omitted) == ("a.py", 7, True)
+        assert (run.findings[0].code, run.findings[0].symptom) == ("nan_in_fp64_too", "own NaN")
+        assert run.flags == saved(tmp_path)["runs"][1]["flags"] == flags
+        save_results(results, tmp_path)
+
+
 def test_strict_json_and_nulls(tmp_path):
     finding = Finding("mismatch", "error", "\udcff\x1b[2J 夜")
     save_results(one_run(findings=(finding,), speed=Speed(math.inf, math.nan, False)), tmp_path)

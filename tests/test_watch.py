@@ -84,36 +84,36 @@ def test_a_planted_gain_is_named_with_its_line_and_module(watched, dtype, op, mo
 
 
 @pytest.mark.parametrize(
-    ("fault", "work", "symptom"),
+    ("fault", "work", "code"),
     [
         (
             "op-gain:convolution",
             lambda: F.conv2d(torch.randn(1, 3, 8, 8), torch.randn(4, 3, 3, 3)),
-            "wrong values",
+            "wrong_values",
         ),
-        ("op-gain:mul_", lambda: torch.ones(4, 4)[1].mul_(2), "wrong values"),
-        ("op-gain:add", lambda: torch.add(torch.ones(4), 1, out=torch.empty(4)), "wrong values"),
-        ("op-gain:sum", lambda: torch.rand(99).sum(), "wrong values"),
-        ("op-gain:rand", lambda: torch.rand(9999), "impossible result"),
-        ("fill-overruns", lambda: torch.ones(9)[2:4].zero_(), "stray write"),
-        ("abs-through-fp32", lambda: torch.tensor([-(2**24) - 1]).abs(), "wrong values"),
-        ("int64-min-token", lambda: torch.randn(9).argmax(), "impossible result"),
-        ("topk-past-16", lambda: torch.rand(99).topk(20), "wrong values"),
-        ("flattened-draws", lambda: torch.tensor([0.9, 0.1]).multinomial(9999, True), "biased draws"),
-        ("zero-probability-draw", lambda: torch.eye(2).repeat(999, 1).multinomial(1), "impossible result"),
-        ("tanh-by-exp", lambda: torch.full((3,), 50.0).tanh(), "not finite"),
+        ("op-gain:mul_", lambda: torch.ones(4, 4)[1].mul_(2), "wrong_values"),
+        ("op-gain:add", lambda: torch.add(torch.ones(4), 1, out=torch.empty(4)), "wrong_values"),
+        ("op-gain:sum", lambda: torch.rand(99).sum(), "wrong_values"),
+        ("op-gain:rand", lambda: torch.rand(9999), "impossible_result"),
+        ("fill-overruns", lambda: torch.ones(9)[2:4].zero_(), "stray_write"),
+        ("abs-through-fp32", lambda: torch.tensor([-(2**24) - 1]).abs(), "wrong_values"),
+        ("int64-min-token", lambda: torch.randn(9).argmax(), "impossible_result"),
+        ("topk-past-16", lambda: torch.rand(99).topk(20), "wrong_values"),
+        ("flattened-draws", lambda: torch.tensor([0.9, 0.1]).multinomial(9999, True), "biased_draws"),
+        ("zero-probability-draw", lambda: torch.eye(2).repeat(999, 1).multinomial(1), "impossible_result"),
+        ("tanh-by-exp", lambda: torch.full((3,), 50.0).tanh(), "not_finite"),
         (
             "embedding-accepts-bad-ids",
             lambda: F.embedding(torch.tensor([5]), torch.ones(2, 2)),
-            "bad call accepted",
+            "bad_call_accepted",
         ),
     ],
 )
-def test_each_kind_of_op_can_fail_and_can_pass(watched, fault, work, symptom):
+def test_each_kind_of_op_can_fail_and_can_pass(watched, fault, work, code):
     with planted(find_fault(fault).plant, None):
         run = watched(work)
-    assert (run.verdict, run.findings[0].symptom) == ("fail", symptom)
-    if symptom != "bad call accepted":
+    assert (run.verdict, run.findings[0].code) == ("fail", code)
+    if code != "bad_call_accepted":
         assert watched(work).findings == ()
 
 

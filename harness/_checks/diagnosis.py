@@ -15,7 +15,7 @@ from harness._formats import FP16, FP32
 from reference._steps import Op
 from reference._tensors import Array
 
-Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "the checkpoint's dtype"]
+Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "checkpoint_dtype"]
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def diagnose(
     if step.as_stored:
         # Whoever chose 16 bits has accepted errors of nearly this size.
         fits = step.ratios(step.as_stored).max(-1) <= OWN_ERROR_LIMIT
-        settle("the checkpoint's dtype", fits, allowed=step.rounding.dtype != FP32)
+        settle("checkpoint_dtype", fits, allowed=step.rounding.dtype != FP32)
 
     flushing = _flushing(step)
     flushed = step.ratios(flushing).max(-1)

@@ -7,6 +7,7 @@ from harness._checks.diagnosis import Cause
 from harness._checks.replay import Fault
 from harness._checks.series import figure
 from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._codes import Code
 from harness._engines.base import Arithmetic, Breach, layer_of
 from harness._results import Finding, Kind
 
@@ -14,13 +15,12 @@ _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite",
 
 WIDER_RANGE = "The dtype is at fault, not the backend: use bf16 or fp32."
 FLUSH_ADVICE = "This backend flushes fp16 subnormals to zero. If small values matter, use bf16 or fp32."
-STORED_LN0 = "ln0 in the checkpoint's dtype"
-"""The symptom of a finding that the other checks allow for, so that they stay sharp."""
+_CODES: dict[Cause, Code] = {"checkpoint_dtype": "ln0_in_checkpoint_dtype", "fp16 flushing": "fp16_flushing"}
 
 
 def site_findings(faults: Iterable[Fault], arithmetic: Arithmetic, prompt_length: int) -> list[Finding]:
     def minor(fault: Fault) -> bool:
-        return fault.excess.allowed or fault.excess.cause == "the checkpoint's dtype"
+        return fault.excess.allowed or fault.excess.cause == "checkpoint_dtype"
 
     ordered = sorted(
         faults, key=lambda each: (each.excess.allowed, minor(each), each.call, each.order, each.position)
@@ -76,7 +76,7 @@ def _finding(
         position=fault.position,
         phase=phase,
         own_error=figure(excess.own_error),
-        symptom=STORED_LN0 if excess.cause == "the checkpoint's dtype" else None,
+        code=_CODES.get(excess.cause),
         element=None if fault.breach else excess.element,
         expected=excess.exact if math.isfinite(excess.exact) else None,
         tolerance=figure(OWN_ERROR_LIMIT * abs(excess.got - excess.exact) / excess.own_error),
@@ -107,7 +107,7 @@ def _describe(fault: Fault, arithmetic: Arithmetic, first: bool) -> str:
     size = f"error is {times} × what {dtype.name} rounding allows."
     if excess.cause == "fp16 flushing":
         return f"{size} {FLUSH_ADVICE}"
-    if excess.cause == "the checkpoint's dtype" and arithmetic.stored:
+    if excess.cause == "checkpoint_dtype" and arithmetic.stored:
         return (
             f"{size} The engine normalises the embedding in the checkpoint's own {arithmetic.stored.name}. "
             "That is too small to cause gibberish. To avoid it, save the checkpoint in fp32."
@@ -126,6 +126,6 @@ def _describe(fault: Fault, arithmetic: Arithmetic, first: bool) -> str:
 
 
 def spoils_logits(finding: Finding) -> bool:
-    """Later checks would only find such an error again."""
+    """Later checks would only find such an error again. They allow for ln0's dtype, and so stay sharp."""
     kinds = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
-    return finding.severity == "error" and finding.kind in kinds and finding.symptom != STORED_LN0
+    return finding.severity == "error" and finding.kind in kinds and finding.code != "ln0_in_checkpoint_dtype"

@@ -104,7 +104,8 @@ class LogitJudge:
         if np.median(allowed - DECISIVE_SHARE * np.concatenate(self._spreads)) > 0:
             return Judgement(None, worst, self._undecided())
         flushes = any("fp16 flushing" in shortcuts for _, shortcuts in self._windows)
-        return Judgement(True, worst, Finding("precision", "warning", FLUSH_ADVICE) if flushes else None)
+        warning = Finding("precision", "warning", FLUSH_ADVICE, code="fp16_flushing")
+        return Judgement(True, worst, warning if flushes else None)
 
     def _simulate_again(self) -> Array:
         simulation = Simulation(self._model, self._arithmetic, self._draws)
@@ -120,7 +121,7 @@ class LogitJudge:
             f"Honest {self._arithmetic.dtype.name} rounding moves this model's logits so far that runs which "
             "show only logits cannot be judged. Use a dtype with more digits."
         )
-        return Finding("precision", "warning", message)
+        return Finding("precision", "warning", message, code="logits_too_noisy")
 
     def _wrong(self, name: str, position: int, ratio: float) -> Finding:
         dtype = self._arithmetic.dtype.name
@@ -128,7 +129,9 @@ class LogitJudge:
         if overflow and overflow[0] <= position:
             position, site = overflow
             message = f"{site}, token {position}: the reference is beyond the range of {dtype}. {WIDER_RANGE}"
-            return Finding("overflow", "error", message, layer_of(site), site, position)
+            return Finding(
+                "overflow", "error", message, layer_of(site), site, position, code="reference_overflow"
+            )
         if not np.isfinite(ratio):
             message = f"{name}, token {position}: the logits are not finite, though the reference's are."
             return Finding("non_finite", "error", message, position=position)

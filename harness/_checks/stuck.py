@@ -15,8 +15,6 @@ from harness._engines.base import Ids
 from harness._results import Finding, Sampling, Severity
 from reference._tensors import Floats
 
-STUCK = "always the top token"
-
 
 class StuckSampler:
     def __init__(self, trial: Trial, stream: str, sampling: Sampling) -> None:
@@ -54,4 +52,4 @@ def _finding(sampling: Sampling, severity: Severity, position: int, draws: int, 
         f"Sampled generation, token {position}: with top_p={sampling.top_p:.4g} the sampler turns greedy. "
         f"It gave the top token {draws} times in a row, though that has a chance of {chance:.0%}.{advice}"
     )
-    return Finding("invalid_token", severity, message, position=position, symptom=STUCK)
+    return Finding("invalid_token", severity, message, position=position, code="stuck_sampler")

@@ -10,7 +10,7 @@ from harness._checks.series import bucket_size, figure
 from harness._checks.thresholds import OWN_ERROR_LIMIT
 from harness._checks.window import Window
 from harness._engines.base import Arithmetic, Shortcut, layer_of
-from harness._results import SOME_LOGITS, Layer, LayerReport, Site
+from harness._results import Layer, LayerReport, Site
 from reference._forward import initial_state
 from reference._model import Model
 from reference._tensors import Array
@@ -71,7 +71,7 @@ class TraceJudge:
                 "well beyond the rounding of the whole model."
             )
         if compared < self._positions:
-            words += f" {SOME_LOGITS} {compared:,} of {self._positions:,} positions."
+            words += f" Logits were compared at {compared:,} of {self._positions:,} positions."
         return words
 
     def report(self, logits: Judgement, repeat_identical: bool) -> LayerReport:
@@ -104,4 +104,5 @@ class TraceJudge:
                 Site(site, figure(error), figure(replay.largest[site]))
                 for site, error in replay.own_error.items()
             ),
+            logits_omitted=drift.top_tokens_compared < self._positions,
         )

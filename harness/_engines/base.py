@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -21,8 +21,6 @@ Ids = Sequence[int] | NDArray[np.intp]
 
 CEILING_BYTES = 1 << 29
 """The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
-
-OUT_OF_MEMORY = "ran out of memory. Free some, or try a smaller model or dtype."
 
 
 @dataclass(frozen=True)
@@ -160,23 +158,41 @@ class Survey:
     """The versions of what else the engine rests on."""
 
 
+@dataclass(eq=False)
 class EngineFailure(Exception):
     """The candidate could not go on. This is a verdict on it, not a fault in Crosscheck."""
 
-    def __init__(
-        self,
-        verdict: Verdict,
-        kind: Kind,
-        detail: str,
-        op: str | None = None,
-        files: dict[str, str] | None = None,
-    ) -> None:
-        """`files` holds evidence to save with the results, by name."""
-        super().__init__(verdict, kind, detail, op, files)
-        self.verdict, self.kind, self.detail, self.op, self.files = verdict, kind, detail, op, files or {}
+    verdict: Verdict
+    kind: Kind
+    detail: str
+    op: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    """Evidence to save with the results, by name."""
+    cause: Literal["exception", "out_of_memory"] | None = None
+    """For a crash that the process survived."""
 
     def __str__(self) -> str:
         return self.detail
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineFailure, astuple(self)
+
+    @staticmethod
+    def raised(description: str) -> "EngineFailure":
+        return EngineFailure("crash", "crash", f"raised {description}", cause="exception")
+
+    @staticmethod
+    def out_of_memory() -> "EngineFailure":
+        detail = "ran out of memory. Free some, or try a smaller model or dtype."
+        return EngineFailure("crash", "crash", detail, cause="out_of_memory")
+
+    @staticmethod
+    def unsupported(detail: str, op: str | None = None) -> "EngineFailure":
+        return EngineFailure("unsupported", "unsupported_op", detail, op)
+
+    @staticmethod
+    def unavailable(reason: str) -> "EngineFailure":
+        return EngineFailure("unavailable", "crash", reason)
 
 
 class Engine(Protocol):
@@ -190,7 +206,7 @@ class Engine(Protocol):
 
     def load(self, model: Model) -> Arithmetic: ...
 
-    def flags(self) -> dict[str, Setting]: ...
+    def settings(self) -> dict[str, Setting]: ...
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
         """One call: the logits of every token, and if traced, the sites that the engine can show."""

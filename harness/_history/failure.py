@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from harness._history.identity import LOGITS_SHOWN
 from harness._results import Run
 
 
@@ -12,8 +11,7 @@ def _detail(run: Run) -> tuple[float, float]:
     if not run.coverage:
         return math.inf, math.inf
     steps = run.layers.steps_judged + run.layers.steps_not_judged if run.layers else 0
-    logits = run.flags.get(LOGITS_SHOWN)
-    return steps, logits if isinstance(logits, int) else 0
+    return steps, run.logits_shown or 0
 
 
 @dataclass

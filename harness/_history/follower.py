@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from harness._history import noise
 from harness._history.failure import Failure
-from harness._history.identity import SAMPLING, WORK_FLAGS, Seen, settings
+from harness._history.identity import WORK_FIELDS, Seen
 from harness._history.measures import is_virtual, peak
 from harness._history.results import FAILURES, UNSETTLED, WARNINGS, Event, News, Point, State
 from harness._results import Environment, Finding, Run
@@ -33,7 +33,7 @@ def _facts(run: Run, about: Environment) -> dict[str, object]:
         "Crosscheck": about.crosscheck,
         "variables": " ".join(f"{name}={value}" for name, value in sorted(about.variables.items())) or None,
         **({} if run.verdict == "unavailable" else {"planted fault": run.fault}),
-        **settings(run),
+        **run.settings,
     }
 
 
@@ -60,7 +60,7 @@ def _figure(value: float) -> str:
 
 
 def _unsettled(message: str) -> Finding:
-    return Finding("regression", "warning", message, symptom=UNSETTLED)
+    return Finding("regression", "warning", message, code="fix_not_confirmed")
 
 
 class Follower:
@@ -95,8 +95,7 @@ class Follower:
         if state != "gone":
             self._facts_when_present |= facts
         if place:
-            known = {name: value for name, value in self.last_seen[0].flags.items() if name == SAMPLING}
-            self.last_seen = (replace(run, flags=known | run.flags), about)
+            self.last_seen = (replace(run, sampling=run.sampling or self.last_seen[0].sampling), about)
         events = list(self._verdict_news(night, run, state, message))
         if state == "pass":
             events += self._lost(night, run)
@@ -123,12 +122,12 @@ class Follower:
         run = replace(
             Run(last.engine, last.device, last.dtype, last.mode, "unavailable", model=last.model),
             reason=reason,
-            flags={name: value for name, value in last.flags.items() if name in WORK_FLAGS},
             checks=dict.fromkeys(last.checks, "unchecked"),
             strategy=last.strategy,
             seed=last.seed,
             prompt_tokens=last.prompt_tokens,
             tokens=last.tokens,
+            **{name: getattr(last, name) for name in WORK_FIELDS},
         )
         if gone:
             self.observe(night, run, about, None)
@@ -206,7 +205,7 @@ class Follower:
     def _shifts(self, night: int, run: Run, about: Environment) -> Iterator[Event]:
         """Versions are left out of the likeness: their effect is what a nightly is for."""
         hardware = (about.chip, about.cpu_count, about.process_arch, run.device_name, run.platform)
-        likeness = (hardware, frozenset(settings(run).items()), frozenset(about.variables.items()))
+        likeness = (hardware, frozenset(run.settings.items()), frozenset(about.variables.items()))
         for name, sample in _samples(night, run, about):
             shift = self._levels.setdefault((name, likeness), noise.Level(_RULES[name])).add(sample)
             if not shift or (name not in _SPEEDS and shift.now < shift.before):

@@ -4,18 +4,14 @@ from collections.abc import Hashable, Sequence
 
 from harness._results import Environment, Run, Setting
 
-SAMPLING, LOGITS_SHOWN = "sampling", "logits_shown"
-"""Flags in which a stored night keeps what it needs of the generations and series that it drops."""
-
-WORK_FLAGS: dict[str, Setting] = {
-    "probes": "quick",
+WORK_FIELDS: dict[str, Setting] = {
+    "probe_depth": "quick",
     "strict": False,
     "probed_rows": None,
     "trace": None,
     "script": None,
 }
-"""The flags that say what was asked, each with what its absence means."""
-_NO_SETTINGS = ("graph_calls_judged", SAMPLING, LOGITS_SHOWN, *WORK_FLAGS)
+"""The fields of a run that say what was asked, each with what None stands for."""
 
 Seen = tuple[Run, Environment]
 
@@ -27,21 +23,17 @@ def work_of(run: Run) -> Hashable:
     """
     model = run.model and (run.model.name, run.model.fingerprint)
     asked = (run.prompt, run.prompt_tokens, run.tokens, run.seed, tuple(sorted(run.checks)))
-    flags = tuple(run.flags.get(name, usual) for name, usual in WORK_FLAGS.items())
-    return model, run.dtype, run.mode, run.strategy, run.truth, asked, flags
+    scope = tuple(getattr(run, name) or usual for name, usual in WORK_FIELDS.items())
+    return model, run.dtype, run.mode, run.strategy, run.truth, asked, scope
 
 
 def configuration(run: Run) -> tuple[str, str, Hashable]:
     return run.engine, run.device, work_of(run)
 
 
-def settings(run: Run) -> dict[str, Setting]:
-    return {name: value for name, value in run.flags.items() if name not in _NO_SETTINGS}
-
-
 def variant(run: Run, about: Environment) -> Hashable:
     """What tells apart runs of one configuration on one night."""
-    return frozenset(settings(run).items()), about.torch, run.flags.get(SAMPLING)
+    return frozenset(run.settings.items()), about.torch, run.sampling
 
 
 def pair(runs: Sequence[Seen], earlier: Sequence[Seen]) -> dict[int, int]:
@@ -54,7 +46,7 @@ def pair(runs: Sequence[Seen], earlier: Sequence[Seen]) -> dict[int, int]:
         return variant(*one) == variant(*other)
 
     def sampled_alike(one: Seen, other: Seen) -> bool:
-        return len({run.flags.get(SAMPLING) for run, _ in (one, other)} - {None}) < 2
+        return len({run.sampling for run, _ in (one, other)} - {None}) < 2
 
     pairs: dict[int, int] = {}
     for fits in (same, sampled_alike):

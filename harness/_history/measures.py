@@ -1,6 +1,6 @@
 """Reads a run's measurements, in one way for the history and for every report."""
 
-from harness._results import SOME_LOGITS, Environment, Run, Series
+from harness._results import Environment, Run, Series
 
 NOT_FINITE = ("non_finite", "overflow")
 
@@ -19,7 +19,7 @@ def went_wild(run: Run) -> bool:
         return False
     if not run.coverage or set(drift) == {None}:
         return True
-    return drift[-1] is None and SOME_LOGITS not in run.coverage
+    return drift[-1] is None and not (run.layers and run.layers.logits_omitted)
 
 
 def peak(run: Run, series: Series) -> float | None:

@@ -29,7 +29,6 @@ News = Literal[
 FAILURES: tuple[News, ...] = ("gone", "newly failing", "still failing")
 WARNINGS: tuple[News, ...] = ("error grew", "slower", "faster", "fewer right")
 UNSETTLED: News = "not known to be fixed"
-"""Also the symptom of the finding that says so."""
 
 
 @dataclass(frozen=True)
@@ -112,4 +111,4 @@ def machine_name(environment: Environment) -> str:
 
 
 def unsettled(findings: tuple[Finding, ...]) -> Finding | None:
-    return next((each for each in findings if each.symptom == UNSETTLED), None)
+    return next((each for each in findings if each.code == "fix_not_confirmed"), None)

@@ -10,7 +10,7 @@ from dataclasses import astuple, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from harness._history.identity import LOGITS_SHOWN, SAMPLING, WORK_FLAGS
+from harness._history.identity import WORK_FIELDS
 from harness._history.measures import peak
 from harness._history.results import HISTORY_VERSION, Entry, Night
 from harness._results import SCHEMA_VERSION, Results, Run, Setting
@@ -45,7 +45,7 @@ def make_entry(results: Results, discovered: bool) -> Entry:
 
 
 def _asked(run: Run) -> list[Setting]:
-    return [run.flags[name] for name in WORK_FLAGS if name in run.flags]
+    return [value for name in WORK_FIELDS if (value := getattr(run, name)) is not None]
 
 
 def _brief(run: Run) -> Run:
@@ -56,14 +56,12 @@ def _brief(run: Run) -> Run:
         layers=(),
         sites=(),
     )
-    flags = dict(run.flags)
     for sampling in (each.sampling for each in run.generations if each.sampling):
-        flags[SAMPLING] = "/".join(f"{each:g}" for each in astuple(sampling))
+        run = replace(run, sampling="/".join(f"{each:g}" for each in astuple(sampling)))
     if run.layers and run.coverage:
-        flags[LOGITS_SHOWN] = sum(each is not None for each in run.layers.logit_drift)
+        run = replace(run, logits_shown=sum(each is not None for each in run.layers.logit_drift))
     return replace(
         run,
-        flags=flags,
         findings=tuple(each for each in run.findings if each.kind != "regression")[:_FINDINGS_KEPT],
         layers=layers,
         generations=(),

@@ -145,7 +145,7 @@ def _normalize(m: Maker) -> Task:
             return compare(got, exact, allowed, m.dtype)
         others = compare(np.where(zero[:, None], 0, got), exact, allowed, m.dtype)
         return others or Failure(
-            "zero vector gives NaN", "a zero vector gives NaN, and should stay zero", "non_finite"
+            "zero_vector_nan", "a zero vector gives NaN, and should stay zero", "non_finite"
         )
 
     return Task(Call(_F + "normalize", (x,)), judge, ((exact.shape, m.dtype),))
@@ -167,7 +167,7 @@ def _softmax(m: Maker) -> Task:
     def judge(got: Array) -> Failure | None:
         sums = got.sum(-1, dtype=np.float64)
         off = np.abs(sums - 1) > OWN_ERROR_LIMIT * in_sum
-        failure = Failure("wrong values", f"a row sums to {sums[off][0]:.6g}") if off.any() else None
+        failure = Failure("wrong_values", f"a row sums to {sums[off][0]:.6g}") if off.any() else None
         return compare(got, exact, allowed, m.dtype) or failure
 
     return Task(Call("softmax", (x, -1)), judge, ((exact.shape, m.dtype),))

@@ -2,10 +2,16 @@
 
 import tempfile
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-LAYOUTS = ("contiguous", "offset", "transposed", "every second row", "every second column", "broadcast")
-VALUES = ("ordinary", "large", "non-finite", "masked", "zero rows", "ties")
-FORMS = ("plain", "out=", "in place")
+from harness._engines.calls import Call
+
+MemoryLayout = Literal[
+    "contiguous", "offset", "transposed", "every second row", "every second column", "broadcast"
+]
+Values = Literal["ordinary", "large", "non-finite", "masked", "zero rows", "ties"]
+Form = Literal["plain", "out=", "in place"]
+LAYOUTS, VALUES, FORMS = get_args(MemoryLayout), get_args(Values), get_args(Form)
 
 _ROWS = (1, 2, 3, 5, 17, 65)
 _WIDTHS = (1, 2, 3, 7, 16, 17, 33, 64, 127, 255, 257, 517, 768, 1023, 1025, 4097)
@@ -25,6 +31,34 @@ class Case:
     form: str = "plain"
     other_axis: bool = False
     """Whether `width` goes to the probe's second choice of axis, such as a product's inner size."""
+
+
+@dataclass(frozen=True)
+class CallFacts:
+    """What a finding says of a probe's call, and what a known bug may be limited to."""
+
+    function: str
+    shapes: str
+    layouts: tuple[str, ...]
+    values: str
+    form: str
+    options: tuple[str, ...]
+    """The keyword arguments that are true."""
+    later: bool
+    """Whether a call with the same shapes came just before."""
+
+    @staticmethod
+    def of(call: Call, case: Case, later: bool) -> "CallFacts":
+        operands = call.operands()
+        shapes = ", ".join("×".join(map(str, operand.shape)) for operand in operands)
+        layouts = tuple(dict.fromkeys(case.layouts[: len(operands)]))
+        options = tuple(key for key, value in call.kwargs.items() if value is True)
+        return CallFacts(call.function, shapes, layouts, case.values, case.form, options, later)
+
+    def __str__(self) -> str:
+        parts = [f"torch.{self.function}", f"shapes {self.shapes}", f"layout {' and '.join(self.layouts)}"]
+        parts += [f"{self.values} values", f"{self.form} form", *(f"{name}=True" for name in self.options)]
+        return "; ".join([*parts, "second call with these shapes"] if self.later else parts)
 
 
 SWEEP = (

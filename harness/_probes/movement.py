@@ -26,7 +26,7 @@ def _embedding(m: Maker) -> Task:
 def _embedding_of_a_bad_id(m: Maker) -> Task:
     call = Call(_EMBEDDING, (m.holding(np.array([0, m.case.rows]), "int64"), m.tensor()), must_refuse=True)
     text = "an id beyond the table gave a row and no error, so a bad token would go unnoticed"
-    return Task(call, lambda _: Failure("bad index accepted", text), ())
+    return Task(call, lambda _: Failure("bad_index_accepted", text), ())
 
 
 def _index_select(m: Maker) -> Task:

@@ -12,7 +12,7 @@ from harness._engines.base import EngineFailure
 from harness._engines.calls import Answer, Call
 from harness._journal import Step
 from harness._probes import PROBES
-from harness._probes.cases import Case, generated
+from harness._probes.cases import CallFacts, Case, generated
 from harness._probes.known import KnownBug
 from harness._probes.task import Failure, Probe, Task, failures
 from harness._results import Finding, Kind, OpResult, OpStatus, Severity
@@ -43,14 +43,14 @@ class Probing:
 class _Row:
     cases: int = 0
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
-    """The first of each symptom, by symptom and known bug."""
+    """The first of each code, by code and known bug."""
 
     def result(self, op: str, dtype: str) -> OpResult:
-        symptoms = {symptom for symptom, _ in self.findings}
+        codes = {code for code, _ in self.findings}
         wrong = [each for each in self.findings.values() if each.kind not in _WARNINGS]
         status: OpStatus = "right" if self.cases else "unchecked"
-        if symptoms - {"cheaper arithmetic"}:
-            status = "wrong" if wrong else "unsupported" if "unsupported" in symptoms else "fallback"
+        if codes - {"cheaper_arithmetic"}:
+            status = "wrong" if wrong else "unsupported" if "unsupported" in codes else "fallback"
         first = min(
             self.findings.values(), key=lambda each: (each not in wrong, bool(each.known_bug)), default=None
         )
@@ -76,8 +76,8 @@ class Prober:
         self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
         self._torch: str | None = None
         self._rows: dict[tuple[str, str], _Row] = {}
-        self.steps: dict[str | None, list[Step]] = {}
-        """For each finding's message, the call that showed it."""
+        self.steps: dict[str | Finding | None, list[Step]] = {}
+        """For each finding, the call that showed it."""
         self._connection = contextlib.ExitStack()
         self._worker: Worker | None = None
 
@@ -120,7 +120,7 @@ class Prober:
                     self._rows[probe.op, dtype].cases += 1
                     found = _judged(probe, case, dtype, task, answer)
                 for failure in found:
-                    self._note(probe, dtype, failure, task.call, _account(task.call, case, bool(later)))
+                    self._note(probe, dtype, failure, task.call, CallFacts.of(task.call, case, bool(later)))
                 if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
                     return  # Each further case could cost a worker.
 
@@ -136,18 +136,18 @@ class Prober:
                 self._worker = None
             return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
 
-    def _note(self, probe: Probe, dtype: str, failure: Failure, call: Call, account: str) -> None:
+    def _note(self, probe: Probe, dtype: str, failure: Failure, call: Call, facts: CallFacts) -> None:
         kind: Kind = failure.kind
         covering = (
             bug
             for bug in self._settings.known
-            if bug.covers(probe.op, self._device, dtype, self._torch, failure, account)
+            if bug.covers(probe.op, self._device, dtype, self._torch, failure, facts)
         )
         link = next((bug.link for bug in covering), None)
         severity: Severity = (
             "warning" if kind in _WARNINGS or (link and not self._settings.strict) else "error"
         )
-        message = f"{probe.op} in {dtype}: {failure.text.rstrip('.')}. The case: {account}."
+        message = f"{probe.op} in {dtype}: {failure.text.rstrip('.')}. The call: {facts}."
         name = probe.op.split()[0]
         aten = _ATEN.get(name, name)
         finding = Finding(
@@ -157,16 +157,18 @@ class Prober:
             op=f"aten.{aten}" if aten else None,
             check="ops",
             phase=f"probing {probe.op} in {dtype}",
-            symptom=failure.symptom,
+            code=failure.code,
             known_bug=link,
+            probe=probe.op,
+            dtype=dtype,
         )
-        if self._rows[probe.op, dtype].findings.setdefault((failure.symptom, link), finding) is finding:
-            self.steps[finding.message] = [("call_op", (call,))]
+        if self._rows[probe.op, dtype].findings.setdefault((failure.code, link), finding) is finding:
+            self.steps[finding] = [("call_op", (call,))]
 
 
 def _stopped(failure: EngineFailure, optional: bool) -> Failure:
     text = f"the device {failure.detail}"
-    if failure.verdict == "unsupported" or (optional and failure.detail.startswith("raised")):
+    if failure.verdict == "unsupported" or (optional and failure.cause == "exception"):
         return Failure("unsupported", text, "unsupported_op")
     return Failure("timeout" if failure.kind == "timeout" else "crash", text, failure.kind)
 
@@ -179,14 +181,5 @@ def _judged(probe: Probe, case: Case, dtype: str, task: Task, answer: Answer) ->
         and not failures(probe.task(case, dtype, task.call.seed, answer.shortcuts), answer)
     ):
         text = f"its error is within that of {' or '.join(sorted(answer.shortcuts))}, which the flags allowed"
-        found = [Failure("cheaper arithmetic", text, "precision")]
+        found = [Failure("cheaper_arithmetic", text, "precision")]
     return found + [Failure("fallback", "it falls back to the CPU", "unsupported_op")] * answer.fell_back
-
-
-def _account(call: Call, case: Case, later: bool) -> str:
-    operands = call.operands()
-    shapes = ", ".join("×".join(map(str, each.shape)) for each in operands)
-    layouts = ", ".join(dict.fromkeys(case.layouts[: len(operands)]))
-    parts = [f"{call.function} on {shapes} ({layouts})", f"{case.values} values"]
-    parts += [key for key, value in call.kwargs.items() if value is True]
-    return ", ".join(parts + [case.form] * (case.form != "plain") + ["a later call"] * later)

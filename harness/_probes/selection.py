@@ -51,14 +51,14 @@ def _masked_fill(m: Maker) -> Task:
 def _outside(ids: Ids, size: int) -> Failure | None:
     if (outside := ids[(ids < 0) | (ids >= size)]).size:
         return Failure(
-            "index out of range", f"it gave the index {outside[0]} for a size of {size:,}", "invalid_token"
+            "index_out_of_range", f"it gave the index {outside[0]} for a size of {size:,}", "invalid_token"
         )
     return None
 
 
 def _repeated(ids: Ids) -> Failure | None:
     if (np.diff(np.sort(ids), axis=-1) == 0).any():
-        return Failure("repeated index", "it gave one index twice")
+        return Failure("repeated_index", "it gave one index twice")
     return None
 
 
@@ -123,7 +123,7 @@ def _drawing(m: Maker, rows: int | None, samples: int, replacement: bool, repeat
         hits = int((~possible).sum())
         text = f"{hits:,} of {ids.size:,} draws from {width:,} tokens picked one of probability zero"
         chances = 0 if replacement else len(ids) * (width - len(live))
-        return Failure("zero-probability draw", text, "invalid_token", hits, chances)
+        return Failure("zero_probability_draw", text, "invalid_token", hits, chances)
 
     return Task(
         call, judge, (((samples * repeats,) if rows is None else (rows * repeats, samples), "int64"),)
@@ -140,7 +140,7 @@ def _biased(ids: Ids, weights: Array, roundoff: float) -> Failure | None:
         return None
     token = int((np.abs(counts - expected) / limit).argmax())
     text = f"token {token} came in {counts[token]:,} of {len(ids):,} draws, not about {expected[token]:,.0f}"
-    return Failure("biased draws", text, "invalid_token")
+    return Failure("biased_draws", text, "invalid_token")
 
 
 def _draw_one(m: Maker) -> Task:

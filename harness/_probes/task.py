@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness._checks.thresholds import OWN_ERROR_LIMIT
+from harness._codes import Code
 from harness._engines.base import Shortcut
 from harness._engines.calls import Answer, Call, Operand
 from harness._formats import FORMATS
@@ -20,31 +21,10 @@ FLOATS = tuple(FORMATS)
 ANY = (*FLOATS, "int64")
 FINITE = ("ordinary", "large", "zero rows", "ties")
 
-Symptom = Literal[
-    "wrong values",
-    "not finite",
-    "rounded through fp32",
-    "zero vector gives NaN",
-    "wrong shape or dtype",
-    "stray write",
-    "index out of range",
-    "repeated index",
-    "bad index accepted",
-    "zero-probability draw",
-    "biased draws",
-    "crash",
-    "timeout",
-    "unsupported",
-    "fallback",
-    "cheaper arithmetic",
-]
-SYMPTOMS = get_args(Symptom)
-"""Known bugs are keyed by these, so none may be reworded."""
-
 
 @dataclass(frozen=True)
 class Failure:
-    symptom: Symptom
+    code: Code
     text: str
     kind: Kind = "mismatch"
     hits: int = 0
@@ -126,10 +106,10 @@ def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Array | float, dtyp
         else f"{got[first]} and should be {exact[first]}"
     )
     if (~np.isfinite(got[wrong])).all():
-        return Failure("not finite", text, "non_finite")
+        return Failure("not_finite", text, "non_finite")
     if dtype == "int64" and (got == exact.astype(np.float32).astype(np.int64)).all():
-        return Failure("rounded through fp32", f"{text}, as if rounded through fp32")
-    return Failure("wrong values", text)
+        return Failure("rounded_through_fp32", f"{text}, as if rounded through fp32")
+    return Failure("wrong_values", text)
 
 
 @np.errstate(all="ignore")
@@ -139,7 +119,7 @@ def failures(task: Task, answer: Answer) -> list[Failure]:
         return [] if answer.refused else [task.judge(*answer.results)]  # type: ignore[list-item]
     got = tuple((each.shape, dtype) for each, dtype in zip(answer.results, answer.dtypes, strict=True))
     if got != task.outputs:
-        return [Failure("wrong shape or dtype", f"it gave {got} in place of {task.outputs}")]
+        return [Failure("wrong_shape_or_dtype", f"it gave {got} in place of {task.outputs}")]
     found = [task.judge(*answer.results)]
     for operand, after in zip(task.call.operands(), answer.storages, strict=True):
         if after is not None:
@@ -159,4 +139,4 @@ def _stray_write(task: Task, operand: Operand, after: NDArray[Any], answer: Answ
         where = "in the memory around an operand changed"
     else:
         where = "of the target do not hold the result" if operand in task.targets else "of an input changed"
-    return Failure("stray write", f"{int(changed.sum()):,} elements {where}")
+    return Failure("stray_write", f"{int(changed.sum()):,} elements {where}")

@@ -7,31 +7,32 @@ import string
 import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from harness import _simulated
+from harness._codes import Code
 from harness._faults.catalogue import Plant
 from harness._repro import planted, simplify
-from harness._repro.script import DATA_FILE, HANG_SECONDS, script_of
+from harness._repro.script import DATA_FILE, EXPECTED_LABEL, HANG_SECONDS, script_of
 from harness._repro.shrink import Shrinker
 from harness._repro.suspect import Suspect
 from harness._results import Environment, Finding, Run
 from harness._store import writing_results
 from harness._subjects import Source
-from harness._watch.verdicts import GRAPH, Seen, Symptom
+from harness._watch.verdicts import GRAPH, Seen
 
 _SCRIPT_SECONDS = 240 + HANG_SECONDS
 _WRONG = "gives wrong values"
-_TITLES: dict[Symptom, str] = {
-    "not finite": "gives NaN or infinity",
-    "stray write": "writes outside its view",
-    "impossible result": "gives an impossible result",
-    "biased draws": "is biased",
-    "bad call accepted": "accepts an index out of range",
+_TITLES: dict[Code, str] = {
+    "not_finite": "gives NaN or infinity",
+    "stray_write": "writes outside its view",
+    "impossible_result": "gives an impossible result",
+    "biased_draws": "is biased",
+    "bad_call_accepted": "accepts an index out of range",
     "unsupported": "is not supported",
     "raised": "raises an error",
     "crash": "ends the process",
@@ -64,28 +65,28 @@ class Draft:
     files: dict[str, str]
 
 
-def with_repro(run: Run, message: str, seen: Seen, suspect: Suspect, job: Job) -> Run:
-    """Gives the finding with this message its `op` and a bundle."""
+def with_repro(run: Run, finding: Finding, seen: Seen, suspect: Suspect, job: Job) -> Run:
+    """Gives the run's `finding` its `op` and a bundle."""
     assert seen.wrong
     with contextlib.closing(Shrinker(seen, job.seconds, job.plant, job.model)) as shrinker:
         cases = shrinker.shrink(suspect) or [(simplify.filled_in(suspect), seen.wrong)]
 
     def drafts() -> Iterable[Draft]:
         for case, wrong in cases:
-            title = f"{seen.op} {_TITLES.get(wrong.symptom, _WRONG)} on {seen.device} in {seen.dtype}"
+            title = f"{seen.op} {_TITLES.get(wrong.code, _WRONG)} on {seen.device} in {seen.dtype}"
             truth = (
                 _BY_EAGER
                 if seen.op == GRAPH
                 else _BY_TORCH
-                if wrong.symptom in ("wrong values", "not finite")
+                if wrong.code in ("wrong_values", "not_finite")
                 else ""
             )
             yield Draft(title, f"`{seen.op}` {wrong.text}", truth, *script_of(case, wrong, title), {})
 
-    return with_bundle(run, message, seen.op, drafts(), job)
+    return with_bundle(run, finding, seen.op, drafts(), job)
 
 
-def with_bundle(run: Run, message: str, op: str, drafts: Iterable[Draft], job: Job) -> Run:
+def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], job: Job) -> Run:
     """Keeps the first draft that reproduces, or else the last."""
     folder = next(
         path for number in itertools.count(1) if not (path := job.folder / f"repro/{number}").exists()
@@ -104,18 +105,13 @@ def with_bundle(run: Run, message: str, op: str, drafts: Iterable[Draft], job: J
     with writing_results():
         (folder / "issue.md").write_text(_issue(draft, output, reproduces, run, job), encoding="utf-8")
 
-    def updated(finding: Finding) -> Finding:
-        if finding.message != message:
-            return finding
-        script = (folder / "repro.py").relative_to(job.folder).as_posix()
-        if reproduces:
-            return replace(finding, op=op, repro=script)
-        note = (
-            "A script of this case did not fail in a fresh process, so it is kept unshrunk and is no repro."
-        )
-        return replace(finding, op=op, message=f"{message} {note}", files=(*finding.files, script))
-
-    return replace(run, findings=tuple(map(updated, run.findings)))
+    script = (folder / "repro.py").relative_to(job.folder).as_posix()
+    if reproduces:
+        return run.with_changed(finding, op=op, repro=script)
+    note = "This did not fail when run alone. The saved script has the original inputs."
+    return run.with_changed(
+        finding, op=op, message=f"{finding.message} {note}", files=(*finding.files, script)
+    )
 
 
 def _try_out(folder: Path, job: Job, simulate: bool) -> tuple[str, bool]:
@@ -136,7 +132,7 @@ def _try_out(folder: Path, job: Job, simulate: bool) -> tuple[str, bool]:
             return "Nothing: it did not end.", False
     return done.stdout.strip() or done.stderr.strip()[
         -2000:
-    ], done.returncode == 1 and "expected:" in done.stdout
+    ], done.returncode == 1 and EXPECTED_LABEL in done.stdout
 
 
 def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: Job) -> str:

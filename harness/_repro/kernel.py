@@ -12,7 +12,7 @@ import numpy as np
 from harness._engines.base import Candidate, EngineFailure, Launched
 from harness._journal import Step
 from harness._repro.bundle import Draft, Job, with_bundle
-from harness._repro.script import literal
+from harness._repro.script import EXPECTED_LABEL, literal
 from harness._results import Finding, Run
 from harness._worker.pool import Pool
 
@@ -42,12 +42,18 @@ def explain(
         return run
     template = string.Template(Path(__file__).with_name("kernel_repro.txt").read_text(encoding="utf-8"))
     options = source.partition("\n")[0].removeprefix("// Options: ")
-    script = template.substitute(title=title, device=repr(run.device_name), options=repr(options), body=body)
+    script = template.substitute(
+        title=title,
+        device=repr(run.device_name),
+        options=repr(options),
+        body=body,
+        expected_label=EXPECTED_LABEL,
+    )
     draft = Draft(
         f"{title} on {run.device_name}", finding.message, truth, script, data, {"kernels.cl": source}
     )
     # A planted fault is in the saved source already.
-    return with_bundle(run, finding.message, op, [draft], replace(job, plant=None))
+    return with_bundle(run, finding, op, [draft], replace(job, plant=None))
 
 
 def _capture(

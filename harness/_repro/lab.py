@@ -34,7 +34,7 @@ class Lookout:
         if self._trail:
             self._trail.leave()
         self.judged += not seen.unjudged
-        if not self.found and seen.wrong and seen.wrong.symptom not in NOT_THE_BACKENDS:
+        if not self.found and seen.wrong and seen.wrong.code not in NOT_THE_BACKENDS:
             self.found = (seen, suspect() if suspect and self._keeps_case else None)
 
 

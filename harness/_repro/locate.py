@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness._checks.findings import STORED_LN0
 from harness._engines import ON_TORCH
 from harness._engines.base import Candidate, EngineFailure
 from harness._journal import Step
@@ -33,8 +32,10 @@ def root_cause(run: Run) -> Finding | None:
         if finding.kind == "build_error" and run.engine == "opencl":
             return finding
         if finding.severity == "error":
-            return None if finding.kind in _WITH_NO_OP or finding.symptom == STORED_LN0 else finding
-        if finding.kind == "unsupported_op" and finding.symptom != "fallback" and run.engine == "torch":
+            return (
+                None if finding.kind in _WITH_NO_OP or finding.code == "ln0_in_checkpoint_dtype" else finding
+            )
+        if finding.kind == "unsupported_op" and finding.code != "fallback" and run.engine == "torch":
             return finding
     return None
 
@@ -52,11 +53,8 @@ def explain(
     )
     if found is None or found[1] is None:
         note = f"{finding.message} Watching the ops showed no wrong one, so there is no repro."
-        return replace(
-            run,
-            findings=tuple(replace(each, message=note) if each is finding else each for each in run.findings),
-        )
-    return with_repro(run, finding.message, *found, job)  # type: ignore[arg-type]
+        return run.with_changed(finding, message=note)
+    return with_repro(run, finding, *found, job)  # type: ignore[arg-type]
 
 
 def _search(

@@ -15,6 +15,8 @@ DATA_FILE = "data.npz"
 MOST_LITERALS = 128
 """In one input. More than that go to the data file."""
 HANG_SECONDS = 60
+EXPECTED_LABEL = "expected:"
+"""A script prints this only if it reached its comparison."""
 _WIDTH = 110
 
 
@@ -127,9 +129,9 @@ _COMPARING = """\
 observed = {observed}
 wrong = not np.allclose(observed, expected, rtol=0, atol={tolerance:.2g}, equal_nan=True)"""
 
-_REPORTING = """\
+_REPORTING = f"""\
 print("observed:", observed)
-print("expected:", expected)
+print("{EXPECTED_LABEL}", expected)
 raise SystemExit(1 if wrong else 0)"""
 
 _REFUSING = """\
@@ -160,7 +162,7 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
     """The whole repro, and what goes into its data file."""
     parts, evidence = parts_of(suspect), wrong.evidence
     head = [f'"""{title}. Exits 1 until that is fixed."""', ""]
-    dies = wrong.symptom in ("crash", "timeout")
+    dies = wrong.code in ("crash", "timeout")
     head += ["import subprocess", "import sys", ""] * dies + [
         "import numpy as np",
         "import torch",
@@ -184,7 +186,7 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
         comparing = _COMPARING.format(action=parts.action, observed=observed, tolerance=tolerance)
         body = [parts.setup, eager, comparing.replace("rtol=0", f"rtol={_relative(suspect)}")]
     elif evidence is None:
-        expected = "an error" if wrong.symptom == "bad call accepted" else "a result"
+        expected = "an error" if wrong.code == "bad_call_accepted" else "a result"
         body = [parts.setup, _REFUSING.format(action=parts.action, expected=expected)]
     else:
         comparing = _COMPARING.format(
@@ -195,7 +197,7 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
                 f"{comparing}\nif wrong:\n    break", "    "
             )
         reading = "\ndef host(tensor):\n    return np.array(tensor.cpu().tolist())\n\n"
-        origin = "" if wrong.symptom in ("impossible result", "stray write") else "  # From fp64 on the CPU."
+        origin = "" if wrong.code in ("impossible_result", "stray_write") else "  # From fp64 on the CPU."
         body = [
             parts.setup,
             "",

@@ -42,7 +42,7 @@ class Shrinker:
     def shrink(self, suspect: Suspect) -> list[tuple[Suspect, Wrong]]:
         """The smallest case and then the first, each with its verdict. Empty if none failed again."""
         suspect = simplify.filled_in(suspect)
-        if self.wrong.symptom == "timeout":
+        if self.wrong.code == "timeout":
             return [(suspect, self.wrong)]  # Every try would cost a whole wait.
         self._deadline = time.monotonic() + self._seconds * (1 if suspect.returned is None else _COMPILING)
         first = self._confirm(suspect) if suspect.returned is None else suspect
@@ -62,13 +62,13 @@ class Shrinker:
     def _confirm(self, suspect: Suspect) -> Suspect | None:
         """Finds what the fault needs around the call: nothing, an earlier call, or many tries."""
         options = [suspect, replace(suspect, earlier="first"), replace(suspect, earlier="all")]
-        if self.wrong.symptom == "impossible result":
+        if self.wrong.code == "impossible_result":
             del options[1:]
         for option in options + [replace(suspect, repeats=count) for count in _REPEATS]:
             if self._fails(option):
                 # A fault of the first call alone is gone the second time. Each try then needs a new process.
                 self._needs_fresh = (
-                    self.wrong.symptom != "crash" and option.repeats == 1 and not self._fails(option)
+                    self.wrong.code != "crash" and option.repeats == 1 and not self._fails(option)
                 )
                 return option
             if time.monotonic() > self._deadline:
@@ -113,14 +113,12 @@ class Shrinker:
         try:
             seen: Seen | None = self._ask("attempt", suspect)
         except EngineFailure as failure:
-            return failure.verdict == self.wrong.symptom == "crash" and not failure.detail.startswith(
-                "raised"
-            )
-        if not seen or not seen.wrong or (seen.op, seen.wrong.symptom) != (self._seen.op, self.wrong.symptom):
+            return failure.verdict == self.wrong.code == "crash" and failure.cause != "exception"
+        if not seen or not seen.wrong or (seen.op, seen.wrong.code) != (self._seen.op, self.wrong.code):
             return False
         if seen.wrong.own_error is not None and seen.wrong.own_error < self._least_error:
             return False
-        if seen.wrong.symptom in ("raised", "unsupported") and seen.wrong.text[:60] != self.wrong.text[:60]:
+        if seen.wrong.exception != self.wrong.exception:
             return False
         self.wrong = seen.wrong
         return True
@@ -129,7 +127,7 @@ class Shrinker:
         worker: Worker
         with self._pool.worker("torch") as worker:
             if not worker.engine().start(Candidate(self._seen.device, "fp32")).available:
-                raise EngineFailure("unavailable", "crash", "")
+                raise EngineFailure.unavailable("")
             worker.call("plant", self._plant, self._model)
             return worker.call("in_lab", method, *args)
 

@@ -74,7 +74,7 @@ def compare(
         model=info,
         reason="Rounding alone moves the logits too far to tell. Add sites." if undecided else None,
         checks={"layers": judged.status},
-        flags={"rescale_every": judged.rescale_every or None, "allow_tf32": allow_tf32},
+        settings={"rescale_every": judged.rescale_every or None, "allow_tf32": allow_tf32},
         prompt_tokens=len(trace.tokens),
         tokens=0,
         layers=replace(judged.layers, untraced_drift_ratio=None),

@@ -26,7 +26,7 @@ def _impossible(bad: Tensor, text: str, source: str) -> Wrong | None:
     if not (count := int(bad.sum())):
         return None
     return Wrong(
-        "impossible result",
+        "impossible_result",
         f"{text} ({count:,} of {bad.numel():,}).",
         None,
         Evidence(f"({source}).sum()", (0,)),
@@ -101,7 +101,7 @@ def judge_draw(replay: Replay, got: list[Tensor]) -> Wrong | None:
         x = replay.args[0].double()
         kept = x / (1 - named["p"]) if named["train"] is not False and named["p"] < 1 else x
         bad = (y != 0) & ((y - kept).abs() > 4 * roundoff(y.dtype) * kept.abs() + torch.finfo(y.dtype).tiny)
-        return Wrong("impossible result", "neither dropped nor scaled an element.") if bad.any() else None
+        return Wrong("impossible_result", "neither dropped nor scaled an element.") if bad.any() else None
     if name == "randint" or (name == "random" and named.get("to") is not None):
         low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to", 0)) - 1
     elif name in ("rand", "uniform"):
@@ -142,4 +142,4 @@ def _multinomial(replay: Replay, ids: Tensor) -> Wrong | None:
         return None
     text = f"is biased: its {ids.numel():,} draws have a mean probability of {mean:.4g}, not {expected:.4g}."
     observed = f"({source} / host(x0).sum(-1, keepdims=True)).mean()"
-    return Wrong("biased draws", text, None, Evidence(observed, (expected,), limit))
+    return Wrong("biased_draws", text, None, Evidence(observed, (expected,), limit))

@@ -62,8 +62,8 @@ def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Te
     detail = f"{count:,} of {flat.numel():,} elements are off; "
     detail += f"element {indices[0]} is {shown[0]} and should be {shown[1]}."
     if got.is_floating_point() and not got.reshape(-1)[flat > OWN_ERROR_LIMIT].isfinite().any():
-        return Wrong("not finite", f"gave NaN or infinity where it should not. {detail}", None, evidence)
+        return Wrong("not_finite", f"gave NaN or infinity where it should not. {detail}", None, evidence)
     if own == torch.inf:
-        return Wrong("wrong values", f"gave wrong values. {detail}", None, evidence)
+        return Wrong("wrong_values", f"gave wrong values. {detail}", None, evidence)
     text = f"is off by {own:,.0f} × what {dtype_name(got.dtype)} rounding allows. {detail}"
-    return Wrong("wrong values", text, own, evidence)
+    return Wrong("wrong_values", text, own, evidence)

@@ -1,6 +1,7 @@
 """Completes a watched program's results once it is over: how it died, and a repro of the root cause."""
 
 import pickle
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,38 +14,36 @@ from harness._store import load_results, save_results
 from harness._watch.verdicts import SUSPECT_FILE, TRAIL_FILE, Seen, Wrong
 
 
-def finish(folder: Path, plant: Plant | None, seconds: float, death: str | None = None) -> Results:
-    """`death` says what ended the process, if it was not the program itself."""
+def finish(
+    folder: Path, plant: Plant | None, seconds: float, ended_by: signal.Signals | None = None
+) -> Results:
     results = load_results(folder)
+    # The system sends SIGKILL when memory runs out, which is not the fault of the op that was running.
+    killed = ended_by is not None and ended_by.name == "SIGKILL"
     try:
-        kept = (
-            pickle.loads((folder / SUSPECT_FILE).read_bytes()) if (folder / SUSPECT_FILE).exists() else None
-        )
-        suspect = last_call(folder / TRAIL_FILE) if death and "SIGKILL" not in death else None
+        saved = folder / SUSPECT_FILE
+        kept = pickle.loads(saved.read_bytes()) if saved.exists() else None
+        suspect = last_call(folder / TRAIL_FILE) if ended_by and not killed else None
     finally:
         for name in (SUSPECT_FILE, TRAIL_FILE):
             (folder / name).unlink(missing_ok=True)
-
-    if death:
-        seen = (
-            Seen(suspect.op, suspect.device, suspect.dtype, Wrong("crash", f"ended the process: it {death}"))
-            if suspect
-            else None
-        )
-        message = (
-            f"{seen.op} in {seen.dtype} ended the process: it {death}" if seen else f"The script {death}"
-        )
-        results = _with_crash(
-            results, seen, Finding("crash", "error", message, op=seen.op if seen else None, check="ops")
-        )
-        if seen and not any(run.errors[:1] and run.errors[0].message != message for run in results.runs):
-            kept = (message, seen, suspect)
-        save_results(results, folder)
+    if ended_by:
+        seen, message = None, f"The script was ended by {ended_by.name}."
+        if killed:
+            message += " The system does that when memory runs out, and watching takes more of it."
+        if suspect:
+            wrong = Wrong("crash", f"ended the process: it was ended by {ended_by.name}.")
+            seen = Seen(suspect.op, suspect.device, suspect.dtype, wrong)
+            message = f"{seen.op} in {seen.dtype} {wrong.text}"
+        crash = Finding("crash", "error", message, op=seen.op if seen else None, check="ops")
+        if seen and not any(run.errors for run in results.runs):
+            kept = (crash, seen, suspect)
+        save_results(results := _with_crash(results, seen, crash), folder)
     if kept and seconds:
-        message, seen, suspect = kept
+        finding, seen, suspect = kept
         job = Job(folder, results.environment, seconds, plant)
         runs = [
-            with_repro(run, message, seen, suspect, job) if run.device == seen.device else run
+            with_repro(run, finding, seen, suspect, job) if run.device == seen.device else run
             for run in results.runs
         ]
         save_results(results := replace(results, runs=tuple(runs)), folder)

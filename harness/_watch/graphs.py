@@ -120,7 +120,7 @@ def _judge(
     got = [to_host(each) for each in [*(each for each in outputs if isinstance(each, Tensor)), *tensors]]
     exact = interpreter.in_fp64(traced, before, draw=None)
     if [each.shape for each in got] != [each.shape for each in exact]:
-        return Wrong("wrong shape", "gave other shapes than eager mode does.")
+        return Wrong("wrong_shape", "gave other shapes than eager mode does.")
 
     moved = [torch.zeros(each.shape, dtype=torch.float64) for each in exact]
     for draw in range(SIMULATIONS + 1):

@@ -1,5 +1,6 @@
 """Gathers what is needed to judge one call of an ATen op, before it and after it."""
 
+import re
 from typing import Any
 
 import torch
@@ -102,7 +103,12 @@ class Observation:
                 replay.exact() if lacks else replay.as_it_was()
             except Exception:
                 return None
-        return Wrong("unsupported" if lacks else "raised", f"was refused: the device {failure.detail}")
+        return Wrong(
+            "unsupported" if lacks else "raised",
+            f"was refused: the device {failure.detail}",
+            cause="out_of_memory" if failure.cause == "out_of_memory" else None,
+            exception=" ".join([type(error).__name__, *re.findall("[A-Za-z]+", str(error))[:3]]),
+        )
 
     def _shortcut(self) -> tuple[str, float] | None:
         """The cheaper arithmetic that flags allow in this call, and how far it may cut a product's terms."""
@@ -136,5 +142,5 @@ class Observation:
                 number = next(n for n, each in enumerate(self.tensors) if each is target)
                 observed = f"host(memory{number})[{int(zone.storage_offset()) + first}]"
                 text = f"changed {int(changed.sum()):,} elements next to the view that it was to write."
-                return Wrong("stray write", text, None, Evidence(observed, (before[first].item(),)))
+                return Wrong("stray_write", text, None, Evidence(observed, (before[first].item(),)))
         return None

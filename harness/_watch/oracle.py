@@ -40,18 +40,18 @@ def _judge_one(replay: Replay, y: Tensor, source: str, shortcut: tuple[str, floa
     except (IndexError, RuntimeError) as error:
         if replay.name in _INDEXING and "out of" in str(error):
             return Wrong(
-                "bad call accepted", "took an index that is out of range, where the CPU raises an error."
+                "bad_call_accepted", "took an index that is out of range, where the CPU raises an error."
             )
         raise Unjudged("the CPU cannot run it in fp64") from error
     if y.shape != exact.shape:
         evidence = Evidence(f"np.array({source}.shape == {tuple(exact.shape)})", (1,))
         return Wrong(
-            "wrong shape", f"gave the shape {tuple(y.shape)}, not {tuple(exact.shape)}.", None, evidence
+            "wrong_shape", f"gave the shape {tuple(y.shape)}, not {tuple(exact.shape)}.", None, evidence
         )
     dtypes = {each.dtype for each in replay.operands}
     if kind == "product" and len(dtypes) == 1 and y.dtype not in dtypes and "out_dtype" not in replay.named:
         evidence = Evidence(f"np.array({source}.dtype == x0.dtype)", (1,))
-        return Wrong("wrong shape", f"gave a result in {dtype_name(y.dtype)}.", None, evidence)
+        return Wrong("wrong_shape", f"gave a result in {dtype_name(y.dtype)}.", None, evidence)
     if not y.is_floating_point():
         return _judge_integers(replay, y, exact, source)
 
@@ -74,7 +74,7 @@ def _judge_one(replay: Replay, y: Tensor, source: str, shortcut: tuple[str, floa
         own_errors(y, exact, scales.allowance(replay, exact, y.dtype, shortcut[1]), strict)
     ):
         return Wrong(
-            "cheaper arithmetic", f"has the error of {shortcut[0]}, which the backend's flags allowed."
+            "cheaper_arithmetic", f"has the error of {shortcut[0]}, which the backend's flags allowed."
         )
     return wrong_values(y, exact, allowed, ratios, source)
 
@@ -119,8 +119,10 @@ def _out_of_range(replay: Replay, y: Tensor, exact: Tensor) -> Wrong | None:
         and replay.read
         and kind_of(replay.func) != "moves"
     ):
-        inputs = "finite inputs" if all(each.isfinite().all() for each in replay.read) else "an infinity"
-        return Wrong("own NaN", f"turned {inputs} into NaN. So does fp64, so the backend is not at fault.")
+        finite = all(each.isfinite().all() for each in replay.read)
+        inputs = "finite inputs" if finite else "an infinity"
+        text = f"turned {inputs} into NaN. So does fp64, so the backend is not at fault."
+        return Wrong("nan_in_fp64_too", text, cause=None if finite else "infinite_input")
     # Adding a mask of the dtype's lowest value overflows on purpose.
     overflowed = (y == torch.inf) if replay.name == "add" or kind_of(replay.func) == "moves" else y.isinf()
     if (overflowed & exact.isfinite()).any():

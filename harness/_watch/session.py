@@ -48,9 +48,9 @@ class Session:
             self._trail.leave()
         wrong = seen.wrong
         status: OpStatus = "unchecked" if seen.unjudged else "right"
-        if wrong and wrong.symptom not in NOT_THE_BACKENDS:
-            status = "unsupported" if wrong.symptom == "unsupported" else "wrong"
-        note = "it overflowed" if wrong and wrong.symptom == "overflow" else None
+        if wrong and wrong.code not in NOT_THE_BACKENDS:
+            status = "unsupported" if wrong.code == "unsupported" else "wrong"
+        note = "it overflowed" if wrong and wrong.code == "overflow" else None
         with self._lock:
             self._counts[seen.device, seen.op, seen.dtype, status, seen.unjudged or note] += 1
             if (wrong and self._note(seen, wrong, suspect)) or time.monotonic() - self._saved > _SAVE_SECONDS:
@@ -58,12 +58,12 @@ class Session:
                     self.save(complete=False)
 
     def _note(self, seen: Seen, wrong: Wrong, suspect: Callable[[], Suspect] | None) -> bool:
-        """Only the first of each symptom in each op is kept, and only the first NaN of all."""
-        inherited = wrong.symptom in NOT_THE_BACKENDS
-        key = (seen.device, "" if inherited else f"{seen.op} {seen.dtype}", wrong.symptom)
+        """Only the first of each code in each op is kept, and only the first NaN of all."""
+        inherited = wrong.code in NOT_THE_BACKENDS
+        key = (seen.device, "" if inherited else f"{seen.op} {seen.dtype}", wrong.code)
         if key in self._findings:
             return False
-        if wrong.symptom == "own NaN" and "an infinity" in wrong.text and seen.device in self._overflows:
+        if wrong.cause == "infinite_input" and seen.device in self._overflows:
             # An overflow is harmless until it does this.
             when, overflow = self._overflows[seen.device]
             if self._counts.total() - when <= _SOON_AFTER:
@@ -71,23 +71,23 @@ class Session:
                 self._findings[key] = replace(overflow, severity="error", message=message)
                 return True
 
-        warning = inherited or wrong.symptom == "unsupported" or "ran out of memory" in wrong.text
+        warning = inherited or wrong.code == "unsupported" or wrong.cause == "out_of_memory"
         severity: Severity = "warning" if warning else "error"
         (own, library), module = whereabouts.lines(), whereabouts.module_path()
         place = ", ".join(filter(None, (own, module and f"in {module}", library and f"at {library}")))
         message = f"{place}: {seen.op} in {seen.dtype} {wrong.text}"
         finding = Finding(
-            KINDS.get(wrong.symptom, "mismatch"),
+            KINDS.get(wrong.code, "mismatch"),
             severity,
             message.removeprefix(": "),
             site=module,
             op=seen.op,
             check="ops",
             own_error=wrong.own_error,
-            symptom=wrong.symptom,
+            code=wrong.code,
             location=own or library,
         )
-        if wrong.symptom == "overflow":
+        if wrong.code == "overflow":
             if seen.dtype == "fp16":
                 self._overflows[seen.device] = (self._counts.total(), finding)
             return False
@@ -95,7 +95,7 @@ class Session:
         if suspect and not inherited and self._kept not in ("error", severity):
             self._kept = severity
             with contextlib.suppress(Exception):  # Without it there is no repro, and the program goes on.
-                (self._folder / SUSPECT_FILE).write_bytes(pickle.dumps((finding.message, seen, suspect())))
+                (self._folder / SUSPECT_FILE).write_bytes(pickle.dumps((finding, seen, suspect())))
         return True
 
     def save(self, complete: bool) -> None:

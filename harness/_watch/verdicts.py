@@ -3,40 +3,24 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from harness._codes import Code
 from harness._results import Kind
 
-Symptom = Literal[
-    "wrong values",
-    "not finite",
-    "wrong shape",
-    "stray write",
-    "impossible result",
-    "biased draws",
-    "bad call accepted",
-    "cheaper arithmetic",
-    "overflow",
-    "own NaN",
-    "unsupported",
-    "raised",
-    "crash",
-    "timeout",
-]
-
-KINDS: dict[Symptom, Kind] = {
-    "not finite": "non_finite",
-    "own NaN": "non_finite",
-    "impossible result": "invalid_token",
-    "biased draws": "invalid_token",
-    "cheaper arithmetic": "precision",
+KINDS: dict[Code, Kind] = {
+    "not_finite": "non_finite",
+    "nan_in_fp64_too": "non_finite",
+    "impossible_result": "invalid_token",
+    "biased_draws": "invalid_token",
+    "cheaper_arithmetic": "precision",
     "overflow": "overflow",
     "unsupported": "unsupported_op",
     "raised": "crash",
     "crash": "crash",
     "timeout": "timeout",
 }
-"""Any other symptom is a mismatch."""
+"""Any other code is a mismatch."""
 
-NOT_THE_BACKENDS: tuple[Symptom, ...] = ("cheaper arithmetic", "overflow", "own NaN")
+NOT_THE_BACKENDS: tuple[Code, ...] = ("cheaper_arithmetic", "overflow", "nan_in_fp64_too")
 
 
 @dataclass(frozen=True)
@@ -51,13 +35,16 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Wrong:
-    symptom: Symptom
+    code: Code
     text: str
     """Why it is wrong. It follows the op's name."""
     own_error: float | None = None
     evidence: Evidence | None = None
     result: int = 0
     """Of a graph's outputs and then its inputs, which one."""
+    cause: Literal["infinite_input", "out_of_memory"] | None = None
+    exception: str | None = None
+    """For a call that raised: its type and first words, which tell one exception from another."""
 
 
 class Unjudged(Exception):

@@ -27,7 +27,7 @@ class Host:
         try:
             self._new_engine = engine_class(engine)
         except InputError as error:
-            raise EngineFailure("unavailable", "crash", str(error)) from error
+            raise EngineFailure.unavailable(str(error)) from error
         self.engine = self._new_engine()
         self._planted = contextlib.ExitStack()
 

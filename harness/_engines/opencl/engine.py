@@ -44,7 +44,7 @@ class OpenCLEngine:
     def load(self, model: Model) -> Arithmetic:
         if (mode := self._candidate.mode) != "eager":
             detail = f"has no {mode} mode, which is torch's. Leave out --mode."
-            raise EngineFailure("unsupported", "unsupported_op", detail)
+            raise EngineFailure.unsupported(detail)
         self._program.build()
         arithmetic = usual_arithmetic(
             model.version, self._candidate.dtype, narrow_functions=self._program.half == "native"
@@ -52,7 +52,7 @@ class OpenCLEngine:
         self._network = Network(self._program, model, arithmetic)
         return arithmetic
 
-    def flags(self) -> dict[str, Setting]:
+    def settings(self) -> dict[str, Setting]:
         return self._program.flags | {"rescale_every": self._network.arithmetic.rescale_every or None}
 
     @cached_property

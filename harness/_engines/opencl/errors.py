@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from harness._engines.base import OUT_OF_MEMORY, EngineFailure
+from harness._engines.base import EngineFailure
 from harness._results import Verdict
 
 HALF_EXTENSION = "cl_khr_fp16"
@@ -59,5 +59,5 @@ def why_no_trial(error: Exception) -> str:
 def explain(error: Exception) -> EngineFailure:
     said = str(error).strip().partition("\n")[0]
     if isinstance(error, MemoryError) or _NO_MEMORY.search(said):
-        return EngineFailure("crash", "crash", OUT_OF_MEMORY)
-    return EngineFailure("crash", "crash", f"raised {type(error).__name__}: {said or 'no message'}")
+        return EngineFailure.out_of_memory()
+    return EngineFailure.raised(f"{type(error).__name__}: {said or 'no message'}")

@@ -53,9 +53,7 @@ class Buffer:
         self.queue, self.rows, self.width, self.stored = queue, rows, width, stored
         size, self._guard = rows * width * stored.size, guard_bytes(queue.device)
         if size > (most := largest_buffer(queue.device)):
-            raise EngineFailure(
-                "unsupported",
-                "unsupported_op",
+            raise EngineFailure.unsupported(
                 f"needs a buffer of {size:,} bytes, and allows {most:,}. Try a smaller model or prompt.",
             )
         self._bits = np.dtype(f"u{stored.size}")

@@ -17,9 +17,7 @@ Weights = dict[str, list[Buffer]]
 def upload(queue: cl.CommandQueue, model: Model, arithmetic: Arithmetic) -> Weights:
     needed = sum(each.size * arithmetic.weight_format(name).size for name, each in model._tensors.items())
     if needed > (room := queue.device.global_mem_size):
-        raise EngineFailure(
-            "unsupported",
-            "unsupported_op",
+        raise EngineFailure.unsupported(
             f"has {room / 1e6:,.0f} MB of memory, and the weights take {needed / 1e6:,.0f} MB. "
             "Try a smaller model or dtype.",
         )

@@ -19,7 +19,6 @@ from harness._checks.sampling import apply_filters
 from harness._engines import engine_class, engine_for
 from harness._engines.arithmetic import port_arithmetic
 from harness._engines.base import (
-    OUT_OF_MEMORY,
     Arithmetic,
     Candidate,
     Ceilings,
@@ -72,7 +71,7 @@ class CustomEngine:
         self._arithmetic = replace(arithmetic, sampler="host", notes=(_HOST_SAMPLER,))
         return self._arithmetic
 
-    def flags(self) -> dict[str, Setting]:
+    def settings(self) -> dict[str, Setting]:
         return {"rescale_every": self._arithmetic.rescale_every or None}
 
     def _call(self, stream: str, tokens: Sequence[int], sites: dict[str, Floats] | None) -> Floats:
@@ -139,12 +138,12 @@ class CustomEngine:
     def explain(self, error: Exception) -> EngineFailure:
         said = str(error).strip().partition("\n")[0]
         if isinstance(error, NotImplementedError):
-            return EngineFailure("unsupported", "unsupported_op", f"is refused by {self._name}: {said}")
+            return EngineFailure.unsupported(f"is refused by {self._name}: {said}")
         if isinstance(error, MemoryError):
-            return EngineFailure("crash", "crash", OUT_OF_MEMORY)
+            return EngineFailure.out_of_memory()
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(frame.filename).name}, line {frame.lineno}"
-        return EngineFailure("crash", "crash", f"raised {type(error).__name__} in {where}: {said}")
+        return EngineFailure.raised(f"{type(error).__name__} in {where}: {said}")
 
 
 class _Weights(Mapping[str, Floats]):
@@ -170,11 +169,8 @@ def _find(name: str) -> Any:
     location, _, attribute = name.rpartition(":")
     module = _module(location)
     if not callable(theirs := getattr(module, attribute, None)):
-        classes = {each.lower(): each for each, value in vars(module).items() if isinstance(value, type)}
-        near = classes.get(suggestion(attribute, classes).removeprefix(" Did you mean ").removesuffix("?"))
-        raise InputError(
-            f"{location} has no class {attribute}.{f' Did you mean {near}?' if near else ''} {_INTERFACE}"
-        )
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise InputError(f"{location} has no class {attribute}.{suggestion(attribute, classes)} {_INTERFACE}")
     if not hasattr(theirs, "forward"):
         raise InputError(f"{name} has no forward method. {_INTERFACE}")
     try:

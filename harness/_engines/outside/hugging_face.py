@@ -43,7 +43,7 @@ class TransformersEngine(OutsideEngine):
             detail = (
                 f"cannot run RWKV-{model.version}, since transformers has RWKV-4 only. Use --engine rwkv."
             )
-            raise EngineFailure("unsupported", "unsupported_op", detail)
+            raise EngineFailure.unsupported(detail)
         theirs = _from_pretrained(model, DTYPES[self._candidate.dtype]).to(self._device).eval()
         parameters = dict(theirs.named_parameters(remove_duplicate=False))
         weights = {name: parameters[_their_name(name)] for name in model._tensors}

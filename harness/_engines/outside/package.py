@@ -53,14 +53,14 @@ class PackageEngine(OutsideEngine):
         try:
             strategy = read_strategy(text, model.version)
         except InputError as error:
-            raise EngineFailure("unsupported", "unsupported_op", f"cannot run. {error}") from error
+            raise EngineFailure.unsupported(f"cannot run. {error}") from error
         for device, _ in strategy.stages:
             if (
                 reason := "Crosscheck cannot observe DirectML."
                 if device == "dml"
                 else devices.why_absent(device)
             ):
-                raise EngineFailure("unavailable", "crash", reason)
+                raise EngineFailure.unavailable(reason)
         self._stages = [(torch.device(device), dtype) for device, dtype in dict.fromkeys(strategy.stages)]
 
         module = _import(model.version == "7", candidate.mode == "jit")
@@ -72,8 +72,8 @@ class PackageEngine(OutsideEngine):
         self._pipeline = importlib.import_module("rwkv.utils").PIPELINE
         return self._network.arithmetic
 
-    def flags(self) -> dict[str, Setting]:
-        return super().flags() | {"rwkv_jit": self._candidate.mode == "jit", "rwkv_cuda": _cuda_kernels()}
+    def settings(self) -> dict[str, Setting]:
+        return super().settings() | {"rwkv_jit": self._candidate.mode == "jit", "rwkv_cuda": _cuda_kernels()}
 
     def _shortcuts(self) -> frozenset[Shortcut]:
         taken = set(super()._shortcuts()).union(*(flags.shortcuts(*stage) for stage in self._stages))
@@ -138,7 +138,7 @@ def _import(v7: bool, jit: bool) -> ModuleType:
         lacks = "the mmap option of torch.load. Use torch 2.1 or newer"
     if lacks:
         detail = f"cannot run the rwkv package, since torch {torch.__version__} lacks {lacks}."
-        raise EngineFailure("unsupported", "unsupported_op", detail)
+        raise EngineFailure.unsupported(detail)
     os.environ.update(RWKV_V7_ON=str(int(v7)), RWKV_JIT_ON=str(int(jit)))
     sys.modules.pop("rwkv.model", None)
     plain: dict[str, Any] = {

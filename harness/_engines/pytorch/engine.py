@@ -62,7 +62,7 @@ class TorchEngine:
         self._network = Network(model, self._device, self._candidate.dtype, self._candidate.mode)
         return self._network.arithmetic
 
-    def flags(self) -> dict[str, Setting]:
+    def settings(self) -> dict[str, Setting]:
         return flags.current() | {"rescale_every": self._network.arithmetic.rescale_every or None}
 
     def _state(self, stream: str) -> Any:

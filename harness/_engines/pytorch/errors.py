@@ -2,7 +2,7 @@
 
 import re
 
-from harness._engines.base import OUT_OF_MEMORY, EngineFailure
+from harness._engines.base import EngineFailure
 from harness._engines.pytorch.devices import first_sentence
 
 _NO_MEMORY = re.compile(
@@ -26,7 +26,7 @@ def explain(error: Exception) -> EngineFailure:
     text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
     said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
-        return EngineFailure("crash", "crash", OUT_OF_MEMORY)
+        return EngineFailure.out_of_memory()
     if missing := _NO_COMPILER.search(f"{type(error).__name__} {text}"):
         return EngineFailure(
             "unsupported",
@@ -37,10 +37,8 @@ def explain(error: Exception) -> EngineFailure:
         return EngineFailure("fail", "build_error", f"failed in torch.compile ({said}). Try --mode eager.")
     if isinstance(error, NotImplementedError) or _LACKS.search(text.strip().partition("\n")[0]):
         op = _OP.search(text)
-        return EngineFailure(
-            "unsupported",
-            "unsupported_op",
+        return EngineFailure.unsupported(
             f"lacks an op or dtype ({said}). Try another dtype or a newer torch.",
             f"aten.{op[1] or op[2] or op[3]}" if op else None,
         )
-    return EngineFailure("crash", "crash", f"raised {said}")
+    return EngineFailure.raised(said)
