@@ -20,9 +20,9 @@ import numpy as np
 from measuring import save_pth
 
 import reference
-from harness._checks.logits import LogitJudge, distances
-from harness._engines import engine_class, engine_for
-from harness._engines.base import Candidate
+from harness.backends.base import Candidate
+from harness.backends.registry import engine_class, engine_for
+from harness.checks.logits.judge import LogitJudge, distances
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS = 9, 12, 128
 SETTLE_SECONDS = 0.25

@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from harness import load_results
-from harness._history.store import make_entry, make_night, save_night
-from harness._results import Finding
-from harness._store import save_results
+from harness.core.results import Finding
+from harness.core.storage import save_results
+from harness.history.store import make_entry, make_night, save_night
 
 NIGHTS, MACHINES, RUNS_A_MACHINE = 365, 3, 4
 

@@ -12,13 +12,13 @@ import sys
 import numpy as np
 
 import reference
-from harness._checks.base import Trial
-from harness._checks.layers import check_layers
-from harness._checks.tokens import check_tokens
-from harness._engines.base import Candidate
-from harness._engines.pytorch.engine import TorchEngine
-from harness._formats import FORMATS
-from harness._results import Sampling
+from harness.backends.base import Candidate
+from harness.backends.pytorch.engine import TorchEngine
+from harness.checks.base import Trial
+from harness.checks.layers.check import check_layers
+from harness.checks.tokens.check import check_tokens
+from harness.core.dtypes import FORMATS
+from harness.core.results import Sampling
 
 PROMPT_TOKENS, TOKENS = 24, 32
 

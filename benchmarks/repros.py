@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from harness import load_results
-from harness._faults.catalogue import FAULTS, Fault
+from harness.faults.catalogue import FAULTS, Fault
 
 MOST_LINES = 40
 NOT_IN_AN_OP = ("early-synchronize",)

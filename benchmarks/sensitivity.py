@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 import reference
-from harness._checks.replay import Replay
-from harness._checks.thresholds import OWN_ERROR_LIMIT
-from harness._checks.window import Window
-from harness._engines.base import Candidate, within_block
-from harness._engines.pytorch.engine import TorchEngine
-from reference._steps import Op
-from reference._tensors import Array
+from harness.backends.base import Candidate
+from harness.backends.pytorch.engine import TorchEngine
+from harness.checks.layers.replay import Replay
+from harness.checks.layers.window import Window
+from harness.numerics.casting import round_to
+from harness.numerics.declared import within_block
+from harness.numerics.thresholds import OWN_ERROR_LIMIT
+from reference.steps import Op
+from reference.tensors import Array
 
 SHARES = {"fp32": 0.001, "fp16": 0.05}
 TOKENS = 32
@@ -39,8 +41,8 @@ class Counting(Replay):
         rms = np.sqrt(np.mean(raw**2))
         limit = OWN_ERROR_LIMIT * allowed
         for sign in (1, -1):
-            wrong = self.arithmetic.site_format(site).round(
-                got + sign * SHARES[self.arithmetic.dtype.name] * rms
+            wrong = round_to(
+                self.arithmetic.site_format(site), got + sign * SHARES[self.arithmetic.dtype.name] * rms
             )
             missed = np.abs(wrong - exact) <= limit
             self.missed[within_block(site)] += int(missed.sum())

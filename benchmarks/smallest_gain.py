@@ -13,16 +13,16 @@ from collections.abc import Callable
 import numpy as np
 
 import reference
-from harness._checks.base import Outcome, Trial
-from harness._checks.layers import check_layers
-from harness._checks.tokens import check_tokens
-from harness._engines.base import Candidate
-from harness._engines.pytorch.engine import TorchEngine
-from harness._faults.products import projection_gain
-from harness._formats import FORMATS
-from harness._options import DEFAULT_TOKENS
-from harness._results import Sampling
-from reference._model import Model
+from harness.backends.base import Candidate
+from harness.backends.pytorch.engine import TorchEngine
+from harness.checks.base import Outcome, Trial
+from harness.checks.layers.check import check_layers
+from harness.checks.tokens.check import check_tokens
+from harness.core.dtypes import FORMATS
+from harness.core.options import DEFAULT_TOKENS
+from harness.core.results import Sampling
+from harness.faults.products import projection_gain
+from reference.model import Model
 
 GAINS = [step * 10.0**power for power in range(-7, 1) for step in (1, 2, 5)]
 SITES = ("blocks.0.att.key", "blocks.3.att.receptance", "blocks.5.ffn.value", "head")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from crosscheck._options import NIGHTLY_OPTIONS, RUN_OPTIONS
-from harness._options import (
+from harness.core.options import (
     COMPARE_OPTIONS,
     OPTIONS,
     REPRO_OPTION,
@@ -19,7 +19,7 @@ from harness._options import (
     SIMULATE_OPTION,
     TRACE_OPTIONS,
 )
-from harness._safe_text import printable
+from harness.core.text import printable
 
 _STATUSES = """exit status:
   0  no errors found

@@ -6,17 +6,17 @@ from argparse import Namespace
 from contextlib import closing, suppress
 
 from crosscheck._running import matrix, publish, with_run_options
-from harness._devices import list_devices
-from harness._environment import describe
-from harness._matrix import exit_status
-from harness._request import Request, build_request
-from harness._results import SCHEMA_VERSION
-from harness._store import FILE_NAME, output_folder
-from harness._worker.client import START_SECONDS
-from harness._worker.pool import Pool
+from harness.backends.devices import list_devices
+from harness.core.environment import describe
+from harness.core.results import SCHEMA_VERSION
+from harness.core.storage import FILE_NAME, output_folder
+from harness.core.verdict import exit_status
+from harness.process.pool import Pool
+from harness.process.worker import START_SECONDS
+from harness.runner.request import Request, build_request
 from reference import InputError
-from reports._output import Output
-from reports._terminal import print_devices
+from reports.output import Output
+from reports.terminal import print_devices
 
 
 def run(options: Namespace) -> int:

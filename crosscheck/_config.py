@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from crosscheck._options import RUN_OPTIONS, destination
-from reference._errors import InputError, suggestion
-from reference._hub import TOKENIZER_FILES
-from reference._sources import is_preset
+from reference.errors import InputError, suggestion
+from reference.loading.hub import TOKENIZER_FILES
+from reference.loading.sources import is_preset
 
 if sys.version_info >= (3, 11):
     import tomllib

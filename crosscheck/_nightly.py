@@ -12,10 +12,11 @@ from pathlib import Path
 from crosscheck._config import given_options, matrices
 from crosscheck._report import expanded, load_sources, merged_status
 from crosscheck._running import matrix, with_run_options
-from harness._environment import describe
-from harness._history.identity import configuration, variant
-from harness._history.results import Entry, Night, Review, machine_name
-from harness._history.review import (
+from harness.core.environment import describe
+from harness.core.measures import machine_name
+from harness.core.results import SCHEMA_VERSION, Results
+from harness.core.storage import FILE_NAME, load_results, output_folder, save_results
+from harness.history.changes import (
     SAME_NIGHT,
     latest_nights,
     latest_results,
@@ -23,7 +24,9 @@ from harness._history.review import (
     review,
     with_regressions,
 )
-from harness._history.store import (
+from harness.history.identity import configuration, variant
+from harness.history.records import Entry, Night, Review
+from harness.history.store import (
     NIGHTS,
     RUNS,
     listing,
@@ -33,15 +36,13 @@ from harness._history.store import (
     moment,
     save_night,
 )
-from harness._request import build_request
-from harness._results import SCHEMA_VERSION, Results
-from harness._store import FILE_NAME, load_results, output_folder, save_results
-from reference._errors import InputError, suggestion
-from reports._evidence import copy_evidence
-from reports._files import PAGE, write_reports
-from reports._nightly import print_night, write_history
-from reports._output import Output
-from reports._terminal import print_summary
+from harness.runner.request import build_request
+from reference.errors import InputError, suggestion
+from reports.evidence import copy_evidence
+from reports.files import PAGE, write_reports
+from reports.nightly import print_night, write_history
+from reports.output import Output
+from reports.terminal import print_summary
 
 Source = tuple[Results, Path]
 

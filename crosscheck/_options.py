@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness._options import OPTIONS, REPRO_OPTION
+from harness.core.options import OPTIONS, REPRO_OPTION
 
 RUN_OPTIONS: dict[str, dict[str, Any]] = OPTIONS | {
     "--repro-seconds": REPRO_OPTION,

@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from harness._history.results import unsettled
-from harness._matrix import exit_status
-from harness._results import Results
-from harness._store import FILE_NAME, load_results, to_json
+from harness.core.measures import unsettled
+from harness.core.results import Results
+from harness.core.storage import FILE_NAME, load_results, to_json
+from harness.core.verdict import exit_status
 from reference import InputError
-from reports._files import PAGE, write_reports
-from reports._output import Output
-from reports._sheet import make_sheet
-from reports._terminal import print_merged
+from reports.files import PAGE, write_reports
+from reports.output import Output
+from reports.terminal import print_merged
+from reports.view import make_sheet
 
 
 def report(options: Namespace) -> int:

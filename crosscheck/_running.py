@@ -8,19 +8,19 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from harness._checks.base import Progress
-from harness._matrix import make_plan, open_pool, run_matrix
-from harness._options import MOST_REPRO_SECONDS
-from harness._request import Request, check_range
-from harness._results import Results
-from harness._run import Case
-from harness._store import FILE_NAME, NotSaved, save_results, writing_results
-from harness._worker.pool import Pool
+from harness.checks.base import Progress
+from harness.core.options import MOST_REPRO_SECONDS
+from harness.core.results import Results
+from harness.core.storage import FILE_NAME, NotSaved, save_results, writing_results
+from harness.process.pool import Pool
+from harness.runner.matrix import make_plan, open_pool, run_matrix
+from harness.runner.request import Request, check_range
+from harness.runner.run import Case
 from reference import InputError
-from reports._files import discard_reports, write_reports
-from reports._output import Output
-from reports._progress import MatrixProgress
-from reports._terminal import print_summary
+from reports.files import discard_reports, write_reports
+from reports.output import Output
+from reports.progress import MatrixProgress
+from reports.terminal import print_summary
 
 
 def with_run_options(request: Request, options: Namespace) -> Request:

@@ -7,20 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 
 import reference
-from harness._devices import survey
-from harness._engines import ENGINES, engine_for
-from harness._environment import describe
-from harness._faults.catalogue import FAULTS, Fault, find_fault
-from harness._options import DEFAULT_DTYPES
-from harness._request import check_range, device_name
-from harness._selftest.results import FILE_NAME, SCHEMA_VERSION, SelfTest
-from harness._selftest.runs import TIMEOUT, Bench
-from harness._store import output_folder, save_json, writing_results
-from harness._worker.pool import Pool
+from harness.backends.devices import survey
+from harness.backends.registry import ENGINES, engine_for
+from harness.core.environment import describe
+from harness.core.options import DEFAULT_DTYPES
+from harness.core.storage import output_folder, save_json, writing_results
+from harness.faults.catalogue import FAULTS, Fault, find_fault
+from harness.process.pool import Pool
+from harness.runner.request import check_range, device_name
+from harness.runner.selftest.results import FILE_NAME, SCHEMA_VERSION, SelfTest
+from harness.runner.selftest.runs import TIMEOUT, Bench
 from reference import InputError
-from reports._output import Output
-from reports._progress import MatrixProgress
-from reports._selftest import print_faults, print_selftest
+from reports.output import Output
+from reports.progress import MatrixProgress
+from reports.selftest import print_faults, print_selftest
 
 
 def selftest(options: Namespace) -> int:

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import reference
 from crosscheck._running import publish
-from harness._environment import describe
-from harness._matrix import exit_status
-from harness._options import MOST_TOKENS
-from harness._prompts import read_prompt
-from harness._request import check_range, dtype_name
-from harness._results import SCHEMA_VERSION, Results
-from harness._store import FILE_NAME, output_folder, save_results, writing_results
-from harness._subjects import make_subject, with_random_prompt
-from harness._traces import compare as comparing
-from harness._traces.files import SUFFIXES, read_trace, write_trace
-from harness._traces.truth import true_sites
+from harness.core.environment import describe
+from harness.core.options import MOST_TOKENS
+from harness.core.results import SCHEMA_VERSION, Results
+from harness.core.storage import FILE_NAME, output_folder, save_results, writing_results
+from harness.core.verdict import exit_status
+from harness.runner.request import check_range, dtype_name
+from harness.runner.traces import comparison as comparing
+from harness.runner.traces.files import SUFFIXES, read_trace, write_trace
+from harness.runner.traces.truth import true_sites
+from harness.workloads.prompts import read_prompt
+from harness.workloads.workload import make_subject, with_random_prompt
 from reference import InputError
-from reference._model import Model
-from reports._output import Output, plain
-from reports._progress import MatrixProgress
+from reference.model import Model
+from reports.output import Output, plain
+from reports.progress import MatrixProgress
 
 
 def compare(options: Namespace) -> int:

@@ -12,24 +12,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from crosscheck._running import writing_report
-from harness._faults.catalogue import Fault, find_fault
-from harness._options import MOST_REPRO_SECONDS
-from harness._repro import planted
-from harness._request import check_range
-from harness._store import FILE_NAME, output_folder, save_results, writing_results
-from harness._subjects import load_model
-from harness._watch.finish import finish
+from harness.core.options import MOST_REPRO_SECONDS
+from harness.core.storage import FILE_NAME, output_folder, save_results, writing_results
+from harness.faults.catalogue import Fault, find_fault
+from harness.repro import planted
+from harness.runner.request import check_range
+from harness.watch.finish import finish
+from harness.workloads.workload import load_model
 from reference import InputError
-from reference._torch_import import import_torch
-from reports._files import discard_reports, write_reports
-from reports._output import Output
-from reports._watch import print_watch
+from reference.loading.torch_import import import_torch
+from reports.files import discard_reports, write_reports
+from reports.output import Output
+from reports.watch import print_watch
 
 _BOOT = """
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
 sys.path.insert(0, sys.argv[1])
-from harness._watch.child import main
+from harness.watch.script.child import main
 del sys.path[0]
 sys.exit(main(sys.argv[2], sys.argv[3], sys.argv[4:]))
 """

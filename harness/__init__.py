@@ -3,7 +3,7 @@
 The names in `__all__` are public. Modules that start with an underscore are private.
 """
 
-from harness._store import load_results
-from harness._watch import watch
+from harness.core.storage import load_results
+from harness.watch.block import watch
 
 __all__ = ["load_results", "watch"]

@@ -3,8 +3,8 @@
 The names in `__all__` are public. Modules that start with an underscore are private.
 """
 
-from reference._errors import InputError
-from reference._forward import forward
-from reference._load import load
+from reference.errors import InputError
+from reference.loading.models import load
+from reference.rwkv import forward
 
 __all__ = ["InputError", "forward", "load"]

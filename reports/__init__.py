@@ -1,5 +1,5 @@
 """Turns results into reports for people. The names in `__all__` are public."""
 
-from reports._table import dataframe
+from reports.table import dataframe
 
 __all__ = ["dataframe"]

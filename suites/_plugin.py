@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
-from harness._matrix import Plan, make_plan, open_pool
-from harness._options import OPTIONS
-from harness._probes import PROBES
-from harness._request import OPS, Request, build_request
-from harness._results import Run
-from harness._run import Case, run_case
-from harness._safe_text import printable
-from harness._store import to_json
-from harness._worker.pool import Pool
+from harness.core.options import OPTIONS
+from harness.core.results import Run
+from harness.core.storage import to_json
+from harness.core.text import printable
+from harness.ops.probes import PROBES
+from harness.process.pool import Pool
+from harness.runner.matrix import Plan, make_plan, open_pool
+from harness.runner.request import OPS, Request, build_request
+from harness.runner.run import Case, run_case
 from reference import InputError
 from suites._recorder import PLACE_KEY, RUN_ATTRIBUTE, Place, Recorder
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from harness._checks.speed import flag_fast_and_wrong
-from harness._results import Results, Run
-from harness._safe_text import printable
-from harness._store import FILE_NAME, _build, output_folder, save_results, writing_results
+from harness.checks.speed import flag_fast_and_wrong
+from harness.core.measures import is_virtual
+from harness.core.results import Results, Run
+from harness.core.storage import FILE_NAME, _build, output_folder, save_results, writing_results
+from harness.core.text import printable
 from reference import InputError
-from reports._files import PAGE, discard_reports, write_reports
-from reports._words import is_virtual
+from reports.files import PAGE, discard_reports, write_reports
 
 RUN_ATTRIBUTE = "crosscheck_run"
 PLACE_KEY = "crosscheck_place"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness._results import Run
-from harness._safe_text import printable
+from harness.core.results import Run
+from harness.core.text import printable
 from suites._outcomes import not_checked, require_device
 
 

@@ -3,8 +3,8 @@ import torch
 from helpers import ROOT, require
 from hypothesis import settings
 
-from harness._engines.base import Candidate
-from harness._engines.pytorch import flags
+from harness.backends.base import Candidate
+from harness.backends.pytorch import flags
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None, max_examples=30)
 settings.load_profile("seeded")

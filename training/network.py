@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reference._model import GROUP_NORM_EPS
-from reference._versions import full_layout
+from reference.model import GROUP_NORM_EPS
+from reference.versions import full_layout
 
 LAYERS = 4
 WIDTH = 128

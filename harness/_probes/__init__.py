@@ -1,9 +1,0 @@
-"""Op probes: single torch calls over layouts, sizes and values that a small model never meets.
-
-Cases are made and judged here, in NumPy. Only the call itself runs in the worker.
-"""
-
-from harness._probes import arithmetic, movement, selection
-from harness._probes.task import Probe
-
-PROBES: tuple[Probe, ...] = (*arithmetic.PROBES, *selection.PROBES, *movement.PROBES)

@@ -1,6 +1,0 @@
-"""Keeps prompts, generated text, paths and driver messages from acting on a terminal."""
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, line breaks among them, as Python would."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

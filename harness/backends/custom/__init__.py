@@ -1,0 +1,1 @@
+"""A user's own engine, named as `module:Class`."""

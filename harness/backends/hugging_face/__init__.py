@@ -1,0 +1,1 @@
+"""transformers' `RwkvForCausalLM`, which is RWKV-4."""

@@ -1,0 +1,114 @@
+"""transformers' `RwkvForCausalLM`, which is RWKV-4."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored, require_package
+from harness.backends.pytorch.network import DTYPES
+from harness.core.failures import EngineFailure
+from harness.core.results import Sampling
+from harness.numerics.arithmetic import usual_arithmetic
+from harness.numerics.declared import Arithmetic
+from harness.numerics.sampling import Ids
+from reference.model import Model
+
+require_package("transformers")
+
+import transformers  # noqa: E402 - After the check, which explains its absence.
+
+_THEIR_WORDS = {
+    "emb": "embeddings",
+    "ln0": "pre_ln",
+    "att": "attention",
+    "ffn": "feed_forward",
+    "time_mix_k": "time_mix_key",
+    "time_mix_v": "time_mix_value",
+    "time_mix_r": "time_mix_receptance",
+}
+
+
+def _their_name(name: str) -> str:
+    renamed = re.sub(r"\w+", lambda word: _THEIR_WORDS.get(word[0], word[0]), name)
+    return renamed if name == "head.weight" else f"rwkv.{renamed}"
+
+
+class TransformersEngine(OutsideEngine):
+    package = "transformers"
+
+    def load(self, model: Model) -> Arithmetic:
+        if model.version != "4":
+            detail = (
+                f"cannot run RWKV-{model.version}, since transformers has RWKV-4 only. Use --engine rwkv."
+            )
+            raise EngineFailure.unsupported(detail)
+        theirs = _from_pretrained(model, DTYPES[self._candidate.dtype]).to(self._device).eval()
+        parameters = dict(theirs.named_parameters(remove_duplicate=False))
+        weights = {name: parameters[_their_name(name)] for name in model._tensors}
+
+        arithmetic = usual_arithmetic("4", self._candidate.dtype)
+        notes = list(self._reduced_sums_note())
+        if (every := max(0, theirs.config.rescale_every)) and model.layers >= every:
+            notes.append(f"transformers halves the residual stream every {every} blocks, in every dtype.")
+        if weights["blocks.0.att.time_decay"].dtype != torch.float32:
+            arithmetic = replace(arithmetic, wide_sites=frozenset({"att.state"}), wide_weights=frozenset())
+            notes.append(
+                f"transformers keeps time_decay and time_first in {self._candidate.dtype}, not fp32."
+            )
+        arithmetic = replace(arithmetic, rescale_every=every, sampler="theirs", notes=tuple(notes))
+        self._network = _Network(model, arithmetic, weights, theirs)
+        return arithmetic
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+        """The steps of `generate`, with its own processors."""
+        torch.manual_seed(seed)
+        scores = self._last_logits[stream][None].to(copy=True, dtype=torch.float32)
+        if sampling is None:
+            return int(torch.argmax(scores, dim=-1).cpu())
+        steps = [
+            transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
+            transformers.TemperatureLogitsWarper(float(sampling.temperature)),
+            *([transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []),
+            *([transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []),
+        ]
+        scores = transformers.LogitsProcessorList(steps)(torch.tensor(seen)[None].to(self._device), scores)
+        return int(torch.multinomial(torch.softmax(scores, dim=-1), 1).cpu())
+
+
+def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    # Releases before 4.56 know the argument only by its old name.
+    typed = {"dtype" if Version(transformers.__version__).release >= (4, 56) else "torch_dtype": dtype}
+    if folder := model._folder:
+        return transformers.RwkvForCausalLM.from_pretrained(str(folder), local_files_only=True, **typed)
+    config = transformers.RwkvConfig(
+        vocab_size=model.vocab,
+        hidden_size=model.width,
+        num_hidden_layers=model.layers,
+        attention_hidden_size=model._sizes["att"],
+        intermediate_size=model._sizes["ffn"],
+        tie_word_embeddings=False,
+    )
+    tensors = {
+        _their_name(name): tensor.view(1, 1, -1) if "time_mix" in name else tensor
+        for name, tensor in as_stored(model).items()
+    }
+    return transformers.RwkvForCausalLM.from_pretrained(None, config=config, state_dict=tensors, **typed)
+
+
+class _Network(OutsideNetwork):
+    def __init__(self, model: Model, arithmetic: Arithmetic, weights: dict[str, Tensor], theirs: Any) -> None:
+        super().__init__(model, arithmetic, weights)
+        self._theirs = theirs
+
+    @torch.no_grad()
+    def call(self, tokens: list[int], state: Any) -> tuple[Tensor, Any]:
+        output = self._theirs(torch.tensor([tokens]).to(self._theirs.device), state=state, use_cache=True)
+        return output.logits, output.state
+
+    def recurrent_state(self, state: Any, layer: int) -> Tensor:
+        return torch.stack([part[0, :, layer] for part in state[2:]])

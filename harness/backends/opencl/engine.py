@@ -1,0 +1,104 @@
+"""RWKV on any OpenCL device, behind the `Engine` interface."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from harness.backends.base import Candidate, Ceilings, Launched, Output, Survey
+from harness.backends.opencl import ceilings, devices, errors, sampler
+from harness.backends.opencl.memory import Buffer, decode, encode
+from harness.backends.opencl.network import Network
+from harness.backends.opencl.program import Program
+from harness.core.dtypes import FP16
+from harness.core.failures import EngineFailure
+from harness.core.results import Device, Sampling, Setting
+from harness.numerics.arithmetic import usual_arithmetic
+from harness.numerics.declared import Arithmetic, Shortcut
+from harness.numerics.sampling import Ids
+from reference.model import Model
+
+
+class OpenCLEngine:
+    def __init__(self) -> None:
+        self._last_logits: dict[str, Buffer] = {}
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        return devices.survey(named)
+
+    def start(self, candidate: Candidate) -> Device:
+        self._candidate = candidate
+        device, queue = devices.open_device(candidate.device)
+        if queue is not None:
+            self._program = Program(queue, candidate)
+        return device
+
+    def load(self, model: Model) -> Arithmetic:
+        if (mode := self._candidate.mode) != "eager":
+            detail = f"has no {mode} mode, which is torch's. Leave out --mode."
+            raise EngineFailure.unsupported(detail)
+        self._program.build()
+        arithmetic = usual_arithmetic(
+            model.version, self._candidate.dtype, narrow_functions=self._program.half == "native"
+        )
+        self._network = Network(self._program, model, arithmetic)
+        return arithmetic
+
+    def settings(self) -> dict[str, Setting]:
+        return self._program.flags | {"rescale_every": self._network.arithmetic.rescale_every or None}
+
+    @cached_property
+    def _shortcuts(self) -> frozenset[Shortcut]:
+        taken: dict[Shortcut, bool] = {
+            "fast-math": self._candidate.fast_math,
+            "fp16 flushing": self._candidate.dtype == "fp16" and self._flushes(),
+        }
+        return frozenset(name for name in taken if taken[name])
+
+    def _flushes(self) -> bool:
+        """Native half may flush subnormals, and devices that do not sometimes say that they do."""
+        program = self._program
+        a, b, y = (Buffer(program.queue, 1, 2, FP16) for _ in range(3))
+        a.write(encode(np.array([2**-20, 2**-11], np.float32), FP16))
+        b.write(encode(np.array([2**10, 2**-11], np.float32), FP16))
+        program.run(program.for_elements("multiply", 2, 1, y.poison(), 2, a, 0, b))
+        return not y.read().all()
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        plan = self._network.plan(stream, len(tokens), trace)
+        self._last_logits[stream] = logits = plan.steps[-1].outputs["head"]
+        if not trace:
+            return Output(decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts)
+        sites, breaches = self._network.run_guarded(plan, tokens)
+        return Output(sites["head"], self._shortcuts, sites, breaches=tuple(breaches))
+
+    def launch_of(self, stream: str, tokens: Sequence[int], site: str, row: int) -> Launched:
+        """For a repro. The stream cannot go on afterwards."""
+        return self._network.run_until(self._network.plan(stream, len(tokens), True), tokens, site, row)
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+        return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+        """Each call's logits are read back on the clock, since the next call overwrites them."""
+        network = self._network
+        plans = [network.plan(stream, len(tokens), False) for tokens in calls]
+        parts, launching = [], 0.0
+        start = time.perf_counter()
+        for plan, tokens in zip(plans, calls, strict=True):
+            begun = time.perf_counter()
+            logits = network.run(plan, tokens)
+            launching += time.perf_counter() - begun
+            parts.append(logits.read())
+        seconds = time.perf_counter() - start
+        values = decode(np.concatenate(parts), network.arithmetic.dtype)
+        return Output(values, self._shortcuts, seconds=seconds, launch_seconds=launching)
+
+    def ceilings(self, working_set: int) -> Ceilings:
+        if not hasattr(self, "_network"):  # It is measuring for a user's own engine.
+            self._program.build()
+        return ceilings.measure(self._program, working_set)
+
+    def explain(self, error: Exception) -> EngineFailure:
+        return errors.explain(error)

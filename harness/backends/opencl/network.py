@@ -1,0 +1,129 @@
+"""A model on an OpenCL device: the streams' states, and the forward pass, plain or guarded."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.backends.base import Breach, Launched
+from harness.backends.capacity import weights_in
+from harness.backends.opencl import chains, v4, v5, v6, v7
+from harness.backends.opencl.memory import Buffer, encode, guard_bytes
+from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.program import Program
+from harness.backends.opencl.weights import upload
+from harness.core.dtypes import FP32, Format
+from harness.numerics.declared import Arithmetic
+from reference.model import Model
+from reference.tensors import Floats
+
+VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
+
+JOINED_FROM = 1 << 27
+"""Weights. For a smaller model, building the joined kernels takes longer than they save."""
+
+_KEPT_PLANS = 4
+"""The speed check uses three lengths by turns. Each plan holds its buffers."""
+
+
+class _State(NamedTuple):
+    att_x: Buffer
+    wkv: Buffer
+    ffn_x: Buffer
+
+
+class Network:
+    def __init__(self, program: Program, model: Model, arithmetic: Arithmetic) -> None:
+        self.program, self.model, self.arithmetic = program, model, arithmetic
+        self.version = VERSIONS[model.version]
+        self.weights = upload(program.queue, model, arithmetic)
+        self._state = functools.cache(self._new_state)
+        self.plan = functools.lru_cache(_KEPT_PLANS)(self._draw_up)
+
+    def _new_state(self, stream: str) -> list[_State]:
+        def holding(values: Floats, stored: Format) -> Buffer:
+            return Buffer(self.program.queue, 1, len(values), stored).poison().write(encode(values, stored))
+
+        sizes, dtype = self.model._sizes, self.arithmetic.dtype
+        no_token = np.zeros(self.model.width, np.float32)
+        no_history = self.version.initial_state(sizes["att"], sizes.get("head", 1))
+        return [
+            _State(holding(no_token, dtype), holding(no_history, FP32), holding(no_token, dtype))
+            for _ in range(self.model.layers)
+        ]
+
+    def _draw_up(self, stream: str, positions: int, traced: bool) -> Plan:
+        p = Plan(self.program, self.model, self.arithmetic, self.weights, positions, traced)
+        x = p.norm("blocks.0.ln0", p.embed())
+        for layer, state in enumerate(self._state(stream)):
+            p.block = f"blocks.{layer}."
+            a = p.norm("ln1", x)
+            x = p.add(
+                "att.residual",
+                x,
+                self.version.time_mix(p, a, p.shift("att.shift", a, state.att_x), state.wkv),
+            )
+            f = p.norm("ln2", x)
+            x = p.add("ffn.residual", x, self.version.channel_mix(p, f, p.shift("ffn.shift", f, state.ffn_x)))
+            if (every := self.arithmetic.rescale_every) and (layer + 1) % every == 0:
+                x = p.each("rescale", "halve", x)
+        p.block = ""
+        p.linear("head", p.norm("ln_out", x))
+        p.launches = [launch for step in p.steps for launch in step.launches]
+        if positions == 1 and not traced and weights_in(self.model) >= JOINED_FROM:
+            p.launches = chains.chained(self.program, p.launches)
+        return p
+
+    def run(self, plan: Plan, tokens: Sequence[int]) -> Buffer:
+        """Launches the pass without waiting for it, and returns the logits' buffer."""
+        plan.tokens.write(np.array(tokens, np.int32))
+        self.program.run(*plan.launches)
+        return plan.steps[-1].outputs["head"]
+
+    def run_guarded(self, plan: Plan, tokens: Sequence[int]) -> tuple[dict[str, Floats], list[Breach]]:
+        """Poisons each step's outputs before it, and reads them with their guards straight after it."""
+        plan.tokens.write(np.array(tokens, np.int32))
+        sites, breaches = {}, []
+        for step in plan.steps:
+            for buffer in step.outputs.values():
+                buffer.poison()
+            self.program.run(*step.launches)
+            for site, buffer in step.outputs.items():
+                sites[site], found = buffer.inspect(site)
+                breaches += found
+            for site, buffer in step.updates.items():
+                breaches += [replace(each, row=len(tokens) - 1) for each in buffer.inspect(site)[1]]
+        return sites, breaches
+
+    def run_until(self, plan: Plan, tokens: Sequence[int], site: str, row: int) -> Launched:
+        """Stops before the step that makes this site."""
+        plan.tokens.write(np.array(tokens, np.int32))
+        for step in plan.steps:
+            if site in step.outputs:
+                break
+            self.program.run(*step.launches)
+        output = step.outputs[site].poison()
+        used = (each for launch in step.launches for each in launch.given if isinstance(each, Buffer))
+        names = {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys(used))}
+        launches = [
+            (
+                each.kernel.function_name,
+                each.grid,
+                each.group,
+                [names[x] if isinstance(x, Buffer) else x for x in each.given],
+            )
+            for each in step.launches
+        ]
+        buffers = {name: buffer.with_guards() for buffer, name in names.items()}
+        guard = guard_bytes(self.program.queue.device)
+        return Launched(
+            self.program.source,
+            launches,
+            buffers,
+            guard,
+            names[output],
+            output.stored.name,
+            row * output.width,
+        )

@@ -1,0 +1,152 @@
+"""A forward pass as a list of launches. It is drawn up once for a stream and a length, and then replayed."""
+
+from dataclasses import dataclass, field
+
+from harness.backends.opencl.memory import Buffer
+from harness.backends.opencl.program import Argument, Launch, Program
+from harness.backends.opencl.weights import Weights
+from harness.core.dtypes import FP32
+from harness.numerics.declared import Arithmetic, within_block
+from reference.model import Model
+
+LAYER_NORM_EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Step:
+    outputs: dict[str, Buffer]
+    """By site."""
+    launches: list[Launch]
+    updates: dict[str, Buffer] = field(default_factory=dict)
+    """The parts of the stream's state that it changes, by site."""
+
+
+class Plan:
+    """Each method adds the step for one site of the current block, and returns the buffer for its result.
+
+    A traced plan has a buffer for every site. In an untraced one, the blocks take turns with one set.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        model: Model,
+        arithmetic: Arithmetic,
+        weights: Weights,
+        positions: int,
+        traced: bool,
+    ) -> None:
+        self.program, self.model, self.arithmetic, self.weights = program, model, arithmetic, weights
+        self.positions, self.traced = positions, traced
+        self.head_size = model._sizes.get("head", 1)
+        self.tokens = Buffer(program.queue, positions, 1, FP32)
+        self.steps: list[Step] = []
+        self.launches: list[Launch] = []
+        """What an untraced call runs: those of all the steps, some perhaps joined."""
+        self.block = ""
+        self.first_value: Buffer | None = None
+        """RWKV-7 mixes the first layer's value into every later layer's."""
+        self._buffers: dict[str, Buffer] = {}
+
+    def has(self, tensor: str) -> bool:
+        return self.block + tensor in self.weights
+
+    def weight(self, tensor: str) -> Buffer:
+        return self.weights[self.block + tensor][0]
+
+    def _output(self, site: str, width: int) -> Buffer:
+        site = self.block + site
+        key = site if self.traced or site == "blocks.0.att.value" else within_block(site)
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(
+                self.program.queue, self.positions, width, self.arithmetic.site_format(site)
+            )
+        return self._buffers[key]
+
+    def _add(self, site: str, y: Buffer, *launches: Launch) -> Buffer:
+        self.steps.append(Step({self.block + site: y}, list(launches)))
+        return y
+
+    def each(self, site: str, kernel: str, x: Buffer, *more: Argument) -> Buffer:
+        """An elementwise step, as wide as `x`."""
+        y = self._output(site, x.width)
+        return self._add(
+            site, y, self.program.for_elements(kernel, x.width, self.positions, y, x.width, x, *more)
+        )
+
+    def add(self, site: str, a: Buffer, b: Buffer) -> Buffer:
+        """Here and in `multiply`, `a` may be a weight."""
+        return self.each(site, "add", a, stride(a), b)
+
+    def multiply(self, site: str, a: Buffer, b: Buffer) -> Buffer:
+        return self.each(site, "multiply", a, stride(a), b)
+
+    def blend(self, site: str, start: Buffer, end: Buffer, amount: Buffer | None = None) -> Buffer:
+        amount = amount or self.weight(site)
+        return self.each(site, "blend", start, end, amount, stride(amount))
+
+    def by_group(self, site: str, kernel: str, width: int, size: int, x: Buffer, *more: Argument) -> Buffer:
+        y = self._output(site, width)
+        groups = self.positions * x.width // size
+        return self._add(site, y, self.program.for_groups(kernel, groups, y, x.width, size, x, *more))
+
+    def norm(self, site: str, x: Buffer, size: int | None = None, eps: float = LAYER_NORM_EPS) -> Buffer:
+        weight, bias = self.weight(f"{site}.weight"), self.weight(f"{site}.bias")
+        wide = x.stored != self.arithmetic.dtype
+        return self.by_group(site, "norm", x.width, size or x.width, x, weight, bias, float(eps), wide)
+
+    def linear(self, site: str, x: Buffer, start: int = 0) -> Buffer:
+        """The product of x's columns, from `start` on, with the matrix that the site is named after."""
+        parts = self.weights.get(self.block + site) or self.weights[f"{self.block}{site}.weight"]
+        y = self._output(site, sum(part.rows for part in parts))
+        launches = [
+            self.program.for_product(
+                w.rows,
+                y.rows,
+                y,
+                x,
+                w,
+                w.width,
+                w.rows,
+                number * parts[0].rows,
+                y.width,
+                start,
+                x.width,
+                y.rows,
+            )
+            for number, w in enumerate(parts)
+        ]
+        return self._add(site, y, *launches)
+
+    def embed(self) -> Buffer:
+        parts = self.weights["emb.weight"]
+        y = self._output("emb", self.model.width)
+        launches = [
+            self.program.for_elements(
+                "embed", y.width, y.rows, y, y.width, self.tokens, w, number * parts[0].rows, w.rows
+            )
+            for number, w in enumerate(parts)
+        ]
+        return self._add("emb", y, *launches)
+
+    def shift(self, site: str, x: Buffer, carried: Buffer) -> Buffer:
+        y = self._output(site, x.width)
+        launch = self.program.for_elements("shift", x.width, 1, y, x.width, x, carried, self.positions)
+        self.steps.append(Step({self.block + site: y}, [launch], {self.block + site: carried}))
+        return y
+
+    def scan(self, kernel: str, state: Buffer, *inputs: Argument) -> Buffer:
+        """The sites `att.state` and `att.wkv`."""
+        y = self._output("att.wkv", self.model._sizes["att"])
+        history = self._output("att.state", state.width) if self.traced else state
+        launch = self.program.for_elements(
+            kernel, y.width, 1, y, state, history, self.traced, y.width, y.rows, *inputs
+        )
+        site = f"{self.block}att.state"
+        self.steps.append(Step({site: history, f"{self.block}att.wkv": y}, [launch], {site: state}))
+        return y
+
+
+def stride(operand: Buffer) -> int:
+    """One row serves every position."""
+    return operand.width if operand.rows > 1 else 0

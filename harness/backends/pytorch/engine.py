@@ -1,0 +1,120 @@
+"""RWKV on any torch device, behind the `Engine` interface."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from harness.backends.base import Candidate, Ceilings, Output, Survey
+from harness.backends.capacity import require_room, weights_in
+from harness.backends.pytorch import ceilings, devices, flags, probing, sampler
+from harness.backends.pytorch.network import DTYPES, Network
+from harness.backends.pytorch.stages import Trace
+from harness.core.dtypes import FORMATS
+from harness.core.failures import EngineFailure
+from harness.core.results import Device, Sampling, Setting
+from harness.numerics.declared import Arithmetic, Shortcut
+from harness.numerics.sampling import Ids
+from harness.ops import torch_errors
+from harness.ops.probes.calls import Answer, Call
+from reference.model import Model
+
+
+class _Network(Protocol):
+    """Ours, or an outside one."""
+
+    arithmetic: Arithmetic
+
+    def new_state(self) -> Any: ...
+
+    def forward(self, tokens: Sequence[int], state: Any, sites: Trace = None, /) -> torch.Tensor: ...
+
+
+class TorchEngine:
+    _network: _Network
+
+    def __init__(self) -> None:
+        self._states: dict[str, Any] = {}
+        self._last_logits: dict[str, torch.Tensor] = {}
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        return devices.survey(named)
+
+    def start(self, candidate: Candidate) -> Device:
+        self._candidate = candidate
+        self._device = torch.device(candidate.device)
+        flags.apply(candidate)
+        return devices.try_out(candidate.device)
+
+    def load(self, model: Model) -> Arithmetic:
+        if self._device.type == "cuda":
+            needed = weights_in(model) * FORMATS[self._candidate.dtype].size
+            require_room(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
+        self._network = Network(model, self._device, self._candidate.dtype, self._candidate.mode)
+        return self._network.arithmetic
+
+    def settings(self) -> dict[str, Setting]:
+        return flags.current() | {"rescale_every": self._network.arithmetic.rescale_every or None}
+
+    def _state(self, stream: str) -> Any:
+        if stream not in self._states:
+            self._states[stream] = self._network.new_state()
+        return self._states[stream]
+
+    @cached_property
+    def _flushes(self) -> bool:
+        """First asked after the model's first call, so that the probe warms nothing up."""
+        return self._candidate.dtype == "fp16" and devices.flushes_fp16(self._device)
+
+    def _shortcuts(self) -> frozenset[Shortcut]:
+        allowed = flags.shortcuts(self._device, self._candidate.dtype)
+        return allowed | {"fp16 flushing"} if self._flushes else allowed
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        sites: dict[str, torch.Tensor] = {}
+        logits = self._network.forward(tokens, self._state(stream), sites if trace else None)
+        self._last_logits[stream] = logits[-1]
+        return Output(
+            devices.read_back(logits),
+            self._shortcuts(),
+            {site: devices.read_back(value) for site, value in sites.items()},
+        )
+
+    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+        torch.manual_seed(seed)
+        return sampler.choose(self._last_logits[stream], sampling, seen)
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+        state = self._state(stream)
+        devices.wait_for(torch.ones(1).to(self._device) + 1)
+        logits, launching, late = [], 0.0, 0.0
+        start = time.perf_counter()
+        for tokens in calls:
+            begun = time.perf_counter()
+            logits.append(self._network.forward(tokens, state))
+            launching += time.perf_counter() - begun
+            late += devices.wait_for(logits[-1])
+        seconds = time.perf_counter() - start
+        # The device is idle now, so this is what a read costs by itself.
+        late -= len(calls) * devices.wait_for(logits[-1])
+        values = np.concatenate([devices.read_back(part) for part in logits])
+        return Output(values, self._shortcuts(), seconds=seconds, launch_seconds=launching, late_seconds=late)
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def call_op(self, call: Call) -> Answer:
+        """This and `version` serve the op probes, which only this engine has."""
+        return replace(
+            probing.answer(call, self._device), shortcuts=flags.shortcuts(self._device, self._candidate.dtype)
+        )
+
+    def ceilings(self, working_set: int) -> Ceilings:
+        return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)
+
+    def explain(self, error: Exception) -> EngineFailure:
+        return torch_errors.explain(error)

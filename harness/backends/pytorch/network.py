@@ -1,0 +1,117 @@
+"""A model's weights on a device, and the forward pass that chains the stages."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.backends.pytorch import stages, v4, v5, v6, v7
+from harness.backends.pytorch.modes import Stage, prepare
+from harness.backends.pytorch.stages import Passed, Trace, Weights
+from harness.numerics.arithmetic import upload_scale, usual_arithmetic
+from harness.numerics.declared import layer_of, within_block
+from reference.model import Model
+
+VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+_LARGE = 512
+
+
+@dataclass
+class Memory:
+    att_x: Tensor
+    wkv: list[Tensor]
+    ffn_x: Tensor
+
+
+class Network:
+    def __init__(self, model: Model, device: torch.device, dtype: str, mode: str) -> None:
+        self.model, self.device, self.dtype = model, device, DTYPES[dtype]
+        self.version = VERSIONS[model.version]
+        self.heads = model._sizes.get("heads", 1)
+        self.arithmetic = usual_arithmetic(model.version, dtype, fused=mode != "eager")
+
+        self.ends: Weights = {}
+        self.blocks: list[Weights] = [{} for _ in range(model.layers)]
+        for name in model._tensors:
+            layer = layer_of(name)
+            if layer is None or ".ln0." in name:
+                self.ends[name] = self._upload(name)
+            else:
+                self.blocks[layer][within_block(name)] = self._upload(name)
+
+        self.embed, self.head = prepare(stages.embed, mode), prepare(stages.head, mode)
+        self.project = prepare(self.version.project, mode)
+        self.step = prepare(self.version.step, mode, by_position=False)
+        self.attend = prepare(self.version.attend, mode)
+        self.channel_mix = prepare(self.version.channel_mix, mode)
+
+    def _upload(self, name: str) -> Tensor:
+        """Rounds on the host, and only then moves."""
+        tensor, scale = self.model._tensors[name], upload_scale(self.arithmetic, name)
+        rounded = torch.empty(tensor.shape, dtype=DTYPES[self.arithmetic.weight_format(name).name])
+        if self._by_column(name):
+            rounded = rounded.view(tensor.shape[::-1]).t()
+        start = 0
+        for tile in tensor.tiles():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+                rounded[start : start + len(tile)] = torch.from_numpy(tile if scale == 1 else tile * scale)
+            start += len(tile)
+        return rounded.to(self.device)
+
+    def _by_column(self, name: str) -> bool:
+        """A CPU's large fp32 products are a fifth faster this way, and its 16-bit ones ten times slower."""
+        shape = self.model._tensors[name].shape
+        product = name.endswith(".weight") and len(shape) == 2 and name != "emb.weight"
+        return product and min(shape) >= _LARGE and self.device.type == "cpu" and self.dtype == torch.float32
+
+    def new_state(self) -> list[Memory]:
+        def no_token() -> Tensor:
+            return torch.zeros(1, self.model.width, dtype=self.dtype).to(self.device)
+
+        def no_history() -> list[Tensor]:
+            parts = self.version.initial_state(self.model._sizes["att"], self.heads)
+            return [part.to(self.device) for part in parts]
+
+        return [Memory(no_token(), no_history(), no_token()) for _ in self.blocks]
+
+    @torch.no_grad()
+    def forward(self, tokens: Sequence[int], state: list[Memory], sites: Trace = None) -> Tensor:
+        """Updates `state`, and fills `sites` if given. Nothing is read back, so nothing synchronises."""
+
+        def call(stage: Stage, prefix: str, *args: Any) -> Any:
+            *results, t = stage(*args, None if sites is None else {})
+            if sites is not None:
+                sites.update({prefix + site: value for site, value in t.items()})
+            return results
+
+        (x,) = call(self.embed, "", torch.tensor(tokens).to(self.device), self.ends)
+        first = torch.empty_like(x)
+        for layer, (w, memory) in enumerate(zip(self.blocks, state, strict=True)):
+            block = f"blocks.{layer}."
+            memory.att_x, inputs, kept, first = call(
+                self.project, block, x, memory.att_x, first, self.heads, w
+            )
+            (wkv,) = call(self._scan, block, inputs, memory)
+            (x,) = call(self.attend, block, x, wkv, kept, self.heads, self.model.group_norm_eps, w)
+            x, memory.ffn_x = call(self.channel_mix, block, x, memory.ffn_x, w)
+            if (every := self.arithmetic.rescale_every) and (layer + 1) % every == 0:
+                x = stages.keep(block + "rescale", x / 2, sites)
+        return call(self.head, "", x, self.ends)[0]
+
+    def _scan(self, inputs: list[Tensor], memory: Memory, t: Trace) -> Passed:
+        outputs, states = [], []
+        for row in zip(*(part.unbind() for part in inputs), strict=True):
+            output, memory.wkv = self.step(list(row), memory.wkv)
+            outputs.append(output)
+            if t is not None:
+                states.append(torch.stack(memory.wkv))
+        if t is not None:
+            t["att.state"] = torch.stack(states)
+        return torch.stack(outputs), t

@@ -1,0 +1,73 @@
+"""Makes one `Call` on a device, and reads back its results and all the memory around its operands."""
+
+import operator
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.backends.pytorch.devices import read_back
+from harness.backends.pytorch.network import DTYPES
+from harness.ops.probes.calls import Answer, Call, Named, Operand
+
+_ALL_DTYPES = DTYPES | {"fp64": torch.float64, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
+_NAMES = {dtype: name for name, dtype in _ALL_DTYPES.items()}
+_FALLBACK = re.compile(r"fall(s|ing)? ?back .*\bCPU", re.I)
+
+
+def answer(call: Call, device: torch.device) -> Answer:
+    storages: dict[int, Tensor] = {}
+
+    def real(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(real(each) for each in value)
+        if isinstance(value, Named):
+            return device if value.name == "device" else _ALL_DTYPES[value.name]
+        if not isinstance(value, Operand):
+            return value
+        storage = storages.get(id(value.storage))
+        if storage is None:
+            storage = torch.tensor(value.storage).to(_ALL_DTYPES[value.dtype])
+            # One on the host is let go straight after the call, as a temporary would be.
+            if not value.on_host:
+                storage = storages[id(value.storage)] = storage.to(device)
+        return storage.as_strided(value.shape, value.strides, value.offset)
+
+    function = operator.attrgetter(call.function)(torch)
+    torch.manual_seed(call.seed)
+    # Torch gives its fallback warning once in a process, unless told otherwise.
+    torch.set_warn_always(True)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            repeats = []
+            for _ in range(call.repeats):
+                result = function(*real(call.args), **{key: real(each) for key, each in call.kwargs.items()})
+                outputs = [result] if isinstance(result, Tensor) else list(result)
+                repeats.append([_to_host(each) for each in outputs])
+        except Exception:
+            if not call.must_refuse:
+                raise
+            read_back(torch.ones(1).to(device) + 1)  # After a device assert this raises too.
+            return Answer(refused=True)
+        finally:
+            torch.set_warn_always(False)
+    return Answer(
+        results=tuple(
+            parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*repeats, strict=True)
+        ),
+        dtypes=tuple(_NAMES.get(each.dtype, str(each.dtype)) for each in outputs),
+        storages=tuple(
+            None if each.on_host else _to_host(storages[id(each.storage)]) for each in call.operands()
+        ),
+        fell_back=any(_FALLBACK.search(str(each.message)) for each in warned),
+    )
+
+
+def _to_host(tensor: Tensor) -> NDArray[Any]:
+    narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+    return np.array(read_back(tensor) if narrow else tensor.cpu().numpy())

@@ -1,0 +1,62 @@
+"""RWKV-6 in torch."""
+
+import torch
+from torch import Tensor
+
+from harness.backends.pytorch import v5
+from harness.backends.pytorch.stages import (
+    Projected,
+    Trace,
+    Weights,
+    gated_feed_forward,
+    keep,
+    layer_norm,
+    linear,
+    low_rank,
+    nudge,
+    shift,
+)
+from harness.backends.pytorch.v5 import each_position, recurrence_inputs, silu_gate
+
+initial_state = v5.initial_state
+step = v5.step
+attend = v5.attend
+
+
+def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
+    x = layer_norm("ln1", x, w, t)
+    change = shift("att.shift", x, carried, t) - x
+    down = low_rank("att.time_maa_w1", nudge("att.time_maa_x", x, change, w, t), w, t)
+    down = keep("att.time_maa_w1.tanh", torch.tanh(down), t)
+    offsets = torch.bmm(down.view(x.size(0), 5, -1).transpose(0, 1), w["att.time_maa_w2"])
+    mixed: list[Tensor] = []
+    for index, name in enumerate(["w", "k", "v", "r", "g"]):
+        site = "att.time_maa_" + name
+        amount = keep(site + ".amount", w[site] + keep("att.time_maa_w2." + name, offsets[index], t), t)
+        mixed.append(keep(site, x + change * amount, t))
+    xw, xk, xv, xr, xg = mixed
+
+    r = linear("att.receptance", xr, w, t)
+    k = linear("att.key", xk, w, t)
+    v = linear("att.value", xv, w, t)
+    gate = silu_gate(xg, w, t)
+    decay = keep("att.time_decay_w1.tanh", torch.tanh(low_rank("att.time_decay_w1", xw, w, t)), t)
+    decay = keep(
+        "att.time_decay", w["att.time_decay"] + low_rank("att.time_decay_w2", decay, w, t).float(), t
+    )
+    decay = keep("att.decay", torch.exp(-torch.exp(decay)), t)
+    return (
+        x[-1:],
+        recurrence_inputs(r, k, v, decay, each_position(w["att.time_faaaa"], x), heads),
+        [gate],
+        first,
+        t,
+    )
+
+
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
+    normed = layer_norm("ln2", x, w, t)
+    change = shift("ffn.shift", normed, carried, t) - normed
+    xk = nudge("ffn.time_maa_k", normed, change, w, t)
+    xr = nudge("ffn.time_maa_r", normed, change, w, t)
+    return keep("ffn.residual", x + gated_feed_forward(xk, xr, w, t), t), normed[-1:], t

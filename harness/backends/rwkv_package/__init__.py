@@ -1,0 +1,1 @@
+"""The `rwkv` package, as ChatRWKV and KoboldAI run it."""

@@ -1,0 +1,76 @@
+"""How far a free run moves from the free-running reference. This is reported, never judged."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from harness.checks.layers.series import Worst
+from harness.checks.layers.window import Window
+from harness.checks.logits.steps import Truth, residual_scale
+from harness.numerics.declared import Arithmetic
+from reference.model import Model
+from reference.steps import Op, Recurrence
+from reference.tensors import Array
+
+
+class Drift(Truth):
+    """The true reference, which compares itself with `window` as it runs. Drift is relative, in RMS."""
+
+    window: Window
+
+    def __init__(self, model: Model, arithmetic: Arithmetic, positions: int) -> None:
+        super().__init__(model, arithmetic)
+        self._candidate = arithmetic
+        self.residual: dict[int | None, Worst] = defaultdict(lambda: Worst(positions))
+        self.state: dict[int | None, Worst] = defaultdict(lambda: Worst(positions))
+        self.logits, self.divergence = Worst(positions), Worst(positions)
+        self.positions = self.top_tokens_agreeing = self.top_tokens_compared = 0
+
+    def compute(self, site: str, op: Op, *args: Any) -> Array:
+        exact = op(*args)
+        if site.endswith("ffn.residual") and site in self.window.sites:
+            ours, theirs = (
+                residual_scale(each, self.layer or 0) for each in (self.arithmetic, self._candidate)
+            )
+            got = self.window.recorded(site, exact.shape) * (ours / theirs)
+            self._add(self.residual[self.layer], site, relative(got, exact))
+        elif site == "head":
+            got, shown = self.window.filled(site, exact), self.window.shown(site)
+            self._add(self.logits, site, relative(got, exact))
+            self._add(self.divergence, site, divergence(got, exact))
+            agree = (got.argmax(-1) == exact.argmax(-1)) & np.isfinite(got).all(-1)
+            self.top_tokens_agreeing += int(agree[shown].sum())
+            self.top_tokens_compared += int(shown.sum())
+            self.positions += len(exact)
+        return exact
+
+    def _add(self, worst: Worst, site: str, values: Array) -> None:
+        worst.add(self.positions, np.where(self.window.shown(site), values, np.nan))
+
+    def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
+        if self.window.shown(site := self.name("att.state"))[position]:
+            recorded = self.window.sites[site][position].astype(np.float64).reshape(state.shape)
+            got, exact = (recurrence.comparable(each, state).reshape(1, -1) for each in (recorded, state))
+            self.state[self.layer].add(self.positions + position, relative(got, exact))
+        return state
+
+
+def divergence(got: Array, exact: Array) -> Array:
+    """Kullback-Leibler, for each position's logits."""
+    truth = log_softmax(exact)
+    return np.maximum(_or_infinite((np.exp(truth) * (truth - log_softmax(got))).sum(-1)), 0)
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def relative(got: Array, exact: Array) -> Array:
+    size = np.maximum(np.linalg.norm(exact, axis=-1), np.finfo(np.float64).tiny)
+    return _or_infinite(np.linalg.norm(got - exact, axis=-1) / size)
+
+
+def _or_infinite(values: Array) -> Array:
+    return np.where(np.isnan(values), np.inf, values)

@@ -1,0 +1,29 @@
+"""Keeps the worst value in each bucket of positions, so that results stay small however long a run is."""
+
+import numpy as np
+
+from harness.core.results import Series
+from reference.tensors import Array
+
+MOST_BUCKETS = 128
+
+
+def bucket_size(positions: int) -> int:
+    return -(-positions // MOST_BUCKETS)
+
+
+def figure(value: float) -> float | None:
+    return float(f"{value:.4g}") if np.isfinite(value) else None
+
+
+class Worst:
+    def __init__(self, positions: int) -> None:
+        self._size = bucket_size(positions)
+        self._values = np.full(-(-positions // self._size), np.nan)
+
+    def add(self, start: int, values: Array) -> None:
+        """NaN stands for a position that was not judged."""
+        np.fmax.at(self._values, (start + np.arange(len(values))) // self._size, values)
+
+    def series(self) -> Series:
+        return tuple(figure(value) for value in self._values)

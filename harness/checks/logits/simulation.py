@@ -1,0 +1,101 @@
+"""The reference with simulated rounding: how far an honest backend's logits may be expected to drift."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.checks.logits.steps import AsCandidate
+from harness.core.dtypes import FP16
+from harness.numerics.casting import round_to
+from harness.numerics.declared import Arithmetic, Shortcut
+from harness.numerics.rounding import A
+from harness.numerics.thresholds import EXP_ULPS, FAST_MATH_ERROR, MEAN_TRUNCATION
+from harness.numerics.tolerances import WITH_FUNCTIONS, taking_all
+from reference import ops
+from reference.model import Model, largest_weight
+from reference.rwkv import State, run
+from reference.steps import Op, Recurrence
+from reference.tensors import Array, Floats
+
+
+class Simulation(AsCandidate):
+    """Rounds every site as the candidate does, and adds noise for the roundings inside each step."""
+
+    def __init__(self, model: Model, arithmetic: Arithmetic, draw: int) -> None:
+        super().__init__(model, arithmetic)
+        self.overflow: tuple[int, str] | None = None
+        """The first position, and its site, where a value left the dtype's range."""
+        self._rng = np.random.default_rng(draw)
+        self._noise: dict[str, Array] = {}
+        self._state: State | None = None
+        self._start = 0
+
+    def copy(self) -> "Simulation":
+        """One that goes on from here, and leaves this as it is."""
+        twin = copy.copy(self)
+        twin._rng, twin._noise = copy.deepcopy(self._rng), dict(self._noise)
+        return twin
+
+    def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Array:
+        self._shortcuts = shortcuts
+        self._flushes = "fp16 flushing" in shortcuts
+        logits, self._state = run(self, tokens, self._state)
+        self._start += len(tokens)
+        return logits
+
+    def widen(self, tensor: str, values: Floats) -> Array:
+        rounded = super().widen(tensor, values)
+        return (
+            _flushed(rounded) if self._flushes and self.arithmetic.weight_format(tensor) == FP16 else rounded
+        )
+
+    def compute(self, site: str, op: Op, *args: Any) -> Array:
+        if op is not ops.linear:
+            return self._rounded(site, op, op(*args), 0)
+        x, weight_error = args[0], self.rounding(site).weight_error
+        restoring = 0.0 if weight_error is None else np.linalg.norm(x, axis=-1, keepdims=True) * weight_error
+        return self._rounded(site, op, op(*args), x.shape[-1], restoring)
+
+    def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
+        wkv, state = super().scan(recurrence, state, *inputs)
+        terms = state.shape[-1] if state.ndim == 3 else 0
+        return self._rounded(self.name("att.wkv"), recurrence.read, wkv, terms), state
+
+    def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
+        return state.astype(np.float32).astype(np.float64)
+
+    def _rounded(self, site: str, op: Op, y: Array, terms: int, more: Array | float = 0.0) -> Array:
+        """`terms` is the length of the step's sums, if it is a product, and `more` any further error."""
+        r = self.as_stored(site) or self.rounding(site)
+        if op is not ops.copy:
+            # The noise is the same at every position. So are real errors on a constant decay or a repeated
+            # token, and the state adds those up.
+            if site not in self._noise:
+                self._noise[site] = self._rng.uniform(-1, 1, y.shape[1:])
+            estimated = "fast-math" in self._shortcuts and op in WITH_FUNCTIONS
+            error = np.abs(y)
+            error *= r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)
+            if terms:
+                size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
+                cheaper = taking_all(r if op is ops.linear else r.of_fp32(), op, self._shortcuts)
+                narrow = r.dtype.roundoff if r.narrow_recurrence and op is not ops.linear else 0.0
+                error += (cheaper.product(terms) + narrow) * size[:, None] + more
+                # Truncated operands all shrink, so unlike noise this adds up from one product to the next.
+                y = y * (1 - MEAN_TRUNCATION * cheaper.operands) if cheaper.operands else y
+            error *= self._noise[site]
+            y = np.add(error, y, out=error)
+        y = round_to(r.out, y)
+
+        rows = y.reshape(len(y), -1)
+        beyond = np.maximum(rows.max(-1), -rows.min(-1)) > r.out.largest
+        if op is not ops.copy and largest_weight(self.model, site) > r.out.largest:
+            beyond[:] = True
+        if beyond.any() and (self.overflow is None or self._start + beyond.argmax() < self.overflow[0]):
+            self.overflow = (self._start + int(beyond.argmax()), site)
+        return _flushed(y) if self._flushes and r.out == FP16 else y
+
+
+def _flushed(values: Array) -> Array:
+    return np.where(np.abs(values) < FP16.smallest_normal, 0.0, values)

@@ -1,0 +1,1 @@
+"""The token check: every token that the device picks must be one that its logits allow."""

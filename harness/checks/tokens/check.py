@@ -1,0 +1,202 @@
+"""The token check: generate on the device, greedy and sampled, and vet each token before it is fed back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.backends.base import Output, joined
+from harness.checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness.checks.logits.judge import LogitJudge, distances
+from harness.checks.tokens.stuck import StuckSampler
+from harness.checks.tokens.texts import pieces, written_by_reference
+from harness.core.failures import EngineFailure
+from harness.core.results import Finding, Generation, Sampling
+from harness.numerics.plausibility import Plausibility
+from harness.numerics.sampling import apply_filters, objection
+from harness.numerics.thresholds import FALSE_ALARM_RATE
+from reference.tensors import Array
+
+
+@dataclass(frozen=True)
+class _Call:
+    tokens: Sequence[int]
+    output: Output
+    chosen: int | None = None
+    """The valid token that the device picked from this call's last logits."""
+
+
+def check_tokens(trial: Trial) -> Outcome:
+    findings: list[Finding] = []
+    generations = []
+    failure, decided, wrong = None, True, False
+    for sampling in (None, trial.sampling):
+        writer = _Writer(trial, sampling)
+        writer.run()
+        failure = writer.failure
+        findings += writer.findings(known_wrong=trial.known_wrong or wrong)
+        generations.append(writer.generation())
+        decided &= writer.logits_right is not None and not failure
+        wrong |= writer.logits_right is False
+        if failure:
+            break
+    return Outcome(
+        "fail" if wrong else status_of(findings, decided), tuple(findings), failure, None, tuple(generations)
+    )
+
+
+class _Writer:
+    """One generation. Positions count from the start of the prompt."""
+
+    def __init__(self, trial: Trial, sampling: Sampling | None) -> None:
+        self.trial, self.sampling = trial, sampling
+        self.name = "sampled" if sampling else "greedy"
+        self.judge = LogitJudge(trial.model, trial.arithmetic)
+        self.plausibility = Plausibility()
+        self.written: list[int] = []
+        self.judged = 0
+        self.judged_tokens = np.zeros(trial.model.vocab, bool)
+        self.invalid: tuple[int, str] | None = None
+        self.logits_finite = True
+        self.implausible_at: int | None = None
+        self.logits_right: bool | None = None
+        self.failure: EngineFailure | None = None
+        self.top_p_first = trial.arithmetic.sampler == "top-p first"
+        self.stuck = StuckSampler(trial, self.name, sampling) if sampling else None
+        self.bad: list[int] = []
+        self.truth: list[int] = []
+        """The reference's own greedy tokens, as far as the first that differs."""
+
+    def run(self) -> None:
+        for calls in windows(self._until_failure(), LONGEST_CALL):
+            self._judge(calls)
+
+    def _until_failure(self) -> Iterator[_Call]:
+        try:
+            yield from self._calls()
+        except EngineFailure as failure:
+            self.failure = failure
+
+    def _phase(self, doing: str) -> None:
+        share = (bool(self.sampling) + len(self.written) / self.trial.tokens) / 2
+        self.trial.progress(
+            f"{self.name} {doing} at token {len(self.trial.prompt) + len(self.written)}", share
+        )
+
+    def _calls(self) -> Iterator[_Call]:
+        trial, engine = self.trial, self.trial.engine
+        *earlier, tokens = chunks(trial.prompt, LONGEST_CALL)
+        for chunk in earlier:
+            self._phase("prefill")
+            yield _Call(chunk, engine.forward(self.name, chunk, False))
+
+        seeds = np.random.default_rng([trial.seed, 2])
+        met = np.zeros(trial.model.vocab, bool)
+        met[list(trial.prompt)] = True
+        while len(self.written) < trial.tokens:
+            self._phase("decode" if self.written else "prefill")
+            output = engine.forward(self.name, tokens, False)
+            logits = output.logits[-1]
+            self.logits_finite = bool(np.isfinite(logits).all())
+            if self.sampling and not self.logits_finite:
+                # `multinomial` would raise or abort, and hide the cause behind a crash.
+                yield _Call(tokens, output)
+                return
+            self._phase("choice")
+            seen = np.flatnonzero(met)
+            try:
+                token = engine.choose(self.name, self.sampling, seen, int(seeds.integers(1 << 31)))
+            except EngineFailure:
+                yield _Call(tokens, output)
+                raise
+            if reason := objection(token, logits, self.sampling, seen, self.top_p_first):
+                self.invalid = (token, reason)
+                yield _Call(tokens, output)
+                return
+            self.written.append(token)
+            yield _Call(tokens, output, token)
+            if self.stuck:
+                self.stuck.ask_again(logits, seen, len(trial.prompt) + len(self.written) - 1)
+            tokens = [token]
+            met[token] = True
+
+    def _judge(self, calls: list[_Call]) -> None:
+        output = joined([call.output for call in calls])
+        logits = output.logits
+        exact, leeway = self.judge.advance(
+            [token for call in calls for token in call.tokens], output.shortcuts
+        )
+        self.judge.record(self._title, distances(logits, exact, output.hidden))
+        row = -1
+        for call in calls:
+            row += len(call.tokens)
+            self.judged_tokens[list(call.tokens)] = True
+            if call.chosen is not None:
+                # The reference's logits, moved toward the candidate's as far as rounding allows.
+                honest = np.clip(logits[row], exact[row] - leeway[row], exact[row] + leeway[row])
+                self._vet(call.chosen, np.where(np.isnan(honest), exact[row], honest), self.judged + row + 1)
+                if not self.sampling and (
+                    not self.truth or self.truth[-1] == self.written[len(self.truth) - 1]
+                ):
+                    self.truth.append(int(exact[row].argmax()))
+        self.judged += len(logits)
+
+    def _vet(self, token: int, honest: Array, position: int) -> None:
+        allowed = honest[token] == honest.max()
+        if self.sampling:
+            filtered = apply_filters(
+                honest, self.sampling, np.flatnonzero(self.judged_tokens), self.top_p_first
+            )
+            allowed = filtered.possible[token]
+            if self.implausible_at is None:
+                self.plausibility.add(token, filtered)
+                self.implausible_at = None if self.plausibility.plausible else position
+        if not allowed:
+            self.bad.append(position - len(self.trial.prompt))
+
+    @property
+    def _title(self) -> str:
+        return f"{self.name.capitalize()} generation"
+
+    def findings(self, known_wrong: bool) -> list[Finding]:
+        if not self.judged:
+            return []
+        judgement = self.judge.judge(self._title, thorough=not known_wrong)
+        self.logits_right = judgement.right
+        inherited = known_wrong and judgement.right is False
+        findings = [judgement.finding] if judgement.finding and not inherited else []
+
+        if self.invalid and (self.logits_finite or not inherited):
+            token, reason = self.invalid
+            position = len(self.trial.prompt) + len(self.written)
+            blame = " The logits were right, so the sampler's ops are at fault." if judgement.right else ""
+            message = f"{self._title}, token {position}: id {token} {reason}. It was not fed back.{blame}"
+            findings.append(Finding("invalid_token", "error", message, position=position))
+        stuck = self.stuck.findings if self.stuck else []
+        findings += stuck
+        explained = (self.trial.known_wrong and inherited) or any(each.severity == "error" for each in stuck)
+        if self.implausible_at is not None and not explained:
+            blame = " The logits were right, so the sampler is biased." if judgement.right else ""
+            message = (
+                f"{self._title}, token {self.implausible_at}: the reference finds the text implausible. "
+                f"An honest run does this at most once in {1 / FALSE_ALARM_RATE:,.0f}.{blame}"
+            )
+            findings.append(Finding("invalid_token", "error", message, position=self.implausible_at))
+        return findings
+
+    def generation(self) -> Generation:
+        trial, decode = self.trial, self.trial.decode
+        truth = self.truth
+        if decode and truth != self.written:
+            truth = written_by_reference(trial.model, trial.prompt, truth, trial.tokens)
+        return Generation(
+            sampling=self.sampling,
+            tokens=tuple(self.written),
+            text=decode(self.written) if decode else None,
+            invalid_token=self.invalid[0] if self.invalid else None,
+            plausible=self.implausible_at is None if self.sampling and self.written else None,
+            pieces=pieces(decode, self.written) if decode else (),
+            bad=tuple(self.bad),
+            reference_tokens=tuple(truth),
+            reference_text=decode(truth) if decode and truth else None,
+        )

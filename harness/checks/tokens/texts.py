@@ -1,0 +1,37 @@
+"""What a report needs to set a generated text beside the reference's."""
+
+from collections.abc import Callable, Sequence
+
+from harness.backends.capacity import weights_in
+from harness.checks.base import LONGEST_CALL, chunks
+from reference import forward
+from reference.model import Model
+
+_MOST_TOKENS = 256
+_MOST_WEIGHT_READS = 4e9
+"""The reference reads all weights for each token that it writes, so a large model's text is cut short."""
+_LONGEST_CHARACTER = 4
+
+
+def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], tokens: int) -> list[int]:
+    """Goes on greedily from `start`, which the reference has written already."""
+    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // weights_in(model)))
+    written, state, pending = list(start), None, [*prompt, *start]
+    while len(written) < wanted:
+        for chunk in chunks(pending, LONGEST_CALL):
+            logits, state = forward(model, chunk, state)
+        pending = [int(logits[-1].argmax())]
+        written += pending
+    return written
+
+
+def pieces(decode: Callable[[Sequence[int]], str], tokens: Sequence[int]) -> tuple[str, ...]:
+    """A character that spans several tokens goes to the last of them."""
+    parts: list[str] = []
+    start = 0
+    for end in range(1, len(tokens) + 1):
+        text = decode(tokens[start:end])
+        unfinished = text.endswith("\ufffd") and end < len(tokens) and end - start < _LONGEST_CHARACTER
+        parts.append("" if unfinished else text)
+        start = start if unfinished else end
+    return tuple(parts)

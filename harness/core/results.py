@@ -1,0 +1,296 @@
+"""The result types. Their fields are the keys of `results.json`, which docs/results.md describes.
+
+A new field needs a default, so that stored results still open. Any other change needs a new
+`SCHEMA_VERSION` and a migration.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from harness.core.codes import SYMPTOMS, Code
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["pass", "fail", "crash", "timeout", "unsupported", "unavailable"]
+Severity = Literal["error", "warning"]
+Status = Literal["pass", "fail", "unsupported", "unchecked"]
+OpStatus = Literal["right", "wrong", "unsupported", "fallback", "unchecked"]
+Kind = Literal[
+    "mismatch",
+    "precision",
+    "non_finite",
+    "overflow",
+    "nondeterministic",
+    "invalid_token",
+    "suspiciously_fast",
+    "unsupported_op",
+    "build_error",
+    "crash",
+    "timeout",
+    "regression",
+]
+Setting = bool | int | str | None
+Series = tuple[float | None, ...]
+"""None stands for a value that was not finite or could not be judged."""
+
+FLAG_FIELDS = {
+    "probes": "probe_depth",
+    "strict": "strict",
+    "probed_rows": "probed_rows",
+    "trace": "trace",
+    "script": "script",
+    "graph_calls_judged": "graph_calls_checked",
+    "sampling": "sampling",
+    "logits_shown": "logits_shown",
+}
+"""The keys of a run's `flags` that are not settings, each with the field that holds it."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    severity: Severity
+    message: str
+    layer: int | None = None
+    site: str | None = None
+    position: int | None = None
+    op: str | None = None
+    repro: str | None = None
+    check: str | None = None
+    phase: str | None = None
+    own_error: float | None = None
+    files: tuple[str, ...] = ()
+    code: Code | None = None
+    symptom: str | None = field(default=None, init=False)
+    """`code` as a phrase, for programs that read it."""
+    known_bug: str | None = None
+    location: str | None = None
+    element: int | None = None
+    expected: float | None = None
+    tolerance: float | None = None
+    probe: str | None = None
+    dtype: str | None = None
+    """With `probe`, the row of the run's `ops` that this belongs to."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "symptom", self.code and SYMPTOMS.get(self.code))
+
+
+@dataclass(frozen=True)
+class Speed:
+    prefill_tok_s: float | None
+    decode_tok_s: float | None
+    valid: bool
+    invalid_because: str | None = None
+    prefill_range: tuple[float, ...] | None = None
+    decode_range: tuple[float, ...] | None = None
+    prefill_ceiling_tok_s: float | None = None
+    decode_ceiling_tok_s: float | None = None
+    prefill_tokens: int | None = None
+    decode_tokens: int | None = None
+    repeats: int | None = None
+    prefill_unsynchronised_tok_s: float | None = None
+    decode_unsynchronised_tok_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Each series holds the worst value in each bucket of positions."""
+
+    own_error: Series
+    state_own_error: Series
+    drift: Series
+    state_drift: Series
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    own_error: float | None
+    largest_value: float | None
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    positions: int
+    positions_per_bucket: int
+    steps_judged: int
+    steps_not_judged: int
+    own_error: float | None
+    own_error_site: str | None
+    own_error_limit: float
+    untraced_drift_ratio: float | None
+    repeat_identical: bool
+    top_token_agreement: float
+    logit_drift: Series
+    kl_divergence: Series
+    layers: tuple[Layer, ...]
+    sites: tuple[Site, ...]
+    logits_omitted: bool = False
+    """Whether the engine gave no logits at some positions."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.9
+    top_k: int = 50
+    top_p: float = 0.9
+    repetition_penalty: float = 1.1
+
+
+@dataclass(frozen=True)
+class Generation:
+    sampling: Sampling | None
+    """None for greedy generation."""
+    tokens: tuple[int, ...]
+    text: str | None
+    invalid_token: int | None
+    plausible: bool | None
+    pieces: tuple[str, ...] = ()
+    """Each token's share of `text`."""
+    bad: tuple[int, ...] = ()
+    """The indices of the tokens that the reference rules out, given the tokens before them."""
+    reference_tokens: tuple[int, ...] = ()
+    """For greedy generation, what the reference writes from the same prompt. It may stop sooner."""
+    reference_text: str | None = None
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """What quantising costs by itself: the reference on the quantised weights, against the true one."""
+
+    logit_drift: float | None
+    kl_divergence: float | None
+    top_token_agreement: float
+
+
+@dataclass(frozen=True)
+class OpResult:
+    op: str
+    dtype: str
+    status: OpStatus
+    cases: int
+    detail: str | None = None
+    known_bug: str | None = None
+    """Given only if known bugs explain all that was wrong."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    version: str
+    layers: int
+    width: int
+    vocab: int
+    parameters: int
+    fingerprint: str
+    preset: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    engine: str
+    device: str
+    dtype: str
+    mode: str
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    speed: Speed | None = None
+    model: ModelInfo | None = None
+    reason: str | None = None
+    checks: dict[str, Status] = field(default_factory=dict)
+    device_name: str | None = None
+    driver: str | None = None
+    settings: dict[str, Setting] = field(default_factory=dict)
+    """The backend's switches, such as `allow_tf32`."""
+    fault: str | None = None
+    seed: int | None = None
+    prompt: str | None = None
+    prompt_tokens: int | None = None
+    tokens: int | None = None
+    layers: LayerReport | None = None
+    generations: tuple[Generation, ...] = ()
+    log: str | None = None
+    seconds: float | None = None
+    platform: str | None = None
+    device_type: str | None = None
+    simulated: bool = False
+    ops: tuple[OpResult, ...] = ()
+    truth: str = "NumPy fp64"
+    strategy: str | None = None
+    coverage: str | None = None
+    """How coarse the verdict is, where the engine does not show every step."""
+    notes: tuple[str, ...] = ()
+    """What an outside engine does that its user may not expect."""
+    quantisation: Quantisation | None = None
+    probe_depth: str | None = None
+    strict: bool | None = None
+    probed_rows: int | None = None
+    """How many pairs of op and dtype were selected, if not all."""
+    trace: str | None = None
+    script: str | None = None
+    graph_calls_checked: int | None = None
+    sampling: str | None = None
+    logits_shown: int | None = None
+    """A stored night keeps these two in place of the generations and series that it drops."""
+    flags: dict[str, Setting] = field(default_factory=dict, init=False, repr=False)
+    """`settings` and the `FLAG_FIELDS` in one dictionary, for programs that read it."""
+
+    def __post_init__(self) -> None:
+        named = {flag: getattr(self, name) for flag, name in FLAG_FIELDS.items()}
+        given = {flag: value for flag, value in named.items() if value is not None}
+        object.__setattr__(self, "flags", self.settings | given)
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    def with_changed(self, finding: Finding, **changes: Any) -> "Run":
+        findings = (replace(other, **changes) if other == finding else other for other in self.findings)
+        return replace(self, findings=tuple(findings))
+
+
+@dataclass(frozen=True)
+class Environment:
+    crosscheck: str | None = None
+    torch: str | None = None
+    numpy: str | None = None
+    python: str | None = None
+    os: str | None = None
+    chip: str | None = None
+    chip_arch: str | None = None
+    process_arch: str | None = None
+    rosetta: bool | None = None
+    cpu_count: int | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    seed: int | None = None
+    started: str | None = None
+    pyopencl: str | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of outside engines."""
+    machine: str | None = None
+    """The name that its owner gave this machine. Reports and the history tell machines apart by it."""
+    virtual_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Device:
+    device: str
+    available: bool
+    name: str | None = None
+    driver: str | None = None
+    reason: str | None = None
+    index: int | None = None
+    platform: str | None = None
+    type: str | None = None
+    extensions: tuple[str, ...] = ()
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class Results:
+    schema_version: int
+    environment: Environment
+    runs: tuple[Run, ...]
+    complete: bool = True
+    absent_devices: tuple[Device, ...] = ()

@@ -1,0 +1,27 @@
+"""Fills in the fields that a file from an earlier release lacks, from those that it has."""
+
+from collections.abc import Callable
+from typing import Any
+
+from harness.core.codes import CODE_OF_SYMPTOM
+from harness.core.results import FLAG_FIELDS, Finding, Run
+
+_Stored = dict[str, Any]
+
+
+def _finding(stored: _Stored) -> _Stored:
+    return {"code": CODE_OF_SYMPTOM.get(stored.get("symptom") or "")} | stored
+
+
+def _run(stored: _Stored) -> _Stored:
+    if "settings" in stored:
+        return stored
+    settings = dict(stored.get("flags", {}))
+    added = {name: settings.pop(flag) for flag, name in FLAG_FIELDS.items() if flag in settings}
+    if stored.get("layers"):
+        omitted = "Logits were compared at" in (stored.get("coverage") or "")
+        added["layers"] = stored["layers"] | {"logits_omitted": omitted}
+    return stored | added | {"settings": settings}
+
+
+UPGRADES: dict[type, Callable[[_Stored], _Stored]] = {Finding: _finding, Run: _run}

@@ -1,0 +1,143 @@
+"""Faults in matrix products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.backends.pytorch.devices import read_back
+from harness.faults.base import Intercepting, is_dense, replacing
+from reference.model import Model
+
+
+def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], Tensor]) -> Intercepting:
+    """The dispatcher sees no names, so this goes by the direction of a matrix's first row, which neither
+    rounding nor rescaling changes."""
+    weights = [model._tensors[f"{site}.weight"] for site in sites] if model else []
+    targets = [(each.shape[::-1], each.rows(0, 1)[0].astype(np.float64)) for each in weights]
+    matches: dict[int, tuple[bool, Tensor]] = {}
+
+    def is_target(matrix: Tensor) -> bool:
+        rows = [first_row for shape, first_row in targets if shape == matrix.shape]
+        own = read_back(matrix[:, 0]).astype(np.float64) if rows else np.empty(0)
+        return any(own @ row > 0.98 * np.linalg.norm(own) * np.linalg.norm(row) for row in rows)
+
+    def mm(op: Any, x: Tensor, matrix: Tensor, **out: Any) -> Tensor:
+        key = matrix.untyped_storage()._cdata
+        if key not in matches:
+            matches[key] = (is_target(matrix), matrix)  # Kept, so that no other gets its address.
+        return change(op(x, matrix, **out)) if matches[key][0] else op(x, matrix, **out)
+
+    return Intercepting(mm, "mm")
+
+
+def projection_gain(model: Model | None, site: str | None, gain: float = 1.01) -> Intercepting:
+    return _at_sites(model, [str(site)], lambda y: y * gain)
+
+
+def key_overflow(model: Model | None, site: str | None) -> Intercepting:
+    return _at_sites(model, [str(site)], lambda y: ((y.float() * 2**16).half().float() / 2**16).to(y.dtype))
+
+
+def skipped_rescale(model: Model | None, site: str | None) -> Intercepting:
+    layers = range(6, model.layers if model and model.version != "7" else 0)
+    sites = [f"blocks.{layer}.{name}" for layer in layers for name in ("att.output", "ffn.value")]
+    return _at_sites(model, sites, lambda y: y * 2 if y.dtype == torch.float16 else y)
+
+
+@replacing("mm")
+def product_ignores_strides(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    if not is_dense(w) and 0 not in w.stride():
+        w = w.as_strided(w.shape, (1, w.shape[0]))
+    return op(x, w, **out)
+
+
+@replacing("mm")
+def wide_product(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    y = op(x, w, **out)
+    if y.shape[1] > 2**15:
+        y[:, 1024:] = y[:, 1024:].roll(1, 1)
+    return y
+
+
+@replacing("mm")
+def tail_spill(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    y = op(x, w, **out)
+    y[1:, : -y.shape[1] % 8] = 0
+    return y
+
+
+def cut_to_tf32(x: Tensor) -> Tensor:
+    return (x.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+
+@replacing("mm")
+def tf32(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    return op(cut_to_tf32(x), cut_to_tf32(w), **out) if x.dtype == torch.float32 else op(x, w, **out)
+
+
+@replacing("mm")
+def sums_in_16_bits(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    y = op(x, w, **out)
+    if x.dtype != torch.float32:
+        y.zero_()
+        # Four terms at a time, which is as wrong and takes a quarter of the time.
+        for some_x, some_w in zip(x.float().split(4, 1), w.float().split(4, 0), strict=True):
+            y += some_x @ some_w
+    return y
+
+
+def first_call_untransposed(model: Model | None, site: str | None) -> Intercepting:
+    seen = set()
+
+    def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+        first = (key := (x.shape, w.shape)) not in seen
+        seen.add(key)
+        return op(x, w.t() if first and w.shape[0] == w.shape[1] else w, **out)
+
+    return Intercepting(mm, "mm")
+
+
+def remembering(key_of: Callable[[Tensor, Tensor], Any]) -> Callable[..., Tensor]:
+    """A product that is computed once for each key, and then handed back again."""
+    kept: dict[Any, Tensor] = {}
+
+    def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+        if (key := key_of(x, w)) not in kept:
+            kept[key] = op(x, w, **out)
+        return kept[key].clone()
+
+    return mm
+
+
+def by_shape(x: Tensor, w: Tensor) -> Any:
+    return x.shape, w.shape, w.stride(), w.dtype
+
+
+def stale_buffers(model: Model | None, site: str | None) -> Intercepting:
+    return Intercepting(remembering(by_shape), "mm")
+
+
+def cached_answers(model: Model | None, site: str | None) -> Intercepting:
+    return Intercepting(remembering(lambda x, w: (by_shape(x, w), w.untyped_storage()._cdata)), "mm")
+
+
+@replacing("mm")
+def skipped_work(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+    done = -(-x.shape[1] // 16)
+    return op(x[:, :done], w[:done], **out)
+
+
+def racing_product(model: Model | None, site: str | None) -> Intercepting:
+    """Now and then, half of a result is read before it is written."""
+    rng = np.random.default_rng(0)
+
+    def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
+        y = op(x, w, **out)
+        if rng.random() < 0.01:
+            y[:, y.shape[1] // 2 :] = 0
+        return y
+
+    return Intercepting(mm, "mm")

@@ -1,0 +1,103 @@
+"""The history's types. `Night` is a stored format, which docs/nightly.md describes.
+
+A new field of it needs a default. Any other change needs a new `HISTORY_VERSION` and a migration.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.core.results import Environment, Finding, Results, Run
+
+HISTORY_VERSION = 1
+
+State = Literal["pass", "fail", "gone", "unchecked"]
+News = Literal[
+    "gone",
+    "newly failing",
+    "still failing",
+    "not known to be fixed",
+    "error grew",
+    "slower",
+    "faster",
+    "fewer right",
+    "fixed",
+    "unconfirmed",
+    "no longer run",
+]
+"""In the order in which a reader should meet them."""
+FAILURES: tuple[News, ...] = ("gone", "newly failing", "still failing")
+WARNINGS: tuple[News, ...] = ("error grew", "slower", "faster", "fewer right")
+UNSETTLED: News = "not known to be fixed"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One matrix on one machine."""
+
+    id: str
+    results: Results
+    """Without its series, sites and generations, and with a digest for each prompt."""
+    discovered: bool
+    """Whether it ran on all devices present, so that one left out was not merely left unnamed."""
+
+
+@dataclass(frozen=True)
+class Night:
+    history_version: int
+    name: str
+    started: str
+    added: str
+    """Orders nights that started in the same second."""
+    entries: tuple[Entry, ...]
+    retired: tuple[str, ...] = ()
+    not_started: str | None = None
+    """Why nothing could be run."""
+
+
+@dataclass(frozen=True)
+class Event:
+    news: News
+    message: str
+    since: int
+    """The index of the night on which it began."""
+    changed: tuple[str, ...]
+    """What changed in the environment on that night."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One configuration on one night."""
+
+    night: int
+    state: State
+    run: Run
+    environment: Environment
+    place: tuple[int, int] | None
+    """The indices of its entry and its run. None where a run was expected, and there was none."""
+    changed: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    """The events that are regressions."""
+
+
+@dataclass(frozen=True)
+class Track:
+    """One configuration over the nights."""
+
+    machine: str
+    points: tuple[Point, ...]
+    current: bool
+    """False once it is retired, or its machine has run without it."""
+    silent: bool
+    """Whether its machine's last night is much older than the history's."""
+
+
+@dataclass(frozen=True)
+class Review:
+    nights: tuple[Night, ...]
+    tracks: tuple[Track, ...]
+    damaged: tuple[str, ...]
+    """Why each file that was left out could not be read."""
+
+    def on(self, night: int) -> list[tuple[Track, Point]]:
+        return [(track, point) for track in self.tracks for point in track.points if point.night == night]

@@ -1,0 +1,1 @@
+"""The judge: tolerances, comparison, and the cause of an error. It knows no backend."""

@@ -1,0 +1,66 @@
+"""The arithmetic that an engine declares, from which its tolerances follow."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.core.dtypes import FP32, Format
+
+Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fast-math", "fp16 flushing"]
+"""Cheaper arithmetic. A backend's flag allows all but the last, which is how some hardware works."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What an engine promises about its rounding. It is declared, never measured from a run."""
+
+    dtype: Format
+    wide_sites: frozenset[str]
+    """Sites of a block that are kept in fp32 whatever the dtype."""
+    wide_weights: frozenset[str]
+    fused: bool = False
+    """Whether a step may get its inputs unrounded, and not as they were recorded."""
+    rescale_every: int = 0
+    narrow_functions: bool = False
+    """Whether `exp` and `tanh` are computed in the dtype itself, and not in fp32 and then rounded."""
+    narrow_recurrence: bool = False
+    """Whether the recurrence rounds the operands of its products to the dtype, though the state is fp32."""
+    stages: tuple[Format, ...] = ()
+    """Where they differ, the dtype of each block and then of the head. `dtype` is the coarsest."""
+    quantised: frozenset[int] = frozenset()
+    """The places in `stages` whose matrices are `i8`."""
+    stored: Format | None = None
+    """The checkpoint's own format, if the engine computes `ln0` and rescales weights in that."""
+    sampler: Literal["ours", "theirs", "top-p first", "host"] = "ours"
+    """The third is an outside one too. It cuts by top-p, then by top-k, and only then applies temperature."""
+    notes: tuple[str, ...] = ()
+
+    def _stage(self, name: str) -> int:
+        layer = layer_of(name)
+        return layer if layer is not None else 0 if name.startswith("emb") else len(self.stages) - 1
+
+    def dtype_at(self, name: str) -> Format:
+        """For a site or a tensor."""
+        return self.stages[self._stage(name)] if self.stages else self.dtype
+
+    def quantises(self, tensor: str) -> bool:
+        return self._stage(tensor) in self.quantised and tensor.endswith(".weight") and tensor != "emb.weight"
+
+    def site_format(self, site: str) -> Format:
+        if within_block(site) in self.wide_sites:
+            return FP32
+        if self.stages and site.endswith("ffn.residual"):  # It is seen only once the next stage has cast it.
+            return min(self.stages[self._stage(site) :][:2], key=lambda each: each.digits)
+        return self.dtype_at(site)
+
+    def weight_format(self, tensor: str) -> Format:
+        return FP32 if within_block(tensor) in self.wide_weights else self.dtype_at(tensor)
+
+
+def layer_of(name: str) -> int | None:
+    match = re.match(r"blocks\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+def within_block(name: str) -> str:
+    return name.split(".", 2)[2] if name.startswith("blocks.") else name

@@ -1,0 +1,81 @@
+"""The rounding that one step is held to, and the reference's equations on the candidate's weights."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from harness.core.dtypes import BF16, FP16, FP32, Format
+from harness.numerics.declared import Shortcut
+from harness.numerics.thresholds import HALF_FUNCTION_ULPS, TRUNCATING_ADDS
+from reference.tensors import Array
+
+A = FP32.roundoff
+"""The roundoff of accumulators, of the recurrence, and inside `exp` and its kin."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    out: Format
+    dtype: Format
+    fused: bool = False
+    narrow_functions: bool = False
+    flushes_inputs: bool = False
+    flushes_outputs: bool = False
+    operands: float = 0.0
+    """How much a product's operands may be cut before they are multiplied."""
+    sums: float = A
+    fast_math: bool = False
+    narrow_recurrence: bool = False
+    weight_error: Array | None = None
+    """For each output of a product, how far its weights may be off as they are restored from `i8`."""
+
+    @property
+    def u(self) -> float:
+        return self.out.roundoff
+
+    @property
+    def floor(self) -> float:
+        """Apple's GPUs flush subnormals in fp32 and bf16, where that costs nothing. In fp16 it does."""
+        if self.out != FP16:
+            return self.out.smallest_normal
+        return self.out.smallest_normal / 2 if self.flushes_outputs else self.out.underflow
+
+    @property
+    def exact_inputs(self) -> bool:
+        return not (self.fused or self.flushes_inputs)
+
+    def function(self, y: Array) -> Array | float:
+        """The error of an `exp` or `tanh` with result y that is computed in half."""
+        return 2 * HALF_FUNCTION_ULPS * (self.u * np.abs(y) + self.floor) if self.narrow_functions else 0.0
+
+    def unrounded(self, x: Array) -> Array | float:
+        """How far a recorded input may be from the one that a fused kernel used."""
+        return self.dtype.roundoff * np.abs(x) + self.dtype.underflow if self.fused else 0.0
+
+    def subnormal(self, x: Array) -> Array:
+        return np.where(np.abs(x) < self.dtype.smallest_normal, x, 0.0)
+
+    def slack(self, x: Array) -> Array:
+        """How far a recorded input of the run's dtype may be from what the step really read."""
+        flushed = np.abs(self.subnormal(x)) if self.flushes_inputs else np.broadcast_to(0.0, x.shape)
+        return flushed + self.unrounded(x) if self.fused else flushed
+
+    def product(self, n: int) -> float:
+        """The relative error of a sum of n products, in any order."""
+        if self.sums != A:
+            return self.sums * math.sqrt(n) / 2
+        tensor_cores = self.dtype != FP32 or self.operands > 0
+        return self.operands + A * (math.sqrt(n) + (n / TRUNCATING_ADDS if tensor_cores else 0))
+
+    def of_fp32(self) -> "Rounding":
+        """For a product in the recurrence, whose operands are fp32 whatever the dtype."""
+        return replace(self, dtype=FP32, sums=A)
+
+    def taking(self, shortcut: Shortcut) -> "Rounding":
+        if shortcut == "fast-math":
+            return replace(self, fast_math=True)
+        if shortcut == "16-bit sums":
+            return replace(self, sums=self.dtype.roundoff)
+        # TF32 keeps fp16's digits. Both operands may be truncated, not rounded.
+        return replace(self, operands=2 * (FP16 if shortcut == "TF32" else BF16).roundoff)

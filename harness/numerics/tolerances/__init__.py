@@ -1,0 +1,56 @@
+"""The error that honest rounding allows in each element of each kind of step, to first order.
+
+A function in `ON_THE_WAY` takes the rounding `r`, the exact result `y` and the step's own arguments, and
+returns the error made before the result is stored. Nothing here comes from a run of a backend.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from harness.core.dtypes import FP32
+from harness.numerics.declared import Shortcut
+from harness.numerics.rounding import A, Rounding
+from harness.numerics.thresholds import EXP_ULPS, FAST_MATH_ERROR
+from harness.numerics.tolerances import common, products, versions
+from reference import ops
+from reference.steps import Op
+from reference.tensors import Array
+
+_ON_THE_WAY = common.ON_THE_WAY | versions.ON_THE_WAY
+
+WITH_FUNCTIONS = (ops.norm, ops.normalize, ops.sigmoid, ops.silu, ops.tanh, ops.exp, *versions.WITH_FUNCTIONS)
+"""The steps that use `exp`, `rsqrt` or a division, which fast-math may only estimate."""
+
+
+def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
+    error = _ON_THE_WAY[op](r, y, *args)
+    if r.fast_math:
+        # Every fp32 rounding in the step grows as that of its `exp` or `rsqrt` does.
+        in_fp32 = _ON_THE_WAY[op](Rounding(FP32, FP32), y, *args)
+        error = error + in_fp32 * FAST_MATH_ERROR / (EXP_ULPS * A)
+    return common.stored(r, y, error)
+
+
+def with_allowance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
+    """The step's exact result too."""
+    if op is ops.linear and not r.fast_math:
+        y, error = products.product_with_error(r, *args)
+        return y, common.stored(r, y, error)
+    y = op(*args)
+    return y, allowance(r, op, y, *args)
+
+
+def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:
+    for shortcut in shortcuts_in(r, op):
+        if shortcut in allowed:
+            r = r.taking(shortcut)
+    return replace(r, flushes_inputs=True, flushes_outputs=True) if "fp16 flushing" in allowed else r
+
+
+def shortcuts_in(r: Rounding, op: Op) -> tuple[Shortcut, ...]:
+    """The cheaper arithmetic that a backend could use in this step, the mildest first."""
+    if op in WITH_FUNCTIONS:
+        return ("fast-math",)
+    if op in versions.FP32_PRODUCTS or (op is ops.linear and r.dtype == FP32):
+        return ("TF32", "bf16 products")
+    return ("16-bit sums",) if op is ops.linear else ()

@@ -1,0 +1,118 @@
+"""Allowances for the steps that all RWKV versions use."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from harness.numerics.rounding import A, Rounding
+from harness.numerics.thresholds import EXP_ULPS, RSQRT_ULPS, TANH_ULPS
+from harness.numerics.tolerances.products import product_error
+from reference import ops
+from reference.steps import Op
+from reference.tensors import Array
+
+Error = Array | float
+
+
+def rss(*terms: Error) -> Array:
+    return np.sqrt(sum(np.square(term) for term in terms))
+
+
+def stored(r: Rounding, y: Array, on_the_way: Error) -> Array:
+    """The whole error of y, once it is rounded to its format."""
+    return rss(r.u * y, on_the_way) + r.floor
+
+
+def exp_error(x: Array) -> Array:
+    """Relative. It grows with the argument, since many backends compute exp2(x·log₂e)."""
+    return A * (EXP_ULPS + np.abs(x))
+
+
+def _copy(r: Rounding, y: Array, x: Array) -> Error:
+    return r.slack(x)
+
+
+def _add(r: Rounding, y: Array, a: Array, b: Array) -> Error:
+    return r.slack(a) + r.slack(b)
+
+
+def multiply(r: Rounding, y: Array, a: Array, b: Array) -> Array:
+    return r.slack(a) * np.abs(b) + np.abs(a) * r.slack(b)
+
+
+def _lerp(r: Rounding, y: Array, start: Array, end: Array, amount: Array) -> Error:
+    """Covers both start + (end − start)·t and start·(1 − t) + end·t."""
+    rest = 1 - amount
+    inputs = rss(r.slack(start) * rest, r.slack(end) * amount, r.slack(amount) * (end - start))
+    return r.u * rss(start * rest, end * amount, (end - start) * amount) + inputs
+
+
+def _norm(r: Rounding, y: Array, x: Array, weight: Array, bias: Array, groups: int, eps: float) -> Error:
+    """Every intermediate may be rounded to the dtype, and the variance may come from E[x²] − E[x]²."""
+
+    def average(values: Array) -> Array:
+        return values.mean(-1, keepdims=True)
+
+    g = ops.by_head(x, groups)
+    summing = A * np.sqrt(g.shape[-1])
+    mean = average(g)
+    variance = average(np.square(g - mean)) + eps
+    z = np.abs(g - mean) / np.sqrt(variance)
+
+    shifted = r.u * np.abs(mean) + summing * average(np.abs(g)) + r.floor
+    # Centring, squaring, the variance, its root and two products: about four roundings in quadrature.
+    scaled = 2 * r.u + RSQRT_ULPS * A + (summing * average(np.square(g)) + r.floor) / (2 * variance)
+    if not r.exact_inputs:
+        slack = ops.by_head(r.slack(x), groups)
+        shifted = shifted + slack + average(slack)
+        scaled = scaled + average(z * slack) / np.sqrt(variance)
+    error = rss(shifted / np.sqrt(variance), z * scaled).reshape(x.shape) * np.abs(weight)
+    return error + z.reshape(x.shape) * r.slack(weight) + r.slack(bias)
+
+
+def _normalize(r: Rounding, y: Array, x: Array, heads: int) -> Error:
+    g, unit, slack = (ops.by_head(values, heads) for values in (x, np.abs(y), r.slack(x)))
+    length = np.maximum(np.linalg.norm(g, axis=-1, keepdims=True), ops.NORMALIZE_EPS)
+    scaled = r.u + A * (RSQRT_ULPS + np.sqrt(g.shape[-1])) + (unit * slack).sum(-1, keepdims=True) / length
+    return (unit * scaled + slack / length).reshape(x.shape)
+
+
+def _sigmoid(r: Rounding, y: Array, x: Array) -> Error:
+    """Covers 1/(1 + exp(−x)), whose `exp` may overflow the dtype, and (1 + tanh(x/2))/2."""
+    vanishes = np.where(y * r.out.largest < 1, y, 0.0)
+    return y * (r.u + (1 - y) * (exp_error(x) + r.slack(x))) + (1 - y) * r.function(y) + vanishes + A
+
+
+def _silu(r: Rounding, y: Array, x: Array) -> Error:
+    gate = ops.sigmoid(x)
+    return np.abs(x) * stored(r, gate, _sigmoid(r, gate, x)) + gate * r.slack(x)
+
+
+def _tanh(r: Rounding, y: Array, x: Array) -> Error:
+    """Written with `exp`, its error near zero is absolute."""
+    return A * (TANH_ULPS * np.abs(y) + 1) + r.function(y) + (1 - y * y) * r.slack(x)
+
+
+def _exp(r: Rounding, y: Array, x: Array) -> Error:
+    return y * exp_error(x)
+
+
+def _squared_relu(r: Rounding, y: Array, x: Array) -> Error:
+    """`pow` may be exp(2·log x)."""
+    return y * exp_error(np.log(np.maximum(y, r.floor))) + 2 * np.maximum(x, 0) * r.slack(x)
+
+
+ON_THE_WAY: dict[Op, Callable[..., Error]] = {
+    ops.copy: _copy,
+    ops.add: _add,
+    ops.multiply: multiply,
+    ops.lerp: _lerp,
+    ops.linear: product_error,
+    ops.norm: _norm,
+    ops.normalize: _normalize,
+    ops.sigmoid: _sigmoid,
+    ops.silu: _silu,
+    ops.tanh: _tanh,
+    ops.exp: _exp,
+    ops.squared_relu: _squared_relu,
+}

@@ -1,0 +1,44 @@
+"""The allowance for a product with a matrix of weights, where nearly all of the time goes."""
+
+import numpy as np
+
+from harness.core.dtypes import FP32
+from harness.numerics.rounding import Rounding
+from reference.matrix import Matrix
+from reference.tensors import Array
+
+_SOUND_IN_FP32 = (1e-30, 1e38)
+"""A sum of squares in this range has lost nothing that matters to underflow or overflow."""
+
+
+def product_error(r: Rounding, y: Array, x: Array, matrix: Matrix) -> Array:
+    return product_with_error(r, x, matrix, y)[1]
+
+
+def product_with_error(r: Rounding, x: Array, matrix: Matrix, y: Array | None = None) -> tuple[Array, Array]:
+    """The exact product, unless it is given, and its error on the way. Each tile is widened once for both."""
+    relative = r.product(x.shape[-1])
+    squares = np.square(relative * x) + np.square(r.unrounded(x))
+    largest = squares.max(-1, keepdims=True)
+    scaled = (squares / np.where(largest > 0, largest, 1)).astype(np.float32)
+    exact = np.empty((len(x), matrix.outputs)) if y is None else y
+    error = np.empty_like(exact)
+    # Each product and partial sum that underflows in the accumulator may be lost.
+    lost = np.sqrt(x.shape[-1]) * FP32.smallest_normal
+
+    def work(outputs: slice, tile: Array) -> None:
+        if y is None:
+            np.matmul(x, tile.T, out=exact[:, outputs])
+        # A scale needs only a few digits, so fp32 serves wherever its range does.
+        sums = scaled @ np.square(tile, dtype=np.float32, casting="same_kind").T
+        sound = _SOUND_IN_FP32[0] < sums.min() and sums.max() < _SOUND_IN_FP32[1]
+        part = np.sqrt(sums * largest if sound else squares @ np.square(tile).T)
+        if r.flushes_inputs:
+            lost_x, lost_w = r.subnormal(x), r.subnormal(tile).T
+            part += np.abs(lost_x @ tile.T) + np.abs(x @ lost_w) + np.abs(lost_x @ lost_w)
+        error[:, outputs] = part + relative * np.abs(exact[:, outputs]) + lost
+
+    matrix.for_each_tile(work)
+    if r.weight_error is not None:
+        error += np.linalg.norm(x, axis=-1, keepdims=True) * r.weight_error
+    return exact, error

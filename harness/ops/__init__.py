@@ -1,0 +1,1 @@
+"""What each op should compute, and cases to call it with. Only `aten` imports torch."""

@@ -1,0 +1,152 @@
+"""A compiled graph as a list of ATen ops, and that list run eagerly on the CPU."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from harness.ops.aten import tolerances
+from harness.ops.aten.capture import as_source
+from harness.ops.aten.kinds import base_name, is_attention, kind_of
+from harness.ops.aten.replay import Replay, mapped, tensors_in, to_host
+from harness.ops.op_call import GETITEM, Node, Source
+from harness.ops.verdicts import Unjudged
+
+
+@dataclass(frozen=True)
+class Traced:
+    nodes: tuple[Node, ...]
+    returned: tuple[str, ...]
+    constants: list[Tensor]
+    """Further inputs, after the call's own."""
+    dtypes: dict[str, torch.dtype]
+    writes: bool
+
+
+def function_of(node: Node) -> Any:
+    return operator.getitem if node.op == GETITEM else operator.attrgetter(node.op)(torch.ops)
+
+
+def trace(graph: Any, args: Sequence[Any]) -> Traced:
+    """On fake tensors, so nothing is computed or drawn. Sizes that were symbolic become plain numbers."""
+
+    def with_tensors(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        outputs = graph(*(next(given) if isinstance(each, Tensor) else each for each in args))
+        return [each for each in outputs if isinstance(each, Tensor)]
+
+    tensors = [each.detach() for each in args if isinstance(each, Tensor)]
+    module = make_fx(with_tensors, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+    names: dict[Any, str] = {}
+    nodes: list[Node] = []
+    constants: list[Tensor] = []
+    dtypes: dict[str, torch.dtype] = {}
+    returned: tuple[str, ...] = ()
+
+    def plain(value: Any) -> Any:
+        return Source(names[value]) if isinstance(value, torch.fx.Node) else as_source(value)
+
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            names[node] = f"x{len(names)}"
+        elif node.op == "get_attr":
+            names[node] = f"x{len(tensors) + len(constants)}"
+            constants.append(getattr(module, node.target))
+        elif node.op == "output":
+            returned = tuple(names[each] for each in node.args[0])
+        else:
+            if node.target is not operator.getitem:
+                if not isinstance(node.target, torch._ops.OpOverload):
+                    raise Unjudged("it has control flow, or sizes that depend on values")
+                if kind_of(node.target) == "random":
+                    raise Unjudged("it draws random numbers")
+            names[node] = name = f"t{len(nodes)}"
+            op = GETITEM if node.target is operator.getitem else str(node.target)
+            nodes.append(Node(name, op, *mapped([node.args, dict(node.kwargs)], plain)))
+            if results := tensors_in(node.meta.get("val")):
+                dtypes[name] = results[0].dtype
+    writes = any(node.op != GETITEM and function_of(node)._schema.is_mutable for node in nodes)
+    return Traced(tuple(nodes), returned, constants, dtypes, writes)
+
+
+def run(
+    nodes: Sequence[Node], inputs: Sequence[Tensor], step: Callable[[Node, Any, Any, Any], Any]
+) -> dict[str, Any]:
+    """Returns every value by name. `step` takes a node, its function, and its live arguments."""
+    values: dict[str, Any] = {f"x{number}": each for number, each in enumerate(inputs)}
+
+    def live(value: Any) -> Any:
+        if not isinstance(value, Source):
+            return torch.device(value) if value == "cpu" else value
+        if value.text.startswith("torch."):
+            return getattr(torch, value.text.removeprefix("torch."))
+        return torch.device("cpu") if value.text == "device" else values[value.text]
+
+    for node in nodes:
+        values[node.name] = step(node, function_of(node), *mapped([node.args, node.kwargs], live))
+    return values
+
+
+def in_fp64(traced: Traced, before: Sequence[Tensor], draw: int | None) -> list[Tensor]:
+    """The outputs, and then the inputs. With a `draw`, each op errs as its dtype's rounding might."""
+    generator = torch.Generator().manual_seed(draw or 0)
+
+    def step(node: Node, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is operator.getitem or (kind_of(func) == "passive" and "empty" not in node.op):
+            return None if "_assert" in node.op else func(*args, **kwargs)
+        dtype = traced.dtypes.get(node.name, torch.int64)
+        replay = Replay(func, args, kwargs, tensors_in([args, kwargs]))
+        if func._schema.is_mutable:
+            results = tensors_in(func(*args, **kwargs))
+        else:
+            results = replay.exact(floats=dtype.is_floating_point)
+        casts = base_name(func) in ("_to_copy", "copy")
+        if (
+            draw is not None
+            and dtype.is_floating_point
+            and (casts or kind_of(func) not in ("moves", "selects", "passive"))
+        ):
+            results[0].add_(_noise(replay, results[0], dtype, generator))
+        several = (
+            len(func._schema.returns) > 1
+            or "[]" in str(func._schema.returns[0].type)
+            or "List" in str(func._schema.returns[0].type)
+        )
+        return results + results[:1] * 8 * is_attention(func) if several else results[0]
+
+    inputs = [
+        each.to(torch.float64 if each.is_floating_point() else each.dtype, copy=traced.writes)
+        for each in before
+    ]
+    with torch.autocast("cpu", enabled=False):
+        values = run(traced.nodes, inputs, step)
+    return [to_host(values[name]) for name in traced.returned] + inputs
+
+
+def _noise(replay: Replay, y: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Twice what rounding does, so that a choice which rounding could turn is likely to be seen turning."""
+    size, kind = 2 * (tolerances.stored(y, dtype) + tolerances.A * y.abs()), kind_of(replay.func)
+    if kind in ("product", "sum"):
+        terms = tolerances.terms(replay, y)
+        spread = tolerances.row_rms(y)
+        if kind == "sum":
+            spread = tolerances.row_rms(replay.args[0].double().flatten()) * terms ** (
+                -0.5 if replay.name == "mean" else 0.5
+            )
+        size = size + tolerances.A * math.sqrt(terms) * (
+            2 * spread.squeeze() if kind == "sum" else 2 * spread + y.abs()
+        )
+    elif kind == "pointwise":
+        size = size + 2 * tolerances.A * (replay.name in tolerances.NEAR_ZERO_IS_ABSOLUTE)
+    elif kind != "moves":
+        size = size + 4 * tolerances.roundoff(dtype) * (
+            y.abs() if replay.name == "_softmax" else tolerances.row_rms(y)
+        )
+    return size.nan_to_num(0.0, 0.0) * torch.empty(y.shape, dtype=y.dtype).uniform_(
+        -1, 1, generator=generator
+    )

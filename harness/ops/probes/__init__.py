@@ -1,0 +1,9 @@
+"""Op probes: single torch calls over layouts, sizes and values that a small model never meets.
+
+Cases are made and judged here, in NumPy. Only the call itself runs in the worker.
+"""
+
+from harness.ops.probes import arithmetic, movement, selection
+from harness.ops.probes.task import Probe
+
+PROBES: tuple[Probe, ...] = (*arithmetic.PROBES, *selection.PROBES, *movement.PROBES)

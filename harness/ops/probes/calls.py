@@ -1,0 +1,74 @@
+"""One call of one torch function as plain data, with the memory layout of its operands, and its answer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.numerics.declared import Shortcut
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A view of a flat storage. Operands that hold the same storage array share memory on the device."""
+
+    storage: NDArray[Any]
+    """Floats of every dtype are held as fp32."""
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    on_host: bool = False
+
+    def view(self, storage: NDArray[Any]) -> NDArray[Any]:
+        steps = [stride * storage.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(storage[self.offset :], self.shape, steps)
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """A copy, with floats in fp64."""
+        return np.array(self.view(self.storage), np.float64 if self.storage.dtype.kind == "f" else None)
+
+
+@dataclass(frozen=True)
+class Named:
+    """An argument that only the worker can make: a dtype, or `device` for the one under test."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    """Within `torch`, as in `nn.functional.linear` or `Tensor.copy_`."""
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+    seed: int = 0
+    must_refuse: bool = False
+
+    def operands(self) -> list[Operand]:
+        return list(_operands([self.args, list(self.kwargs.values())]))
+
+
+def _operands(value: Any) -> Iterator[Operand]:
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from _operands(each)
+
+
+@dataclass(frozen=True)
+class Answer:
+    results: tuple[NDArray[Any], ...] = ()
+    """Those of several repeats are joined along the first axis."""
+    dtypes: tuple[str, ...] = ()
+    storages: tuple[NDArray[Any] | None, ...] = ()
+    """Each operand's storage after the call; None for one on the host."""
+    fell_back: bool = False
+    refused: bool = False
+    shortcuts: frozenset[Shortcut] = frozenset()
+    """What the backend's flags allowed."""

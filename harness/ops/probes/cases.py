@@ -1,0 +1,114 @@
+"""What is varied from one call of a probe to the next."""
+
+import tempfile
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from harness.ops.probes.calls import Call
+
+MemoryLayout = Literal[
+    "contiguous", "offset", "transposed", "every second row", "every second column", "broadcast"
+]
+Values = Literal["ordinary", "large", "non-finite", "masked", "zero rows", "ties"]
+Form = Literal["plain", "out=", "in place"]
+LAYOUTS, VALUES, FORMS = get_args(MemoryLayout), get_args(Values), get_args(Form)
+
+_ROWS = (1, 2, 3, 5, 17, 65)
+_WIDTHS = (1, 2, 3, 7, 16, 17, 33, 64, 127, 255, 257, 517, 768, 1023, 1025, 4097)
+_LONG_WIDTHS = (2**15 - 1, 2**15, 2**15 + 1, 50277, 50304, 2**16 - 1, 2**16, 2**16 + 1)
+_MOST_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Case:
+    """A probe that has no use for some kind of values, or some form, takes the first in its place."""
+
+    rows: int
+    width: int
+    layouts: tuple[str, ...] = ("contiguous",)
+    """Given to the operands in turn."""
+    values: str = "ordinary"
+    form: str = "plain"
+    other_axis: bool = False
+    """Whether `width` goes to the probe's second choice of axis, such as a product's inner size."""
+
+
+@dataclass(frozen=True)
+class CallFacts:
+    """What a finding says of a probe's call, and what a known bug may be limited to."""
+
+    function: str
+    shapes: str
+    layouts: tuple[str, ...]
+    values: str
+    form: str
+    options: tuple[str, ...]
+    """The keyword arguments that are true."""
+    later: bool
+    """Whether a call with the same shapes came just before."""
+
+    @staticmethod
+    def of(call: Call, case: Case, later: bool) -> "CallFacts":
+        operands = call.operands()
+        shapes = ", ".join("×".join(map(str, operand.shape)) for operand in operands)
+        layouts = tuple(dict.fromkeys(case.layouts[: len(operands)]))
+        options = tuple(key for key, value in call.kwargs.items() if value is True)
+        return CallFacts(call.function, shapes, layouts, case.values, case.form, options, later)
+
+    def __str__(self) -> str:
+        parts = [f"torch.{self.function}", f"shapes {self.shapes}", f"layout {' and '.join(self.layouts)}"]
+        parts += [f"{self.values} values", f"{self.form} form", *(f"{name}=True" for name in self.options)]
+        return "; ".join([*parts, "second call with these shapes"] if self.later else parts)
+
+
+SWEEP = (
+    Case(3, 7),
+    Case(3, 7, ("offset",), form="in place"),
+    Case(5, 33, ("transposed", "contiguous", "offset"), "large", "out="),
+    Case(2, 64, ("every second row",), "non-finite", other_axis=True),
+    Case(17, 17, ("contiguous", "every second column", "transposed"), "ties", "in place"),
+    Case(1, 127, ("every second column", "broadcast"), "masked", "out=", other_axis=True),
+    Case(3, 517, ("contiguous", "every second row"), "zero rows"),
+    Case(65, 1025, ("offset", "transposed"), "large", other_axis=True),
+    Case(1, 2**15 + 1),
+    Case(1, 50277, ("offset", "contiguous"), "masked", "out=", other_axis=True),
+    Case(2, 2**16 + 1, values="ties"),
+)
+"""Run before the generated cases, so that every layout, form and kind of values is met on every seed."""
+
+
+def generated(count: int, seed: int) -> list[Case]:
+    import hypothesis
+    from hypothesis import configuration
+    from hypothesis import strategies as st
+
+    cases = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count + 1,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(
+        st.sampled_from(_ROWS),
+        st.sampled_from(_WIDTHS + _LONG_WIDTHS),
+        st.tuples(*[st.sampled_from(LAYOUTS)] * 3),
+        st.sampled_from(VALUES),
+        st.sampled_from(FORMS),
+        st.booleans(),
+    )
+    def collect(rows: int, width: int, layouts: tuple[str, ...], values: str, form: str, axis: bool) -> None:
+        cases.append(Case(min(rows, _MOST_ELEMENTS // width), width, layouts, values, form, axis))
+
+    # Otherwise Hypothesis leaves a folder of its own in the user's.
+    with tempfile.TemporaryDirectory() as folder:
+        configuration.set_hypothesis_home_dir(folder)
+        try:
+            collect()
+        finally:
+            configuration.set_hypothesis_home_dir(None)
+    return cases[1:]  # The first is always the simplest, which the sweep has.

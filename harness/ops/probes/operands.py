@@ -1,0 +1,109 @@
+"""Makes a case's operands: its values, in its layouts, with other numbers all around them."""
+
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.core.dtypes import FORMATS
+from harness.numerics.casting import round_to
+from harness.numerics.declared import Shortcut
+from harness.numerics.rounding import Rounding
+from harness.ops.probes.calls import Operand
+from harness.ops.probes.cases import Case
+
+_MARGIN = 64
+_OFFSET = 301
+"""Odd, so that the view is aligned to nothing, and beyond one byte."""
+_LARGE = 200.0
+"""Past where `exp` overflows fp32, while its square still fits fp16."""
+_LARGE_INTEGER_BITS = 40
+_SMALLEST = 2.0**-6
+"""Keeps subnormals out of operands and their products: the layer check looks for flushing."""
+
+
+class Maker:
+    def __init__(self, case: Case, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> None:
+        self.case, self.dtype, self.shortcuts = case, dtype, shortcuts
+        self.rng = np.random.default_rng(seed)
+        self.shape = (case.rows, case.width)
+        self._layouts = itertools.cycle(case.layouts)
+        self._written = case.form == "in place"
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(FORMATS[self.dtype], FORMATS[self.dtype], flushes_outputs=True)
+
+    def tensor(self, *shape: int, values: str | None = None, dtype: str | None = None) -> Operand:
+        """By default of the case's shape and values."""
+        dtype = dtype or self.dtype
+        return self.holding(self._draw(shape or self.shape, values or self.case.values, dtype), dtype)
+
+    def target(self, *shape: int, dtype: str | None = None) -> Operand:
+        """An operand to be written."""
+        self._written = True
+        return self.tensor(*shape, values="ordinary", dtype=dtype)
+
+    def indices(self, size: int, *shape: int) -> Operand:
+        """The last row of a table is where a size limit shows first."""
+        ids = self.rng.integers(size, size=shape)
+        ids.flat[0] = size - 1
+        return self.holding(ids, "int64")
+
+    def holding(self, values: NDArray[Any], dtype: str, broadcast: bool = True) -> Operand:
+        """If `broadcast`, the layout may repeat the first row in place of the others."""
+        layout = next(self._layouts)
+        if layout == "broadcast" and (self._written or not broadcast):
+            layout = "offset"
+        self._written = False
+        strides = _strides(values.shape, layout)
+        offset = _OFFSET if layout == "offset" else 0
+        size = offset + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True)) + 1
+        filler = np.resize(self._draw((97,), "ordinary", dtype), size + _MARGIN)
+        operand = Operand(_stored(filler, dtype), dtype, values.shape, strides, offset)
+        operand.view(operand.storage)[...] = _stored(values[:1] if layout == "broadcast" else values, dtype)
+        return operand
+
+    def _draw(self, shape: tuple[int, ...], kind: str, dtype: str) -> NDArray[Any]:
+        rng = self.rng
+        if dtype == "bool":
+            return rng.random(shape) < 0.5
+        if dtype == "int64":
+            limit = {"large": 1 << _LARGE_INTEGER_BITS, "ties": 3}.get(kind, 100)
+            return rng.integers(1, limit, shape) * rng.choice([-1, 1], shape)
+        values = rng.standard_normal(shape)
+        values += np.copysign(_SMALLEST, values)
+        if kind == "large":
+            values = np.copysign(_LARGE ** rng.random(shape), values)
+        elif kind == "ties":
+            values = np.copysign(np.ceil(np.abs(values)), values)
+        elif kind == "zero rows":
+            values[0] = 0
+        elif kind == "masked":
+            values[..., 1:][rng.random(values[..., 1:].shape) < 0.7] = -np.inf
+        elif kind == "non-finite":
+            values.flat[rng.integers(values.size, size=6)] = [np.inf, -np.inf, np.nan] * 2
+        return values
+
+
+def _stored(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype not in FORMATS:
+        return values
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(values), round_to(FORMATS[dtype], values), values).astype(np.float32)
+
+
+def _strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    axes = list(range(len(shape)))
+    if layout == "transposed":
+        axes[-2:] = axes[:-3:-1]
+    strides = [0] * len(shape)
+    step = 2 if layout == "every second column" else 1
+    for place, axis in enumerate(reversed(axes)):
+        strides[axis] = step
+        step *= shape[axis] * (2 if layout == "every second row" and place == 0 else 1)
+    if layout == "broadcast":
+        strides[0] = 0
+    return tuple(strides)

@@ -1,0 +1,177 @@
+"""Probes of ops that compare and choose. The order of ties is never judged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.core.dtypes import FORMATS
+from harness.numerics.casting import round_to
+from harness.numerics.thresholds import DRAW_ALARM_RATE
+from harness.ops.probes.calls import Call, Operand
+from harness.ops.probes.cases import Case
+from harness.ops.probes.operands import Maker
+from harness.ops.probes.task import ANY, FINITE, Failure, Probe, Task, compare, giving
+from reference.tensors import Array
+
+Indices = NDArray[np.int64]
+
+_ORDERED = (*FINITE, "masked")
+_LIVE = 8
+"""Tokens with a probability above zero, as top-p might leave."""
+_MANY_DRAWS = 20_000
+_ELEMENTS_IN_A_CALL = 1 << 17
+_LONG_RUN = Case(64, 50277)
+_LONG_RUN_CALLS = 84
+"""2^28 masked elements in all. Noise made from 24 random bits is zero about eight times in that many."""
+
+
+def _exact(
+    name: str, function: Callable[..., Any], operands: int, *more: Any, gives: str | None = None
+) -> Callable[[Maker], Task]:
+    def make(m: Maker) -> Task:
+        tensors = [m.tensor() for _ in range(operands)]
+        return giving(
+            function(*(each.values for each in tensors)), gives or m.dtype, Call(name, (*tensors, *more))
+        )
+
+    return make
+
+
+def _where(m: Maker) -> Task:
+    a, b, mask = m.tensor(), m.tensor(), m.tensor(dtype="bool")
+    return giving(np.where(mask.values, a.values, b.values), m.dtype, Call("where", (mask, a, b)))
+
+
+def _masked_fill(m: Maker) -> Task:
+    x, mask = m.tensor(), m.tensor(dtype="bool")
+    return giving(np.where(mask.values, 0, x.values), m.dtype, Call("masked_fill", (x, mask, 0)))
+
+
+def _outside(ids: Indices, size: int) -> Failure | None:
+    if (outside := ids[(ids < 0) | (ids >= size)]).size:
+        return Failure(
+            "index_out_of_range", f"it gave the index {outside[0]} for a size of {size:,}", "invalid_token"
+        )
+    return None
+
+
+def _repeated(ids: Indices) -> Failure | None:
+    if (np.diff(np.sort(ids), axis=-1) == 0).any():
+        return Failure("repeated_index", "it gave one index twice")
+    return None
+
+
+def _argmax(m: Maker) -> Task:
+    x = m.tensor()
+
+    def judge(ids: Indices) -> Failure | None:
+        values = x.values
+        return _outside(ids, m.case.width) or compare(
+            values[range(len(ids)), ids], values.max(-1), 0.0, m.dtype
+        )
+
+    return Task(Call("argmax", (x, -1)), judge, (((m.case.rows,), "int64"),))
+
+
+def _ranking(m: Maker, x: Operand, call: Call, count: int) -> Task:
+    best = np.sort(x.values)[:, ::-1][:, :count]
+
+    def judge(values: Array, ids: Indices) -> Failure | None:
+        return (
+            compare(values, best, 0.0, m.dtype)
+            or _outside(ids, m.case.width)
+            or compare(np.take_along_axis(x.values, ids, -1), best, 0.0, m.dtype)
+            or _repeated(ids)
+        )
+
+    return Task(call, judge, ((best.shape, m.dtype), (best.shape, "int64")))
+
+
+def _sort(m: Maker) -> Task:
+    x = m.tensor()
+    return _ranking(m, x, Call("sort", (x,), {"descending": True}), m.case.width)
+
+
+def _topk(m: Maker) -> Task:
+    x, k = m.tensor(), min(m.case.width, 5 if m.case.other_axis else 50)
+    return _ranking(m, x, Call("topk", (x, k)), k)
+
+
+def _drawing(m: Maker, rows: int | None, samples: int, replacement: bool, repeats: int = 1) -> Task:
+    """Every row has the same few live tokens. With `rows` None the input is a vector."""
+    width = m.case.width
+    weights = np.zeros(width)
+    live = m.rng.choice(width, min(width, _LIVE), replace=False)
+    weights[live] = round_to(FORMATS[m.dtype], m.rng.uniform(0.02, 0.25, len(live)))
+    shape = (width,) if rows is None else (rows, width)
+    call = Call(
+        "multinomial",
+        (m.holding(np.broadcast_to(weights, shape), m.dtype, False), samples, replacement),
+        repeats=repeats,
+    )
+
+    def judge(ids: Indices) -> Failure | None:
+        ids = ids.reshape(-1, samples)
+        if failure := _outside(ids, width):
+            return failure
+        firsts = ids if replacement else ids[:, :1]
+        possible = weights[ids] > 0
+        bias = _biased(firsts[weights[firsts] > 0], weights, FORMATS[m.dtype].roundoff)
+        if (failure := bias or (None if replacement else _repeated(ids))) or possible.all():
+            return failure
+        hits = int((~possible).sum())
+        text = f"{hits:,} of {ids.size:,} draws from {width:,} tokens picked one of probability zero"
+        chances = 0 if replacement else len(ids) * (width - len(live))
+        return Failure("zero_probability_draw", text, "invalid_token", hits, chances)
+
+    return Task(
+        call, judge, (((samples * repeats,) if rows is None else (rows * repeats, samples), "int64"),)
+    )
+
+
+def _biased(ids: Indices, weights: Array, roundoff: float) -> Failure | None:
+    """By Bernstein's inequality, with room for probabilities and their running sum rounded to the dtype."""
+    expected = len(ids) * weights / weights.sum()
+    surprise = np.log(2 * _LIVE / DRAW_ALARM_RATE)
+    limit = np.sqrt(2 * expected * surprise) + 2 * surprise / 3 + 4 * roundoff * len(ids)
+    counts = np.bincount(ids, minlength=len(weights))
+    if (np.abs(counts - expected) <= limit).all():
+        return None
+    token = int((np.abs(counts - expected) / limit).argmax())
+    text = f"token {token} came in {counts[token]:,} of {len(ids):,} draws, not about {expected[token]:,.0f}"
+    return Failure("biased_draws", text, "invalid_token")
+
+
+def _draw_one(m: Maker) -> Task:
+    rows = min(_MANY_DRAWS, max(1, _ELEMENTS_IN_A_CALL // m.case.width))
+    return _drawing(m, None, 1, False, min(rows, 50)) if m.case.rows == 1 else _drawing(m, rows, 1, False)
+
+
+def _draw_several(m: Maker) -> Task:
+    if m.case.other_axis:
+        return _drawing(m, m.case.rows, min(m.case.width, 3), False)
+    return _drawing(m, m.case.rows, _MANY_DRAWS // m.case.rows, True)
+
+
+_OUT = ("out=",)
+PROBES = (
+    Probe("neg", _exact("neg", np.negative, 1), ANY, ("out=", "in place")),
+    Probe("abs", _exact("abs", np.abs, 1), ANY, ("out=", "in place")),
+    Probe("relu", _exact("relu", lambda x: np.maximum(x, 0), 1), forms=("in place",)),
+    Probe("clamp_min", _exact("clamp_min", lambda x: np.maximum(x, 1), 1, 1), ANY, ("out=", "in place")),
+    Probe("maximum", _exact("maximum", np.maximum, 2), ANY, _OUT),
+    Probe("minimum", _exact("minimum", np.minimum, 2), ANY, _OUT),
+    Probe("gt", _exact("gt", np.greater, 2, gives="bool"), ANY, _OUT),
+    Probe("ge", _exact("ge", np.greater_equal, 2, gives="bool"), ANY, _OUT),
+    Probe("amax", _exact("amax", lambda x: x.max(-1), 1, -1), ANY, _OUT),
+    Probe("where", _where, ANY),
+    Probe("masked_fill", _masked_fill, ANY, ("in place",)),
+    Probe("argmax", _argmax, ANY, values=_ORDERED),
+    Probe("sort", _sort, ANY, _OUT, _ORDERED),
+    Probe("topk", _topk, ANY, _OUT, _ORDERED),
+    Probe("multinomial", _draw_one, values=()),
+    Probe("multinomial", _draw_several, values=()),
+    Probe("multinomial", lambda m: _drawing(m, m.case.rows, 1, False, _LONG_RUN_CALLS), only=(_LONG_RUN,)),
+)

@@ -1,0 +1,44 @@
+"""Sorts torch's exceptions into what a device lacks, what did not compile, and crashes."""
+
+import re
+
+from harness.core.failures import EngineFailure
+from harness.core.text import first_sentence
+
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|Invalid buffer size", re.I
+)
+_LACKS = re.compile(
+    r"not (currently |yet )?(implemented|supported)|(does not|doesn't) (yet )?support|could not run 'aten::"
+    r"|unsupported (data ?type|dtype|scalar)|does not have support",
+    re.I,
+)
+_OP = re.compile(r'aten::(\w+)|support (\w+) op|"([a-z_]+?)(?:_impl|_out|_kernel)?_(?:cpu|cuda|mps)_?" not')
+_NO_COMPILER = re.compile(
+    r"InvalidCxxCompiler|No working C\+\+ compiler|TritonMissing|working triton|GPUTooOldForTriton"
+    r"|No module named '\w+'"
+    r"|(Device \w+|Dynamo is|Python [\d.+]+|Windows) not (yet )?supported"
+)
+
+
+def explain(error: Exception) -> EngineFailure:
+    # TorchScript puts its own traceback first, and the cause last.
+    text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
+    said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return EngineFailure.out_of_memory()
+    if missing := _NO_COMPILER.search(f"{type(error).__name__} {text}"):
+        return EngineFailure(
+            "unsupported",
+            "build_error",
+            f"cannot use torch.compile here ({missing[0]}). Install its compiler, or use --mode eager.",
+        )
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return EngineFailure("fail", "build_error", f"failed in torch.compile ({said}). Try --mode eager.")
+    if isinstance(error, NotImplementedError) or _LACKS.search(text.strip().partition("\n")[0]):
+        op = _OP.search(text)
+        return EngineFailure.unsupported(
+            f"lacks an op or dtype ({said}). Try another dtype or a newer torch.",
+            f"aten.{op[1] or op[2] or op[3]}" if op else None,
+        )
+    return EngineFailure.raised(said)

@@ -1,0 +1,58 @@
+"""Hands out fresh workers. Importing torch takes as long as a small run, so several start side by side."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
+from harness.core.failures import EngineFailure
+from harness.process.worker import Worker
+
+MOST_AT_ONCE = 4
+"""The default matrix for one device. Each idle worker holds a few hundred MB."""
+
+
+class Pool:
+    """No worker is still starting while another works. The pool must be closed."""
+
+    def __init__(self, timeout: float, reuse: bool = False, runs: int = MOST_AT_ONCE) -> None:
+        """Without `reuse`, no worker serves two runs, so that each run has a true first call.
+
+        `runs` is how many are expected of each engine, at least.
+        """
+        self.timeout, self._reuse, self.runs = timeout, reuse, runs
+        self._idle: dict[str, list[Worker]] = defaultdict(list)
+        self._early: dict[str, Worker] = {}
+
+    def head_start(self, engine: str) -> None:
+        """Lets the first worker import its engine while the models are being read."""
+        self._early[engine] = Worker(engine, self.timeout)
+
+    @contextlib.contextmanager
+    def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker]:
+        """A worker that ran nothing on a device need not be `used_up`, unless it failed."""
+        idle = self._idle[engine]
+        if not idle:
+            self._start_several(engine)
+        with contextlib.ExitStack() as stack:
+            worker = stack.enter_context(contextlib.closing(idle.pop()))
+            worker.timeout = self.timeout
+            yield worker
+            if (self._reuse or not used_up) and not worker.failed:
+                idle.append(worker)
+                stack.pop_all()
+
+    def _start_several(self, engine: str) -> None:
+        idle = self._idle[engine]
+        idle += [self._early.pop(engine)] if engine in self._early else []
+        while len(idle) < (1 if self._reuse else min(self.runs, MOST_AT_ONCE, os.cpu_count() or 1)):
+            idle.append(Worker(engine, self.timeout))
+        for worker in idle:
+            # A failure to start is raised again in that worker's own run.
+            with contextlib.suppress(EngineFailure):
+                worker.engine()
+
+    def close(self) -> None:
+        for idle in (*self._idle.values(), list(self._early.values())):
+            while idle:
+                idle.pop().close()

@@ -1,0 +1,91 @@
+"""Goes from a run's root cause to the op behind it, by making the run's calls again with every op judged."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.backends.base import Candidate
+from harness.backends.journal import Step
+from harness.backends.registry import ON_TORCH
+from harness.core.failures import EngineFailure
+from harness.core.results import Finding, Run
+from harness.ops.op_call import Suspect
+from harness.ops.pending import last_call
+from harness.ops.verdicts import Seen, Wrong
+from harness.process.pool import Pool
+from harness.repro import kernel
+from harness.repro.bundle import Job, with_repro
+from harness.repro.script import HANG_SECONDS
+
+_WITH_NO_OP = ("overflow", "suspiciously_fast", "build_error")
+_SEARCHES = 2
+"""Budgets that the search for the op may take."""
+
+
+def root_cause(run: Run) -> Finding | None:
+    """The finding that deserves a repro: an error of the backend's, or a refusal."""
+    if run.engine not in (*ON_TORCH, "opencl"):
+        return None
+    for finding in run.findings:
+        if finding.kind == "build_error" and run.engine == "opencl":
+            return finding
+        if finding.severity == "error":
+            return (
+                None if finding.kind in _WITH_NO_OP or finding.code == "ln0_in_checkpoint_dtype" else finding
+            )
+        if finding.kind == "unsupported_op" and finding.code != "fallback" and run.engine == "torch":
+            return finding
+    return None
+
+
+def explain(
+    run: Run, finding: Finding, candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
+) -> Run:
+    if run.engine == "opencl":
+        return kernel.explain(run, finding, candidate, steps, timeout, job)
+    if not steps:  # It failed before any call, as the model was loading.
+        return run
+    # TorchScript hides no op from the dispatcher that eager mode shows, but it may fuse some.
+    found = _search(
+        replace(candidate, mode="eager") if candidate.mode == "jit" else candidate, steps, timeout, job
+    )
+    if found is None or found[1] is None:
+        note = f"{finding.message} Watching the ops showed no wrong one, so there is no repro."
+        return run.with_changed(finding, message=note)
+    return with_repro(run, finding, *found, job)  # type: ignore[arg-type]
+
+
+def _search(
+    candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
+) -> tuple[Seen, Suspect | None] | None:
+    with (
+        contextlib.closing(
+            Pool(timeout if candidate.mode == "compile" else min(timeout, HANG_SECONDS), reuse=True)
+        ) as pool,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        trail = Path(folder, "trail")
+        try:
+            with pool.worker(candidate.engine) as worker:
+                if not worker.engine().start(candidate).available:
+                    return None
+                worker.call("load_from", *job.model, job.plant) if job.model else worker.call(
+                    "plant", job.plant, None
+                )
+                deadline = time.monotonic() + _SEARCHES * job.seconds
+                for method, args in steps:
+                    if found := worker.call("watched", trail, method, args):
+                        return found
+                    if time.monotonic() > deadline:
+                        break
+        except EngineFailure as failure:
+            if suspect := last_call(trail):
+                wrong = Wrong(
+                    "timeout" if failure.verdict == "timeout" else "crash",
+                    f"was under way when the process {failure.detail}",
+                )
+                return Seen(suspect.op, suspect.device, suspect.dtype, wrong), suspect
+    return None

@@ -1,0 +1,50 @@
+"""A self-test's result types. Their fields are the keys of `selftest.json`; a new one needs a default."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from harness.core.results import Environment, Finding
+
+SCHEMA_VERSION = 1
+FILE_NAME = "selftest.json"
+
+Outcome = Literal["caught", "wrong kind", "missed", "passed", "false alarm", "not run"]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One run with a fault, or with an honest variant."""
+
+    name: str
+    model: str
+    device: str
+    dtype: str
+    seed: int
+    outcome: Outcome
+    simulated: bool = False
+    expected_site: str | None = None
+    finding: Finding | None = None
+    """The root cause, or else the first warning."""
+    reason: str | None = None
+    own_error: float | None = None
+    """None where cheaper arithmetic explains it."""
+    rivals: dict[str, bool] = field(default_factory=dict)
+    """For each other rule, whether it objects to this run."""
+
+    @property
+    def located(self) -> bool:
+        return self.finding is not None and self.finding.site == self.expected_site
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    schema_version: int
+    environment: Environment
+    faults: tuple[Scored, ...] = ()
+    honest: tuple[Scored, ...] = ()
+    complete: bool = False
+
+    @property
+    def exit_status(self) -> int:
+        outcomes = {each.outcome for each in (*self.faults, *self.honest)}
+        return 1 if outcomes & {"wrong kind", "missed", "false alarm"} else 0 if outcomes - {"not run"} else 3

@@ -1,0 +1,59 @@
+"""The usual rules for judging a backend by its logits, scored on the same runs as the checks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import reference
+from harness.backends.base import Candidate, Output
+from harness.backends.journal import Journal
+from harness.process.pool import Pool
+from harness.workloads.workload import Subject
+from reference.tensors import Array, Floats
+
+RULES = ("allclose", "NMSE", "RMSE ratio")
+
+_ALLCLOSE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
+_NMSE = 1e-4
+"""llama.cpp's rule."""
+_RMSE_RATIO = {"fp32": 2.0, "fp16": 3.0, "bf16": 3.0}
+"""torch.compile's rule: a multiple of an honest run's error."""
+
+
+class Recorder(Journal):
+    """Also keeps the first stream's tokens and logits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Sequence[int]] = []
+        self.logits: list[Floats] = []
+        self._stream: str | None = None
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+        output: Output = self.call("forward", stream, tokens, trace)
+        self._stream = self._stream or stream
+        if stream == self._stream:
+            self.calls.append(tokens)
+            self.logits.append(output.logits.copy())
+        return output
+
+
+def objections(recorder: Recorder, subject: Subject, dtype: str, seed: int, pool: Pool) -> dict[str, bool]:
+    with pool.worker("torch") as worker:
+        engine = worker.engine()
+        engine.start(Candidate("cpu", dtype))
+        worker.call("load_from", subject.source, seed, None)
+        honest = np.concatenate([engine.forward("honest", call, False).logits for call in recorder.calls])
+    exact, _ = reference.forward(subject.model, [token for call in recorder.calls for token in call])
+    return judge(np.concatenate(recorder.logits), honest, exact, dtype)
+
+
+@np.errstate(all="ignore")
+def judge(logits: Floats, honest: Floats, exact: Array, dtype: str) -> dict[str, bool]:
+    error, honest_error = (np.square(each - exact).mean() for each in (logits, honest))
+    accepts = (
+        np.allclose(logits, exact, rtol=_ALLCLOSE[dtype], atol=_ALLCLOSE[dtype]),
+        error <= _NMSE * np.square(exact).mean(),
+        error <= _RMSE_RATIO[dtype] ** 2 * honest_error,
+    )
+    return {rule: not accepted for rule, accepted in zip(RULES, accepts, strict=True)}

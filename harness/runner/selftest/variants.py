@@ -1,0 +1,101 @@
+"""The honest backends that must pass, and the models that they are tried on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.backends.base import Candidate
+from harness.backends.registry import engine_for
+from harness.core.dtypes import FORMATS
+from harness.faults.catalogue import Plant
+from harness.workloads.workload import Source
+from reference.loading.presets import Shape
+from reference.versions import VERSIONS
+
+LONGEST_SUM = 20_480
+"""The FFN of RWKV-4 14B."""
+
+_NARROW = ("fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    plant: Plant | None = None
+    device: str | None = "cpu"
+    """None for the one under test."""
+    dtypes: tuple[str, ...] = tuple(FORMATS)
+    long_sums: bool = False
+    mode: str = "eager"
+    allow_tf32: bool = False
+    kernels: str = "auto"
+    half: str = "auto"
+    fast_math: bool = False
+
+    def candidate(self, device: str, dtype: str) -> Candidate:
+        device = self.device or device
+        return Candidate(
+            device,
+            dtype,
+            self.mode,
+            engine_for(device),
+            self.allow_tf32,
+            kernels=self.kernels,
+            half=self.half,
+            fast_math=self.fast_math,
+        )
+
+
+def _emulated(function: str) -> Plant:
+    return Plant(f"harness.faults.correct:{function}")
+
+
+_SUMS = {
+    "serial sums": (_emulated("serial_sums"), tuple(FORMATS)),
+    "pairwise sums": (_emulated("pairwise_sums"), tuple(FORMATS)),
+    "split sums": (_emulated("split_sums"), tuple(FORMATS)),
+    "fused multiply-add": (_emulated("fused_multiply_add"), tuple(FORMATS)),
+    "tensor cores": (_emulated("tensor_cores"), _NARROW),
+}
+
+VARIANTS = (
+    Variant("the device as it is", device=None),
+    Variant("TorchScript", device=None, mode="jit"),
+    Variant("the simulated device", device="sim"),
+    Variant("OpenCL, CPU kernels", device="opencl", kernels="cpu"),
+    Variant("OpenCL, GPU kernels", device="opencl", kernels="gpu"),
+    # Intel's compiler really fails on native half under fast-math.
+    Variant("OpenCL, fast-math", device="opencl", half="storage", fast_math=True),
+    *(Variant(name, plant, dtypes=dtypes) for name, (plant, dtypes) in _SUMS.items()),
+    Variant("composite ops", _emulated("composite_ops")),
+    Variant("one-pass variance", _emulated("one_pass_variance")),
+    Variant("exp by exp2", _emulated("exp_by_exp2")),
+    Variant("truncation", _emulated("truncation")),
+    Variant("flushed subnormals", _emulated("flushed_subnormals")),
+    Variant("fused kernels", _emulated("fused_kernels"), dtypes=_NARROW, mode="jit"),
+    Variant("TF32, allowed", Plant("harness.faults.products:tf32"), dtypes=("fp32",), allow_tf32=True),
+    Variant("one thread", _emulated("one_thread")),
+    Variant("three threads", _emulated("three_threads")),
+    *(
+        Variant(f"{name} of {LONGEST_SUM:,}", plant, dtypes=dtypes, long_sums=True)
+        for name, (plant, dtypes) in _SUMS.items()
+    ),
+)
+
+
+def draw(seed: int, models: Sequence[str]) -> tuple[Variant, str, Source]:
+    """Seeds that follow each other go through the variants, and then through each one's dtypes."""
+    rng = np.random.default_rng([seed, 4])
+    turn, index = divmod(seed, len(VARIANTS))
+    variant = VARIANTS[index]
+    dtype = variant.dtypes[(turn + index) % len(variant.dtypes)]
+    version = str(rng.choice(list(VERSIONS)))
+    ranks = (12, 10, 8, 20)
+    if variant.long_sums:
+        return variant, dtype, Shape(version, 1, 16, 67, 8, ranks, LONGEST_SUM)
+    if models and rng.random() < 0.25:
+        return variant, dtype, str(rng.choice(models))
+    head, layers = int(rng.choice([8, 16, 24, 32, 64])), int(rng.choice([1, 2, 2, 3, 7]))
+    width = head * int(rng.integers(-(-32 // head), 128 // head + 1))
+    return variant, dtype, Shape(version, layers, width, int(rng.integers(100, 600)), head, ranks)

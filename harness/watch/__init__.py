@@ -1,0 +1,6 @@
+"""Follows a user's program, and checks every op that it calls.
+
+`import harness` imports this file, so it imports nothing heavy. The name `harness.watch` is the function.
+"""
+
+from harness.watch.block import watch

@@ -1,0 +1,107 @@
+"""What is to be run: a model, with its tokenizer and its prompt."""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import reference
+from harness.backends.capacity import weights_in
+from harness.core.options import MOST_TOKENS
+from harness.core.results import ModelInfo
+from harness.workloads.tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
+from reference.errors import InputError
+from reference.loading.assembly import assemble
+from reference.loading.presets import PRESETS, Shape, make_tensors
+from reference.loading.sources import is_preset, locate
+from reference.model import Model, fingerprint
+
+DEFAULT_PROMPT = "The rain had stopped, and"
+DEFAULT_PROMPT_TOKENS = 24
+
+Source = str | Shape
+"""What a worker can load a model from, with no network: for a download, its path in the cache."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Source
+    model: Model
+    info: ModelInfo
+    prompt: tuple[int, ...]
+    prompt_text: str | None
+    tokenizer: Tokenizer | None
+    """None where the output cannot be shown as text."""
+
+
+def load_model(source: Source, seed: int) -> Model:
+    if isinstance(source, Shape):
+        return assemble(f"rwkv{source.version}-{source.layers}x{source.width}", make_tensors(source, seed))
+    return reference.load(source, seed=seed)
+
+
+def with_random_prompt(source: Source, seed: int, tokens: int) -> Subject:
+    model = load_model(source, seed)
+    return _subject(source, model, _random_prompt(model, seed, tokens), None, None)
+
+
+def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
+    return np.random.default_rng([seed, 0]).integers(model.vocab, size=tokens).tolist()
+
+
+def make_subject(
+    source: str, text: str | None, options: Namespace, vet: Callable[[Model], None] = lambda model: None
+) -> Subject:
+    """`vet` may refuse the model before its weights are read."""
+    location = None if is_preset(source) else locate(source)
+    downloaded = location is not None and location.downloaded
+    name = None
+    if location and downloaded:
+        # A folder in the hub's cache is named after a commit.
+        name = source if location.path.is_dir() else None
+        source = str(location.path)
+    model = reference.load(source, seed=options.seed)
+    vet(model)
+    # No text is an untrained preset's own: bytes will do for a prompt, and its output stays ids.
+    untrained = source.lower() in PRESETS
+    tokenizer = None
+    if options.tokenizer is not None or not untrained:
+        tokenizer = choose_tokenizer(options.tokenizer, model, downloaded)
+    encoder = tokenizer or (plain_bytes() if untrained else None)
+    if text is None and tokenizer and options.prompt_tokens is None:
+        text = DEFAULT_PROMPT
+
+    if text is None:
+        prompt = _random_prompt(model, options.seed, options.prompt_tokens or DEFAULT_PROMPT_TOKENS)
+    elif encoder is None:
+        raise InputError(
+            f"A text prompt needs the tokenizer of {model.name}. {how_to_get(usual_tokenizer(model))} "
+            "Or use --prompt-tokens N for random tokens."
+        )
+    else:
+        prompt = encoder.encode(text)
+    if not 0 < len(prompt) <= MOST_TOKENS:
+        raise InputError(
+            f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
+        )
+    return _subject(source, model, prompt, text, tokenizer, name)
+
+
+def _subject(
+    source: Source,
+    model: Model,
+    prompt: Sequence[int],
+    text: str | None,
+    tokenizer: Tokenizer | None,
+    name: str | None = None,
+) -> Subject:
+    preset = isinstance(source, Shape) or is_preset(source)
+    parameters = weights_in(model)
+    name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
+    info = ModelInfo(
+        name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset
+    )
+    return Subject(source, model, info, tuple(prompt), text, tokenizer)

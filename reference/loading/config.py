@@ -1,0 +1,168 @@
+"""The settings in a `config.json` that change a model's result. Each is honoured, or refused by name."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reference.errors import InputError
+from reference.loading.folders import read_json
+from reference.loading.layouts import FLA
+from reference.model import Model
+from reference.ops import LAYER_NORM_EPS
+from reference.shapes import RESIDUAL_WRITERS
+from reference.tensors import Stored, Tensor
+
+_MODEL_TYPES = ("rwkv", "rwkv4", "rwkv5", "rwkv6", "rwkv7")
+
+_FIXED: dict[str, tuple[object, str]] = {
+    **dict.fromkeys(
+        ("layer_norm_epsilon", "layer_norm_eps", "norm_eps"), (LAYER_NORM_EPS, "a LayerNorm eps of 1e-5")
+    ),
+    "hidden_act": ("sqrelu", "a squared ReLU in the channel mix"),
+    "norm_first": (True, "a LayerNorm after the embedding"),
+    "attn": (None, "no softmax attention layers"),
+    "quantization_config": (None, "weights that are not quantised"),
+}
+"""The one value of each setting that the reference and the engines compute, and what it means."""
+
+_HALVED = (0.35, 0.7)
+"""Within a factor of √2 of a half, and so nearer to a half than to no change."""
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path | None
+    settings: Mapping[str, Any]
+
+    def number(self, key: str) -> float | None:
+        value = self.settings.get(key)
+        if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
+            raise InputError(f"{self.path} sets {key} to {value!r}. It must be a positive number.")
+        return value
+
+
+NO_CONFIG = Config(None, {})
+
+
+def read_config(path: Path) -> Config:
+    """Refuses what can be refused without the weights, which may yet have to be downloaded."""
+    settings = read_json(path)
+    if (kind := settings.get("model_type") or "rwkv") not in _MODEL_TYPES:
+        raise InputError(
+            f"{path} describes a {kind!r} model, and the reference is RWKV-4 to 7. "
+            "To check any other PyTorch model, run its script under `crosscheck watch`."
+        )
+    fixed = dict(_FIXED)
+    if "expand_k" in settings:
+        fixed["expand_k"] = (settings.get("expand_v", 1), "keys as wide as values")
+    if isinstance(widths := settings.get("value_dim"), int | list) and "hidden_size" in settings:
+        width = settings["hidden_size"]
+        fixed["value_dim"] = (
+            [width] * len(widths) if isinstance(widths, list) else width,
+            "values as wide as keys",
+        )
+    for key, (wanted, meaning) in fixed.items():
+        if settings.get(key) not in (None, wanted):
+            shown = "" if isinstance(settings[key], dict | list) else f" to {settings[key]!r}"
+            raise InputError(
+                f"{path} sets {key}{shown}, which changes the result. Crosscheck computes only RWKV with "
+                f"{meaning}. Give such a model, or check this one's script with `crosscheck watch`."
+            )
+    return Config(path, settings)
+
+
+def completed(config: Config, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Adds the tensors that a setting stands in for."""
+    whole = dict(tensors)
+    embedding = tensors.get("emb.weight") if config.settings.get("tie_word_embeddings") else None
+    if embedding and not _equal(whole.setdefault("head.weight", embedding), embedding):
+        raise InputError(
+            f"{config.path} sets tie_word_embeddings, but the head and the embedding differ, and releases "
+            "of transformers disagree on which to use. Set it to false, or take the head out."
+        )
+    if config.settings.get("norm_bias") is False:
+        for key, scale in tensors.items():
+            if norm := re.fullmatch(r"(blocks\.\d+\.ln[012]|ln_out)\.weight", key):
+                zeros = Stored(np.zeros_like(scale.array))
+                if not _equal(whole.setdefault(f"{norm[1]}.bias", zeros), zeros):
+                    raise InputError(
+                        f"{config.path} sets norm_bias to false, but there is a {norm[1]}.bias. "
+                        "Give the config that was saved with these weights."
+                    )
+    return whole
+
+
+def _equal(one: Stored, other: Stored) -> bool:
+    if one is other:
+        return True
+    if one.shape != other.shape or not one.shape or not one.size:
+        return False
+    return all(np.array_equal(a, b) for a, b in zip(one.tiles(), other.tiles(), strict=True))
+
+
+def check_sizes(config: Config, model: Model) -> None:
+    """transformers builds the model from the config, and drops the layers that it has no place for."""
+    sizes = {"num_hidden_layers": model.layers, "hidden_size": model.width, "vocab_size": model.vocab}
+    if "head" in model._sizes:
+        sizes |= dict.fromkeys(("head_size", "head_dim"), model._sizes["head"])
+    for key, size in sizes.items():
+        if config.number(key) not in (None, size):
+            raise InputError(
+                f"{config.path} sets {key} to {config.settings[key]}, but the weights have {size}. "
+                "Give the config that was saved with these weights."
+            )
+
+
+def group_norm_eps(config: Config, layout: str, model: Model) -> float:
+    """The eps that the model's own code would use."""
+    if model.version == "4":
+        return model.group_norm_eps
+    if stated := config.number("group_norm_eps") or config.number("group_norm_epsilon"):
+        return stated
+    if divisor := config.number("head_size_divisor"):
+        return LAYER_NORM_EPS * divisor**2
+    if model.version == "7" and (layout == FLA or "norm_eps" in config.settings):
+        return LAYER_NORM_EPS * model._sizes["head"]
+    if layout == FLA:
+        return LAYER_NORM_EPS
+    if config.path and model.version.startswith("5"):
+        warnings.warn(
+            f"{config.path} has no head_size_divisor, so GroupNorm's eps is taken as 64e-5, as in the rwkv "
+            'package. Some RWKV-5 repositories\' code uses 1e-5: for that, add "head_size_divisor": 1.',
+            stacklevel=1,
+        )
+    return model.group_norm_eps
+
+
+def warn_if_rescaled(config: Config, model: Model) -> None:
+    """transformers halves some weights in place when it first runs, and leaves no mark if they are saved.
+
+    It takes such a file at face value, and so does the reference.
+    """
+    every = config.settings.get("rescale_every", 6)
+    if type(every) is not int or not 0 < every < model.layers:
+        return
+
+    def halves(layer: int, tensor: str) -> bool:
+        before, after = (_typical(model._tensors[f"blocks.{each}.{tensor}"]) for each in (layer - 1, layer))
+        return _HALVED[0] * before < after < _HALVED[1] * before
+
+    if all(
+        halves(layer, tensor) for layer in range(every, model.layers, every) for tensor in RESIDUAL_WRITERS
+    ):
+        warnings.warn(
+            f"{model.name} seems to have been saved already rescaled: att.output and ffn.value halve every "
+            f"{every} layers (rescale_every). It is checked as it is, but may write badly on any device. "
+            "Save it before it first runs, or after model.train() and one more forward pass.",
+            stacklevel=1,
+        )
+
+
+def _typical(tensor: Tensor) -> float:
+    return float(np.median(np.abs(next(tensor.tiles()))))

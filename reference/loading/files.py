@@ -1,0 +1,185 @@
+"""Maps `.safetensors` and `.pth` files into memory without running any code from them."""
+
+import contextlib
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reference.errors import InputError
+from reference.loading.refusals import (
+    FETCH_AGAIN,
+    SIGNATURE_BYTES,
+    converted,
+    not_a_checkpoint,
+    refuse_by_names,
+)
+from reference.loading.torch_import import import_torch, release
+from reference.tensors import Stored
+
+_SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_SAFETENSORS_MAGIC = b"\0\0\0\0{"
+"""The high half of the header's length, and the header's first character."""
+_ZIP_MAGIC = b"PK\x03\x04"
+_PICKLE_MAGIC = b"\x80"
+
+_USUAL_WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
+_DEEPEST_WRAPPER = 3
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Stored]
+    bare_pickle: bool = False
+    """Whether `torch.load` gives these tensors and nothing else."""
+
+
+def read_file(path: Path) -> Contents:
+    """Goes by the file's first bytes, since downloads often lose or change their suffix."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(SIGNATURE_BYTES)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    if start[4:9] == _SAFETENSORS_MAGIC:
+        return Contents(_read_safetensors(path))
+    if start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
+        return _read_pth(path, zipped=start.startswith(_ZIP_MAGIC))
+    raise not_a_checkpoint(path, start)
+
+
+def _wrong_type(path: Path, name: str, dtype: object) -> InputError:
+    return InputError(f"{path}: {name} is {dtype}. Give the original checkpoint, in fp32, fp16 or bf16.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Stored]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(str(path), framework="numpy") as file:
+            names = list(file.keys())
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut off or damaged ({error}). {FETCH_AGAIN}") from error
+    refuse_by_names(path, names)
+
+    # The library has checked the header. Its NumPy reader copies and lacks bf16, so map the data here.
+    raw = np.asarray(np.memmap(path, mode="r"))
+    data_start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+    header = json.loads(raw[8:data_start].tobytes())
+    tensors = {}
+    for name in names:
+        entry = header[name]
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise _wrong_type(path, name, entry["dtype"])
+        begin, end = entry["data_offsets"]
+        values = raw[data_start + begin : data_start + end].view(_SAFETENSORS_TYPES[entry["dtype"]])
+        tensors[name] = Stored(values.reshape(entry["shape"]))
+    return tensors
+
+
+def _read_pth(path: Path, zipped: bool) -> Contents:
+    if zipped and not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is cut off: the end of its archive is missing. {FETCH_AGAIN}")
+    torch = import_torch()
+    if release(torch) < (2, 6):
+        warnings.warn(
+            f"torch {torch.__version__} cannot make a hostile .pth safe to open. "
+            "Use files that you trust, or .safetensors.",
+            stacklevel=1,
+        )
+    mapped = {"mmap": True} if zipped and release(torch) >= (2, 1) else {}
+    # Trainers save their settings in these, which only hold attributes. Torch takes a list from 2.5 on.
+    allow = getattr(torch.serialization, "safe_globals", contextlib.nullcontext)
+    try:
+        with warnings.catch_warnings(), allow([Namespace, SimpleNamespace]):
+            warnings.simplefilter("ignore")
+            loaded = torch.load(str(path), map_location="cpu", weights_only=True, **mapped)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise _refusal(path, error) from error
+    if not isinstance(loaded, Mapping):
+        raise InputError(
+            f"{path} holds a {type(loaded).__name__}, as a saved state does, and no named weights. "
+            "Give the model's checkpoint, or save its state_dict()."
+        )
+    weights = _unwrapped(path, loaded, torch.Tensor)
+    if "_strategy" in weights:
+        raise converted(path, weights["_strategy"])
+    refuse_by_names(path, [str(name) for name in weights])
+
+    tensors = {}
+    for name, value in weights.items():
+        if _is_a_note(name, value, torch.Tensor):
+            continue
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
+            raise InputError(
+                f"{path}: {name!r} is not a plain tensor. Give a file that holds only the model's weights."
+            )
+        if value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise _wrong_type(path, name, value.dtype)
+        if value.dtype == torch.bfloat16:
+            tensors[str(name)] = Stored(value.detach().view(torch.int16).numpy().view(np.uint16))
+        else:
+            tensors[str(name)] = Stored(value.detach().numpy())
+    return Contents(tensors, bare_pickle=weights is loaded and len(tensors) == len(loaded))
+
+
+def _has_blocks(value: object, tensor: type) -> bool:
+    return isinstance(value, Mapping) and any(
+        isinstance(each, tensor) and re.search(r"\.\d+\.", str(key)) for key, each in value.items()
+    )
+
+
+def _is_a_note(name: object, value: object, tensor: type) -> bool:
+    """Such as the epoch, which some trainers save among the weights. A weight's name has a dot."""
+    plain_name = re.fullmatch(r"[A-Za-z][\w-]*", str(name))
+    return bool(plain_name) and not isinstance(value, tensor) and not _has_blocks(value, tensor)
+
+
+def _unwrapped(path: Path, loaded: Mapping[Any, Any], tensor: type) -> Mapping[Any, Any]:
+    """The outermost mapping that holds a model's blocks. Trainers save it beside their optimizer's state."""
+    level = {"": loaded}
+    for _ in range(_DEEPEST_WRAPPER + 1):
+        if found := {where: mapping for where, mapping in level.items() if _has_blocks(mapping, tensor)}:
+            return _chosen(path, found)
+        level = {
+            f"{outer}.{key}".lstrip("."): value
+            for outer, mapping in level.items()
+            for key, value in mapping.items()
+            if isinstance(value, Mapping)
+        }
+    return loaded
+
+
+def _chosen(path: Path, found: Mapping[str, Mapping[Any, Any]]) -> Mapping[Any, Any]:
+    if len(found) == 1:
+        return next(iter(found.values()))
+    refuse_by_names(path, [str(key) for mapping in found.values() for key in mapping])
+    usual = [where for where in found if where in _USUAL_WRAPPERS]
+    sets = f"{path} holds several sets of weights: {', '.join(found)}."
+    if len(usual) != 1:
+        raise InputError(f"{sets} Save the one that you run in a file of its own.")
+    warnings.warn(f"{sets} Using {usual[0]}.", stacklevel=1)
+    return found[usual[0]]
+
+
+def _refusal(path: Path, error: Exception) -> InputError:
+    """Torch's own message advises turning `weights_only` off, so it is not passed on."""
+    code = re.search(r"(?:GLOBAL|Unsupported class) ([\w.]+)", str(error))
+    if code or "TorchScript" in str(error):
+        return InputError(
+            f"{path} holds code ({code[1] if code else 'TorchScript'}) as well as weights, and was not run. "
+            "Give a file of plain tensors, such as a .safetensors copy."
+        )
+    if isinstance(error, pickle.UnpicklingError):
+        return InputError(
+            f"{path} is damaged, or is a pickle of something other than plain tensors, and was not run. "
+            "Download it again, or give a .safetensors copy."
+        )
+    return InputError(f"{path} is cut off, damaged or not a PyTorch checkpoint. {FETCH_AGAIN}")

@@ -1,0 +1,125 @@
+"""Gives a checkpoint's tensors BlinkDL's names and shapes. Nothing is widened, and nothing large is copied.
+
+A tensor that no rule knows keeps a name of its own, so that the model's check refuses it.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reference.errors import InputError
+from reference.tensors import Stored
+
+BLINKDL, TRANSFORMERS, FLA = "BlinkDL", "transformers", "fla"
+
+_Parts = Iterator[tuple[str, NDArray[Any]]]
+
+_WRAPPER_MODULES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+"""`torch.compile`, activation checkpointing and FSDP put these anywhere in a name."""
+
+_TRANSFORMERS_NAMES = {
+    r"^embeddings\.": "emb.",
+    r"\.pre_ln\.": ".ln0.",
+    r"\.attention\.": ".att.",
+    r"\.feed_forward\.": ".ffn.",
+    r"\.time_mix_(?=key$|value$|receptance$|gate$)(.).*": r".time_mix_\1",
+}
+
+_FLA_NAMES = {
+    r"^embeddings\.": "emb.",
+    r"^norm\.": "ln_out.",
+    r"^lm_head\.": "head.",
+    r"^layers\.": "blocks.",
+    r"\.pre_norm\.": ".ln0.",
+    r"\.attn_norm\.": ".ln1.",
+    r"\.ffn_norm\.": ".ln2.",
+    r"\.attn\.": ".att.",
+    r"\.g_norm\.": ".ln_x.",
+    r"\.r_proj\.": ".receptance.",
+    r"\.k_proj\.": ".key.",
+    r"\.v_proj\.": ".value.",
+    r"\.g_proj\.": ".gate.",
+    r"\.o_proj\.": ".output.",
+    # RWKV-7
+    r"\.([wav])_lora\.lora\.2\.bias$": r".\g<1>0",
+    r"\.([wavg])_lora\.lora\.0\.weight$": r".\g<1>1",
+    r"\.([wavg])_lora\.lora\.2\.weight$": r".\g<1>2",
+    # RWKV-6
+    r"\.w_proj\.linear\.lora\.2\.bias$": ".time_decay",
+    r"\.w_proj\.linear\.lora\.0\.weight$": ".time_decay_w1",
+    r"\.w_proj\.linear\.lora\.2\.weight$": ".time_decay_w2",
+    r"\.x_proj\.0\.mu$": ".time_maa_x",
+    r"\.x_proj\.0\.linear\.weight$": ".time_maa_w1",
+    r"\.x_proj\.2\.weight$": ".time_maa_w2",
+    r"\.bonus$": ".time_faaaa",
+    r"\.ffn\.(?=key|receptance)(.)\w+\.mu$": r".ffn.time_maa_\1",
+    r"\.linear\.weight$": ".weight",
+}
+
+_FLA_STACKS = {"x_x": ("x_", "rwkvag"), "x_bias": ("time_maa_", "rwkvg")}
+"""Vectors that fla stacks: the start of their names, and the last letter of each row's."""
+
+_FLA_MIX_ORDER = ["rwkvg".index(letter) for letter in "wkvrg"]
+
+
+def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[str, Stored]]:
+    """The layout that the tensors were in, and the tensors in BlinkDL's."""
+    keys = {key: _WRAPPER_MODULES.sub("", key) for key in tensors}
+    blocks = (
+        re.match(r"(.*?)\b(?:blocks|layers)\.\d+\.(att|attention|attn)\.", key) for key in keys.values()
+    )
+    block = next(filter(None, blocks), None)
+    if block is None or (block[2] == "attn" and not any(".attn.r_proj." in key for key in keys.values())):
+        return BLINKDL, dict(tensors)
+    layouts: dict[str, tuple[str, dict[str, str], Callable[[str, NDArray[Any]], _Parts]]] = {
+        "att": (BLINKDL, {}, _as_it_is),
+        "attention": (TRANSFORMERS, _TRANSFORMERS_NAMES, _as_it_is),
+        "attn": (FLA, _FLA_NAMES, _from_fla),
+    }
+    layout, renames, reshape = layouts[block[2]]
+
+    translated: dict[str, Stored] = {}
+    origins: dict[str, str] = {}
+    for origin, key in keys.items():
+        key = _without_prefix(key, block[1])
+        for pattern, replacement in renames.items():
+            key = re.sub(pattern, replacement, key)
+        for part, array in reshape(key, tensors[origin].array):
+            if origins.setdefault(part, origin) != origin:
+                raise InputError(
+                    f"{name} holds both {origins[part]} and {origin}, which stand for the same weight. "
+                    "Save one model alone."
+                )
+            translated[part] = Stored(array)
+    return layout, translated
+
+
+def _without_prefix(key: str, prefix: str) -> str:
+    """The head is often outside the innermost module, and so has only the start of the blocks' prefix."""
+    for module in prefix.split(".")[:-1]:
+        key = key.removeprefix(f"{module}.")
+    return key
+
+
+def _as_it_is(key: str, array: NDArray[Any]) -> _Parts:
+    yield key, array
+
+
+def _from_fla(key: str, array: NDArray[Any]) -> _Parts:
+    """An array of an unexpected shape is passed on, for the model's check to name."""
+    module, _, last = key.rpartition(".")
+    if last in _FLA_STACKS and array.shape[:1] == (len(_FLA_STACKS[last][1]),):
+        start, letters = _FLA_STACKS[last]
+        yield from ((f"{module}.{start}{letter}", row) for letter, row in zip(letters, array, strict=True))
+    elif array.ndim != 2 or not array.size or not last.endswith(("1", "2")):
+        yield key, array
+    elif last.startswith("time_maa_w"):
+        by_mix = array if last.endswith("1") else array.T
+        if len(by_mix) % 5 == 0:
+            by_mix = by_mix.reshape(5, -1, by_mix.shape[1])[_FLA_MIX_ORDER]
+        yield key, np.vstack(list(by_mix)).T if last.endswith("1") else by_mix
+    else:
+        yield key, array.T

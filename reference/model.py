@@ -1,0 +1,63 @@
+"""A checked set of RWKV weights, with its version and sizes read from the tensors."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from reference.errors import InputError
+from reference.tensors import Tensor
+
+GROUP_NORM_EPS = 64e-5
+"""What the `rwkv` package uses, whatever the head size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    version: str
+    layers: int
+    width: int
+    vocab: int
+    group_norm_eps: float
+    _sizes: Mapping[str, int] = field(repr=False)
+    _tensors: Mapping[str, Tensor] = field(repr=False)
+    _file: Path | None = field(default=None, repr=False)
+    """The checkpoint, if it is one `.pth` that the `rwkv` package could open as it is."""
+    _folder: Path | None = field(default=None, repr=False)
+    """The folder, if it is an RWKV-4 that transformers could open as it is."""
+
+    @cached_property
+    def _contents(self) -> tuple[str, dict[str, float]]:
+        """A digest that is the same however equal weights are stored, and each tensor's largest size."""
+        digest = hashlib.sha256()
+        peaks = {}
+        for name, tensor in sorted(self._tensors.items()):
+            digest.update(f"{name}{tensor.shape}".encode())
+            extremes = []
+            for tile in tensor.tiles():
+                digest.update(np.ascontiguousarray(tile).data)
+                extremes += [tile.min(), tile.max()]
+            peaks[name] = float(np.abs(extremes).max())
+        return digest.hexdigest()[:16], peaks
+
+
+def fingerprint(model: Model) -> str:
+    """Reads every weight, and refuses a model that would give NaN on any backend."""
+    digest, peaks = model._contents
+    for name, peak in peaks.items():
+        if not np.isfinite(peak):
+            raise InputError(
+                f"{model.name}: {name} holds NaN or infinity, so no backend can run it. "
+                "Download the checkpoint again, or convert it again from the original."
+            )
+    return digest
+
+
+def largest_weight(model: Model, site: str) -> float:
+    """The largest size among the tensors that a site is named after."""
+    peaks = model._contents[1]
+    return max(peaks.get(site + suffix, 0.0) for suffix in ("", ".weight", ".bias"))

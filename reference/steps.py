@@ -1,0 +1,107 @@
+"""Names each step of a forward pass and supplies its weights.
+
+`Steps` itself just computes. The harness overrides `compute`, `widen`, `scan` and `end_block` to replay,
+measure or round the same equations, which therefore hold no trace of any of that.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reference import ops
+from reference.matrix import Matrix
+from reference.tensors import Array, Floats
+
+if TYPE_CHECKING:
+    from reference.model import Model
+
+Op = Callable[..., Array]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Both functions take one position, or any number of them along a leading axis."""
+
+    update: Op
+    """(state, *inputs) -> the next state"""
+    read: Op
+    """(state, next state, *inputs) -> the output"""
+    comparable: Callable[[Array, Array], Array] = lambda state, _like: state
+    """(state, like) -> what the state stands for, on the footing of another state"""
+
+
+class Steps:
+    def __init__(self, model: "Model") -> None:
+        self.model = model
+        self.layer: int | None = None
+        self.first_value: Array = np.empty(0)
+        """RWKV-7 mixes the first layer's value into every later layer's."""
+
+    def __call__(self, site: str, op: Op, *args: Any) -> Array:
+        return self.compute(self.name(site), op, *args)
+
+    def name(self, local: str) -> str:
+        return local if self.layer is None else f"blocks.{self.layer}.{local}"
+
+    @property
+    def heads(self) -> int:
+        return self.model._sizes["heads"]
+
+    def has(self, tensor: str) -> bool:
+        return self.name(tensor) in self.model._tensors
+
+    def weight(self, tensor: str) -> Array:
+        name = self.name(tensor)
+        return self.widen(name, self.model._tensors[name].read())
+
+    def repeated(self, tensor: str, positions: int) -> Array:
+        weight = self.weight(tensor)
+        return np.broadcast_to(weight, (positions, *weight.shape))
+
+    def embed(self, tokens: Sequence[int]) -> Array:
+        table = self.model._tensors["emb.weight"]
+        rows = np.concatenate([table.rows(token, token + 1) for token in tokens])
+        return self("emb", ops.copy, self.widen("emb.weight", rows))
+
+    def linear(self, site: str, x: Array) -> Array:
+        name = self.name(site + ".weight")
+        tensor = self.model._tensors[name]
+        outputs, inputs = tensor.shape
+        return self(
+            site, ops.linear, x, Matrix(outputs, inputs, lambda *span: self.widen(name, tensor.rows(*span)))
+        )
+
+    def low_rank(self, site: str, x: Array) -> Array:
+        """The small LoRA matrices are stored as (inputs, outputs)."""
+        return self(site, ops.linear, x, Matrix.of(self.weight(site).T))
+
+    def mix(self, site: str, start: Array, end: Array) -> Array:
+        return self(site, ops.lerp, start, end, self.weight(site))
+
+    def norm(self, site: str, x: Array, groups: int = 1, eps: float = ops.LAYER_NORM_EPS) -> Array:
+        return self(
+            site, ops.norm, x, self.weight(site + ".weight"), self.weight(site + ".bias"), groups, eps
+        )
+
+    def compute(self, site: str, op: Op, *args: Any) -> Array:
+        return op(*args)
+
+    def widen(self, tensor: str, values: Floats) -> Array:
+        return values.astype(np.float64)
+
+    def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
+        """The sites `att.state` and `att.wkv`. Returns every position's output and the last state."""
+        outputs = []
+        for position, row in enumerate(zip(*inputs, strict=True)):
+            following = self.next_state(position, recurrence, recurrence.update(state, *row))
+            outputs.append(recurrence.read(state, following, *row).reshape(-1))
+            state = following
+        return np.stack(outputs), state
+
+    def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
+        return state
+
+    def end_block(self, x: Array) -> Array:
+        return x

@@ -1,0 +1,49 @@
+"""Writes a report in every format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.core.results import Results
+from harness.core.storage import save_text
+from reports.evidence import Evidence, copy_evidence
+from reports.html import to_html
+from reports.junit import to_junit
+from reports.rendering import render, within
+from reports.table import to_csv
+from reports.view import Sheet, make_sheet
+
+PAGE, SUMMARY, TABLE, JUNIT = FILES = ("index.html", "summary.md", "results.csv", "junit.xml")
+
+MOST_SUMMARY_BYTES = 65_000
+"""GitHub refuses a job summary over 1 MiB, and a comment over 65,536 characters. This fits both."""
+SUMMARY_ROWS = 64
+
+
+def write_reports(sources: Sequence[tuple[Results, Path]], out: Path) -> None:
+    """Each source is a matrix's results, with the folder that its logs and repros are in.
+
+    Those from outside `out` are copied into it, so that it can be moved. Raises `OSError` if it is full.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    sheet = make_sheet([results for results, _ in sources])
+    discard_reports(out)
+    # The small files first, for a disk that is nearly full.
+    save_text(to_junit(sheet), out / JUNIT)
+    save_text(to_csv(sheet.results), out / TABLE)
+    save_text(to_markdown(sheet), out / SUMMARY)
+    evidence = []
+    for number, (results, folder) in enumerate(sources, 1):
+        if not folder.resolve().is_relative_to(out.resolve()):
+            copy_evidence(results.runs, folder, folder := out / "evidence" / str(number))
+        evidence.append(Evidence(folder, out))
+    save_text(to_html(sheet, evidence), out / PAGE)
+
+
+def to_markdown(sheet: Sheet) -> str:
+    return within(MOST_SUMMARY_BYTES, SUMMARY_ROWS, lambda room: render("summary.md", sheet=sheet, room=room))
+
+
+def discard_reports(out: Path) -> None:
+    """An earlier run's report must not be taken for this run's, should this one be killed."""
+    for name in FILES:
+        (out / name).unlink(missing_ok=True)

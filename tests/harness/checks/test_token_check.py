@@ -1,0 +1,151 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import kinds, make_trial, small
+from hypothesis import given
+from hypothesis import strategies as st
+from planting import Planted, Replacing, one_element
+
+from harness.backends.pytorch import sampler
+from harness.backends.pytorch.engine import TorchEngine
+from harness.checks.tokens.check import check_tokens
+from harness.core.results import Sampling
+from harness.numerics import plausibility
+from harness.numerics.sampling import apply_filters, objection
+
+OPEN = Sampling(1.0, 0, 1.0, 1.0)
+LOGITS = np.log(np.array([0.5, 0.25, 0.125, 0.0625, 0.0625], np.float32))
+
+
+def allowed(sampling, logits=LOGITS, seen=()):
+    return [token for token in range(len(logits)) if objection(token, logits, sampling, seen) is None]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "seen", "expected"),
+    [
+        (None, (), [0]),
+        (OPEN, (), [0, 1, 2, 3, 4]),
+        (replace(OPEN, top_k=2), (), [0, 1]),
+        (replace(OPEN, top_k=4), (), [0, 1, 2, 3, 4]),  # The fourth place is tied.
+        (replace(OPEN, top_p=0.7), (), [0, 1]),
+        (replace(OPEN, top_p=0.75), (), [0, 1, 2]),  # The cut falls within rounding.
+        (replace(OPEN, top_p=0.7, temperature=0.5), (), [0]),
+        (replace(OPEN, top_k=2, top_p=0.6), (), [0]),
+        (replace(OPEN, top_k=1, repetition_penalty=3), (0,), [1]),
+    ],
+)
+def test_the_tokens_that_a_sampler_may_pick(sampling, seen, expected):
+    assert allowed(sampling, seen=seen) == expected
+
+
+def test_any_of_several_maxima_is_greedy():
+    assert allowed(None, np.array([1, 3, 2.999, 3], np.float32)) == [1, 3]
+
+
+@given(
+    st.builds(
+        Sampling, st.floats(0.001, 1000), st.integers(0, 300), st.floats(0.001, 1), st.floats(0.01, 100)
+    ),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    st.integers(0, 1000),
+)
+def test_the_engines_sampler_is_never_objected_to(sampling, dtype, seed):
+    torch.manual_seed(seed)
+    logits = (torch.randn(257) * 3).to(dtype)
+    for _ in range(20):
+        token = sampler.choose(logits, sampling, [1, 5, 200])
+        assert objection(token, logits.float().numpy(), sampling, [1, 5, 200]) is None
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), OPEN, Sampling(0.001, 1, 0.001, 1)])
+def test_an_honest_run_passes(sampling):
+    outcome = check_tokens(make_trial(small("7"), "bf16", tokens=40, sampling=sampling))
+    assert (outcome.status, outcome.findings) == ("pass", ())
+    assert [(len(each.tokens), each.plausible) for each in outcome.generations] == [(40, None), (40, True)]
+
+
+def test_the_seed_sets_the_sampled_text():
+    def written(seed):
+        return check_tokens(make_trial(small("4"), prompt=[1], tokens=12, seed=seed)).generations[1].tokens
+
+    assert written(1) == written(1) != written(2)
+
+
+@pytest.mark.parametrize("token", [-(2**63), -1, 131])
+def test_a_token_out_of_range_is_not_fed_back(token):
+    class Recording(TorchEngine):
+        def forward(self, stream, tokens, trace):
+            fed.extend(tokens)
+            return super().forward(stream, tokens, trace)
+
+    fed = []
+    with Replacing(argmax=lambda *_: torch.tensor(token), multinomial=lambda *_: torch.tensor([token])):
+        outcome = check_tokens(make_trial(small("4"), prompt=[1, 2], engine=Recording()))
+    assert kinds(outcome) == [("invalid_token", "error")] * 2
+    assert f"id {token} is outside the vocabulary" in outcome.findings[0].message
+    assert "The logits were right" in outcome.findings[0].message
+    assert outcome.findings[0].position == 2
+    assert fed == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("ops", "message"),
+    [
+        ({"argmax": lambda x: x.argsort()[-2]}, "but the maximum is"),
+        ({"multinomial": lambda p, _: p.argmin()[None]}, "tokens that top-k and top-p leave"),
+        ({"cumsum": lambda p, _: p * 0}, "tokens that top-k and top-p leave"),
+        ({"multinomial": lambda p, _: p.argmax()[None]}, "the sampler turns greedy"),
+        (
+            {"multinomial": lambda p, _: torch.multinomial((p > 0).float(), 1)},
+            "implausible.*the sampler is biased",
+        ),
+    ],
+)
+def test_broken_sampler_ops(ops, message):
+    trial = make_trial(small("4"), tokens=64)
+    with Replacing(**ops):
+        outcome = check_tokens(trial)
+    assert kinds(outcome) == [("invalid_token", "error")]
+    assert re.search(message, outcome.findings[0].message)
+
+
+def test_a_token_from_non_finite_logits():
+    outcome = check_tokens(make_trial(small("4"), engine=Planted("head", one_element(10, 3, np.nan))))
+    assert kinds(outcome) == [("non_finite", "error"), ("invalid_token", "error")]
+    assert "drawn from logits that are not finite" in outcome.findings[1].message
+    assert [len(each.tokens) for each in outcome.generations] == [2, 2]
+
+
+def gibberish():
+    return make_trial(small("4"), tokens=16, engine=Planted("head", lambda row, _: row.roll(1)))
+
+
+def test_gibberish_is_implausible():
+    outcome = check_tokens(gibberish())
+    assert kinds(outcome) == [("mismatch", "error"), ("invalid_token", "error")]
+    assert outcome.generations[1].plausible is False
+
+
+def test_gibberish_with_a_known_cause_is_no_further_finding():
+    outcome = check_tokens(replace(gibberish(), known_wrong=True))
+    assert (outcome.status, outcome.findings) == ("fail", ())
+    assert outcome.generations[1].plausible is False
+
+
+def test_the_stated_false_alarm_rate_holds(monkeypatch):
+    """At a rate high enough to count alarms."""
+    monkeypatch.setattr(plausibility, "FALSE_ALARM_RATE", 0.2)
+    rng = np.random.default_rng(0)
+    alarms = 0
+    for _ in range(300):
+        test = plausibility.Plausibility()
+        for _ in range(20):
+            filtered = apply_filters(rng.normal(0, 2, 40), Sampling(), ())
+            weights = filtered.weights * filtered.possible
+            test.add(rng.choice(40, p=weights / weights.sum()), filtered)
+        alarms += not test.plausible
+    assert 0 < alarms <= 0.2 * 300

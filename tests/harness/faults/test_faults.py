@@ -1,0 +1,150 @@
+"""The catalogue, and `selftest`."""
+
+import csv
+import dataclasses
+import json
+import re
+
+import numpy as np
+import pytest
+from helpers import ROOT, crosscheck, holds, make_trial, planted, probed, require
+
+from crosscheck._cli import main
+from harness.checks.layers.check import check_layers
+from harness.core.results import Environment, Finding, Run
+from harness.core.storage import _build
+from harness.faults.catalogue import FAULTS
+from harness.runner.selftest import rivals, runs, variants
+from harness.runner.selftest.results import Scored, SelfTest
+from harness.workloads.workload import load_model
+
+IN_A_MODEL = [each for each in FAULTS.values() if each.site and each.device != "sim"]
+IN_AN_OP = [each for each in FAULTS.values() if each.op and not each.device and each.family != "crash"]
+
+
+def by_name(fault):
+    return fault.name
+
+
+def test_the_catalogue_covers_every_kind_of_report():
+    file = ROOT.parent / "shared" / "bug-reports.tsv"
+    require(file.exists(), f"{file} is absent")
+    kinds = {row["kind"] for row in csv.DictReader(file.read_text().splitlines(), delimiter="\t")}
+    assert {fault.family for fault in FAULTS.values()} == kinds
+
+
+@pytest.mark.parametrize("fault", IN_A_MODEL, ids=by_name)
+def test_a_fault_in_a_model_is_named_where_it_first_changes_a_value(fault):
+    model, dtype = load_model(fault.model, 0), fault.dtypes[-1]
+    options = {"device": fault.device or "cpu", "kernels": fault.kernels or "auto", "prompt": 5, "tokens": 1}
+
+    def traced(trial):
+        calls = [trial.engine.forward("own", tokens, True).sites for tokens in (trial.prompt, [1] * 5)]
+        return {
+            (number, site): values for number, sites in enumerate(calls) for site, values in sites.items()
+        }
+
+    honest = traced(make_trial(model, dtype, **options))
+    with planted(fault.plant, model):
+        finding = check_layers(make_trial(model, dtype, **options)).findings[0]
+    assert (finding.kind, finding.severity, finding.site) == (fault.shows_as[0], "error", fault.site)
+    if "guard" not in fault.name:  # Those write only outside their buffers, or to where a later write wins.
+        with planted(fault.plant, model):
+            faulty = traced(make_trial(model, dtype, **options))
+        assert next(key[1] for key in honest if not np.array_equal(honest[key], faulty[key])) == fault.site
+
+
+@pytest.mark.parametrize("fault", IN_AN_OP, ids=by_name)
+def test_a_fault_in_an_op_is_found_by_its_probe(fault, monkeypatch):
+    monkeypatch.setattr("harness.ops.probes.selection._LONG_RUN_CALLS", 1)
+    dtype = "int64" if fault.op in ("abs", "repeat_interleave") else fault.dtypes[-1]
+    with planted(fault.plant, None):
+        prober = probed([fault.op], dtype)
+    assert (prober.findings()[0].kind, prober.results()[0].status) == (fault.shows_as[0], "wrong")
+
+
+def selftest(folder, *arguments):
+    done = crosscheck("selftest", "--out", "out", "--no-probes", *arguments, cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, json.loads((folder / "out" / "selftest.json").read_text())
+
+
+@pytest.mark.slow
+def test_a_share_of_the_faults(tmp_path):
+    names = "projection-gain,int64-min-token,no-int64-cumsum,no-half-extension,cpu-fallback"
+    said, saved = selftest(tmp_path, "--honest-runs", "0", "--faults", names)
+    assert [each["outcome"] for each in saved["faults"]] == ["caught"] * 8
+    assert "cpu-fallback (simulated)" in said
+    assert re.search(r"Crosscheck +8 of 8 +2 of 2 +2 of 2", said)
+    # Logits say nothing of a sampler.
+    assert saved["faults"][2]["rivals"] == dict.fromkeys(rivals.RULES, False)
+
+
+@pytest.mark.slow
+def test_a_seeded_share_of_the_honest_runs(tmp_path):
+    _, saved = selftest(tmp_path, "--faults", "none", "--honest-runs", "8", "--seed", "7000")
+    assert [each["outcome"] for each in saved["honest"]] == ["passed"] * 8
+    assert {each["device"] for each in saved["honest"]} == {"cpu", "sim", "opencl"}
+
+
+def test_seeds_in_a_row_meet_every_variant_in_every_dtype():
+    drawn = {(each.name, dtype) for each, dtype, _ in (variants.draw(seed, ()) for seed in range(75))}
+    assert drawn == {(each.name, dtype) for each in variants.VARIANTS for dtype in each.dtypes}
+
+
+@pytest.mark.parametrize(
+    ("verdict", "findings", "as_fault", "as_honest"),
+    [
+        ("pass", [], "missed", "passed"),
+        ("pass", [Finding("mismatch", "warning", "", known_bug="link")], "missed", "passed"),
+        ("pass", [Finding("suspiciously_fast", "warning", "")], "missed", "false alarm"),
+        ("fail", [Finding("non_finite", "error", "")], "wrong kind", "false alarm"),
+        ("fail", [Finding("mismatch", "error", "")], "caught", "false alarm"),
+        ("unavailable", [], "not run", "not run"),
+    ],
+)
+def test_scoring(verdict, findings, as_fault, as_honest):
+    run = Run("torch", "cpu", "fp32", "eager", verdict, tuple(findings))
+    assert runs._fault_outcome(FAULTS["projection-gain"], run) == as_fault
+    assert runs._honest_outcome(run) == as_honest
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status"), [("caught", 0), ("missed", 1), ("false alarm", 1), ("not run", 3)]
+)
+def test_exit_status(outcome, status):
+    assert SelfTest(1, Environment(), (Scored("a", "m", "cpu", "fp32", 0, outcome),)).exit_status == status
+
+
+def test_the_rival_rules():
+    exact = np.random.default_rng(0).standard_normal((4, 50))
+    verdicts = [
+        list(rivals.judge(exact + error, exact + 1e-5, exact, "fp32").values())
+        for error in (1e-5, 5e-5, 1e-3, np.nan)
+    ]
+    assert verdicts == [[False, False, False], [False, False, True], [True, False, True], [True, True, True]]
+
+
+def test_a_stored_selftest_opens_whole():
+    stored = json.loads((ROOT / "tests/samples/selftest-v1.json").read_text())
+    assert holds(dataclasses.asdict(_build(SelfTest, stored)), stored)
+
+
+def test_the_listing_gives_sources(capsys):
+    assert main(["faults"]) == 0
+    said = capsys.readouterr().out
+    assert all(name in said and (fault.source or "") in said for name, fault in FAULTS.items())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--faults tf23", "Did you mean tf32?"),
+        ("--honest-runs -1", "from 0 to"),
+        ("--device opencl", "a torch device"),
+    ],
+)
+def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["selftest", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,304 @@
+"""What a history says changed. test_nightly.py tests the command and its files."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from reporting import ABSENT, CRASHED, FAILED, PASSED, news, results, reviewed
+
+from harness.core.results import Generation, OpResult, Sampling
+from harness.history.changes import with_regressions
+from harness.history.noise import SPEED, Level, Sample
+
+MPS = replace(PASSED, device="mps")
+
+
+def nights(*runs, **environment):
+    return [results(run, day=day, **environment) for day, run in enumerate(runs)]
+
+
+def timed(rate, spread=1.01, **fields):
+    speed = replace(PASSED.speed, decode_tok_s=rate, decode_range=(rate / spread, rate * spread))
+    return replace(PASSED, speed=speed, **fields)
+
+
+def erring(own_error):
+    return replace(PASSED, layers=replace(PASSED.layers, own_error=own_error))
+
+
+def test_a_fault_comes_and_goes_with_what_changed():
+    week = [
+        (PASSED, "2.8"),
+        (PASSED, "2.8"),
+        (FAILED, "2.9"),
+        (CRASHED, "2.9"),
+        (FAILED, "2.10"),
+        (PASSED, "2.11"),
+    ]
+    found = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
+    assert news(found) == {2: ["newly failing"], 3: ["still failing"], 4: ["still failing"], 5: ["fixed"]}
+    events = [event for point in found.tracks[0].points for event in point.events]
+    assert [(event.since, event.changed) for event in events] == [
+        *[(2, ("torch 2.8 → 2.9",))] * 3,
+        (5, ("torch 2.10 → 2.11",)),
+    ]
+
+
+def test_a_driver_and_an_os_are_named_across_a_night_without_a_device():
+    found = reviewed(
+        results(replace(PASSED, driver="535"), os="Linux-6.1"),
+        results(ABSENT, day=1, os="Linux-6.1"),
+        results(replace(PASSED, driver="550"), day=2, os="Linux-6.8"),
+    )
+    assert [point.changed for point in found.tracks[0].points] == [
+        (),
+        (),
+        ("driver 535 → 550", "OS Linux-6.1 → Linux-6.8"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"tokens": 999},
+        {"seed": 5},
+        {"prompt": "another"},
+        {"mode": "jit"},
+        {"engine": "rwkv"},
+        {"strategy": "cpu fp16i8"},
+        {"checks": {"speed": "pass"}},
+        {"probe_depth": "deep"},
+        {"strict": True},
+        {"probed_rows": 3},
+        {"trace": "other.npz"},
+        {"model": replace(PASSED.model, fingerprint="0")},
+    ],
+)
+def test_a_pass_on_other_work_is_no_fix(other):
+    found = reviewed(*nights(FAILED, replace(PASSED, **other), FAILED))
+    assert news(found) == {0: ["newly failing"], 1: ["no longer run"], 2: ["no longer run", "still failing"]}
+    assert "not known to be fixed" in found.tracks[0].points[1].events[0].message
+
+
+def test_a_pass_elsewhere_or_without_the_failed_check_is_no_fix():
+    undecided = replace(PASSED, checks=PASSED.checks | {"layers": "unchecked"})
+    found = reviewed(results(FAILED), results(PASSED, day=1, machine="other"), results(undecided, day=2))
+    assert news(found) == {0: ["newly failing"], 2: ["not known to be fixed"]}
+
+
+def coarse(run, steps=0, drift=(None, 0.001)):
+    layers = replace(run.layers, steps_judged=steps, steps_not_judged=0, logit_drift=drift)
+    return replace(run, coverage="Some logits.", layers=replace(layers, logits_omitted=True))
+
+
+def probed(run, status, **flags):
+    return replace(run, ops=(OpResult("topk", "fp32", status, 1),), **flags)
+
+
+@pytest.mark.parametrize(
+    ("failed", "passed", "told"),
+    [
+        (FAILED, coarse(PASSED), "not known to be fixed"),
+        (coarse(FAILED, 50), coarse(PASSED, 10), "not known to be fixed"),
+        (coarse(FAILED, drift=(0.3, 0.3)), coarse(PASSED), "not known to be fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "unchecked"), "not known to be fixed"),
+        (probed(FAILED, "wrong"), PASSED, "not known to be fixed"),
+        (FAILED, replace(ABSENT, verdict="unsupported"), "not known to be fixed"),
+        (coarse(FAILED), coarse(PASSED), "fixed"),
+        (coarse(FAILED), PASSED, "fixed"),
+        (CRASHED, coarse(PASSED), "fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "right"), "fixed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "right", probe_depth="quick", strict=False), "fixed"),
+    ],
+)
+def test_only_a_pass_that_shows_as_much_is_a_fix(failed, passed, told):
+    assert news(reviewed(*nights(failed, passed))) == {0: ["newly failing"], 1: [told]}
+
+
+def sampled(run, temperature):
+    return replace(run, generations=(Generation(Sampling(temperature), (1,), None, None, True),))
+
+
+def test_other_sampling_is_other_work_but_a_crash_shows_none():
+    runs = (sampled(PASSED, 2), CRASHED, sampled(PASSED, 2), CRASHED, sampled(PASSED, 0.1))
+    assert news(reviewed(*nights(*runs))) == {
+        1: ["newly failing"],
+        2: ["fixed"],
+        3: ["newly failing"],
+        4: ["no longer run"],
+    }
+
+
+def test_runs_of_one_configuration_are_followed_by_their_flags():
+    gpu, cpu = replace(FAILED, settings={"kernels": "gpu"}), replace(PASSED, settings={"kernels": "cpu"})
+    found = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))
+    assert news(found) == {0: ["newly failing"], 1: ["still failing"], 2: ["no longer run"]}
+
+
+@pytest.mark.parametrize("while_gone", ["2.8", "2.9"])
+def test_a_device_that_comes_back_failing_is_newly_failing(while_gone):
+    week = [(PASSED, "2.8"), (ABSENT, while_gone), (FAILED, "2.9")]
+    found = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
+    (event,) = found.tracks[0].points[-1].events
+    assert (event.news, event.since, event.changed) == ("newly failing", 2, ("torch 2.8 → 2.9",))
+
+
+def test_a_failure_outlasts_a_night_without_the_device():
+    (event,) = reviewed(*nights(FAILED, ABSENT, FAILED)).tracks[0].points[-1].events
+    assert (event.news, event.since) == ("still failing", 0)
+
+
+@pytest.mark.parametrize("left", [(PASSED,), ()])
+def test_a_gone_device_takes_no_version_from_another_engine(left):
+    def night(day, *runs, absent):
+        port = results(replace(PASSED, engine="port:Model"), day=day, torch=None)
+        return [port, results(*runs, day=day, absent=absent)]
+
+    found = reviewed(night(0, *left, MPS, absent=["cuda"]), night(1, *left, absent=["cuda", "mps"]))
+    assert [(each.news, each.changed) for _, point in found.on(1) for each in point.events] == [("gone", ())]
+
+
+def test_drift_is_followed_where_only_the_last_logits_are_shown():
+    runs = [coarse(PASSED, drift=(None, each)) for each in (1e-6, 1e-6, 1e-6, 1e-4)]
+    assert news(reviewed(*nights(*runs))) == {3: ["error grew"]}
+
+
+@pytest.mark.parametrize(("device", "told"), [("mps", {}), ("cpu", {6: ["slower"]})])
+def test_a_virtual_gpus_speed_raises_no_alarm(device, told):
+    runs = [timed(rate, device=device) for rate in [100] * 6 + [10]]
+    assert news(reviewed(*nights(*runs, virtual_gpu=True))) == told
+
+
+def test_losing_support_is_a_failure_and_never_having_had_it_is_not():
+    refused = replace(ABSENT, verdict="unsupported")
+    assert news(reviewed(*nights(refused, ABSENT, refused))) == {1: ["gone"]}
+    assert news(reviewed(*nights(ABSENT, refused, PASSED, refused))) == {3: ["newly failing"]}
+
+
+def test_an_op_that_is_no_longer_right_is_a_warning():
+    before, after = (
+        replace(PASSED, ops=(OpResult("topk", "fp32", each, 1),)) for each in ("right", "fallback")
+    )
+    assert news(reviewed(*nights(before, before, after, after))) == {2: ["fewer right"]}
+
+
+def test_a_device_that_is_gone_fails_until_it_is_back_or_retired():
+    both = [results(PASSED, MPS, day=day, absent=["cuda"]) for day in (0, 3)]
+    one = [results(PASSED, day=day, absent=["cuda", "mps"], machine=None) for day in (1, 2, 4, 5, 6)]
+    name = reviewed(both[0]).tracks[0].machine
+    found = reviewed(both[0], *one[:2], both[1], *one[2:], retire={5: [f"{name}/mps"]})
+    assert news(found) == {1: ["gone"], 2: ["still failing"], 3: ["fixed"], 4: ["gone"]}
+    (night,) = with_regressions(found, 1, one[:1])
+    assert [(run.device, run.verdict, [each.kind for each in run.errors]) for run in night.runs] == [
+        ("cpu", "pass", []),
+        ("mps", "unavailable", ["regression"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tonight", "told"),
+    [
+        (results(PASSED, day=1, absent=["mps"]), {1: ["gone"]}),
+        (results(PASSED, replace(ABSENT, device="cuda:1"), day=1), {1: ["gone"]}),
+        (results(PASSED, day=1), {1: ["no longer run"]}),
+        (results(PASSED, day=1, absent=["mps"], complete=False), {}),
+    ],
+    ids=["not found", "named", "not named", "cut short"],
+)
+def test_a_device_is_gone_only_if_it_was_looked_for(tonight, told):
+    assert news(reviewed(results(PASSED, replace(PASSED, device="cuda:1"), absent=["mps"]), tonight)) == told
+
+
+def test_a_cpu_that_takes_a_gpus_number_does_not_hide_its_loss():
+    gpu, cpu = (
+        replace(PASSED, engine="opencl", device="opencl", device_type=each) for each in ("GPU", "CPU")
+    )
+    assert news(reviewed(*nights(cpu, gpu, cpu, cpu, gpu))) == {
+        2: ["gone"],
+        3: ["still failing"],
+        4: ["fixed"],
+    }
+
+
+def test_a_machine_is_gone_only_if_it_used_to_come_with_the_others():
+    def night(day, *machines):
+        return [results(PASSED, day=day, machine=name) for name in machines]
+
+    together = reviewed(night(0, "a", "b"), night(1, "a"), night(2, "a"), night(3, "a", "b"))
+    assert news(together) == {1: ["gone"], 2: ["still failing"], 3: ["fixed"]}
+    assert news(reviewed(night(0, "a", "b"), night(1, "a"), night(1.1, "b"))) == {}
+    assert news(reviewed(night(0, "a", "b"), night(1, "a"), night(2, "a"), retire={2: ["b"]})) == {
+        1: ["gone"]
+    }
+    apart = reviewed(night(0, "a"), night(0.1, "b"), night(1, "a"), night(2, "a"))
+    assert (news(apart), [track.silent for track in apart.tracks]) == ({}, [False, True])
+
+
+@pytest.mark.parametrize(
+    ("rates", "told"),
+    [
+        ([70, 70, 70, 70], {6: ["unconfirmed"], 7: ["unconfirmed"], 8: ["slower"]}),
+        ([50, 100, 50, 100], {6: ["unconfirmed"], 8: ["unconfirmed"]}),
+        ([20, 20], {6: ["slower"]}),
+        ([500, 500], {6: ["faster"]}),
+        ([90, 110, 90, 90, 90], {}),
+    ],
+)
+def test_speeds_on_a_quiet_machine(rates, told):
+    assert news(reviewed(*nights(*map(timed, [100, 101, 99, 100, 102, 100, *rates])))) == told
+
+
+def test_the_same_slowdown_is_noise_on_a_noisy_machine():
+    assert news(reviewed(*nights(*map(timed, [100, 130, 80, 120, 75, 100, 70, 70, 70, 70])))) == {}
+    assert news(reviewed(*nights(*(timed(rate, 1.2) for rate in [100] * 6 + [70] * 4)))) == {}
+
+
+def test_a_speed_that_has_come_and_gone_before_must_last_longer():
+    told = news(reviewed(*nights(*map(timed, [100, 60, 99, 100, 101, 100, *[60] * 10]))))
+    assert [night for night, its in told.items() if its != ["unconfirmed"]] == [14]
+    assert told[14] == ["slower"]
+
+
+def test_a_slow_creep_is_flagged():
+    told = news(reviewed(*nights(*(timed(100 * 0.995**day) for day in range(120)))))
+    assert ["slower"] in told.values()
+
+
+@pytest.mark.parametrize(
+    "unlike",
+    [
+        results(timed(10), day=9, machine="pool", chip="Another chip"),
+        results(timed(10, settings=PASSED.settings | {"threads": 64}), day=9, machine="pool"),
+        results(timed(10, device_name="Another GPU"), day=9, machine="pool"),
+        results(replace(PASSED, speed=replace(timed(9999).speed, valid=False)), day=9, machine="pool"),
+    ],
+)
+def test_only_like_and_valid_speeds_are_compared(unlike):
+    assert news(reviewed(*nights(*[timed(100)] * 6, machine="pool"), unlike)) == {}
+
+
+def test_a_new_torch_is_compared_and_named():
+    found = reviewed(*nights(*[timed(100)] * 6, torch="2.8"), results(timed(10), day=9, torch="2.9"))
+    (event,) = found.tracks[0].points[-1].events
+    assert (event.news, event.changed) == ("slower", ("torch 2.8 → 2.9",))
+
+
+def test_error_that_grows_is_flagged_below_the_limit():
+    assert news(reviewed(*nights(*map(erring, [1.0, 1.0, 1.0, 1.3, 2.5, 2.5])))) == {4: ["error grew"]}
+    assert news(reviewed(*nights(*map(erring, [1.0, 1.0, 1.0, 0.2, 0.0, None])))) == {}
+    drifting = replace(PASSED, layers=replace(PASSED.layers, logit_drift=(0.5,)))
+    assert news(reviewed(*nights(PASSED, PASSED, PASSED, drifting))) == {3: ["error grew"]}
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
+def test_years_of_noise_raise_no_alarm(noise):
+    rng = np.random.default_rng(0)
+    alarms = 0
+    for _ in range(10):
+        level = Level(SPEED)
+        for night in range(365):
+            busy = 0.5 if rng.random() < 0.03 else 1
+            low, middle, high = np.sort(busy * np.exp(rng.normal(0, noise) + rng.normal(0, noise / 3, 3)))
+            shift = level.add(Sample(night, middle, low, high))
+            alarms += bool(shift and shift.confirmed)
+    assert alarms == 0

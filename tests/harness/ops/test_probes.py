@@ -1,0 +1,242 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, probed
+from planting import Replacing
+
+from harness.faults import correct, products, values
+from harness.ops.known_bugs import load_known_bugs
+from harness.ops.probes import PROBES
+from harness.ops.probes.cases import FORMS, LAYOUTS, SWEEP, VALUES, CallFacts, Case, generated
+from harness.ops.probes.operands import Maker
+from reference import InputError
+
+KNOWN = load_known_bugs([])
+SAMPLES = {version: ROOT / f"tests/samples/known-bugs-v{version}.json" for version in (1, 2)}
+
+
+def codes(prober):
+    return [(each.code, each.severity) for each in prober.findings()]
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int64"])
+def test_this_cpu_is_right(dtype, monkeypatch):
+    monkeypatch.setattr("harness.ops.probes.selection._LONG_RUN_CALLS", 1)
+    prober = probed((), dtype)
+    assert prober.findings() == []
+    assert {each.status for each in prober.results()} == {"right"}
+    assert {"cumsum", "repeat_interleave", "sort", "topk", "argmax"} < {each.op for each in prober.results()}
+
+
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.13.0"), reason="the bugs were confirmed on torch 2.13.0"
+)
+def test_with_nothing_planted_fp16_shows_two_real_bugs():
+    wrong = {each.op: each for each in probed((), "fp16", known=KNOWN).results() if each.status != "right"}
+    assert {op: each.known_bug.rpartition("/")[2] for op, each in wrong.items()} == {
+        "normalize": "32137",
+        "multinomial": "192812",
+    }
+    assert "picked one of probability zero" in wrong["multinomial"].detail
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("variant", "ops"),
+    [
+        ("exp_by_exp2", ["exp", "sigmoid", "tanh"]),
+        ("composite_ops", ["silu"]),
+        ("flushed_subnormals", ["softmax"]),
+    ],
+)
+def test_other_honest_arithmetic_is_right(variant, ops, dtype):
+    plain = getattr(correct, variant)(None, None)
+    emulate = plain._replacement
+    plain._replacement = lambda op, *args, **out: op(*args, **out) if out else emulate(op, *args)
+    with plain:
+        assert probed(ops, dtype).findings() == []
+
+
+def test_a_scan_that_keeps_its_sums_in_fp16_is_right():
+    def scan(x, axis, **out):
+        y = x.clone().movedim(axis, 0)
+        step = 1
+        while step < len(y):
+            y[step:] = y[step:] + y[:-step]
+            step *= 2
+        return out["out"].copy_(y.movedim(0, axis)) if out else y.movedim(0, axis)
+
+    with Replacing(cumsum=scan):
+        assert probed(["cumsum"], "fp16").findings() == []
+
+
+def test_a_serial_sum_of_many_squares_is_right():
+    probe = next(each for each in PROBES if each.op == "bmm")
+    task = probe.task(Case(1, 65537, values="large", other_axis=True), "fp32", 0)
+    squares = np.square(task.call.args[0].values.astype(np.float32))
+    assert task.judge(np.add.accumulate(squares, -1)[..., -1:]) is None
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"), [(True, ("cheaper_arithmetic", "warning")), (False, ("wrong_values", "error"))]
+)
+def test_tf32_is_a_warning_if_its_flag_is_on(allowed, expected):
+    with products.tf32(None, None):
+        assert codes(probed(["mm"], "fp32", allow_tf32=allowed)) == [expected]
+
+
+def test_cudas_refusal_of_mixed_dtypes_is_no_error():
+    def refuse(*_):
+        raise RuntimeError("expected scalar type Half but found Float")
+
+    with Replacing(native_layer_norm=refuse):
+        results = probed(["layer_norm", "layer_norm with fp32 weights"], "fp16").results()
+    assert [each.status for each in results] == ["wrong", "unsupported"]
+
+
+def test_the_sweep_meets_everything_and_hypothesis_is_seeded():
+    assert {layout for case in SWEEP for layout in case.layouts} == set(LAYOUTS)
+    assert ({case.values for case in SWEEP}, {case.form for case in SWEEP}) == (set(VALUES), set(FORMS))
+    assert generated(20, 1) == generated(20, 1) != generated(20, 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_operand_is_the_same_view_in_torch(layout):
+    operand = Maker(Case(3, 5, (layout,)), "fp32", 0).tensor()
+    view = torch.tensor(operand.storage).as_strided(operand.shape, operand.strides, operand.offset)
+    np.testing.assert_array_equal(view, operand.values)
+    assert view.is_contiguous() == (layout in ("contiguous", "offset"))
+
+
+def _negating(change):
+    def neg(x, **out):
+        return change(x, torch.neg(x, **out))
+
+    return Replacing(neg=neg)
+
+
+def _touching_the_input(x, y):
+    x[0, 0] = 7
+    return y
+
+
+def _right_only_once(seen):
+    def change(x, y):
+        first = x.shape not in seen
+        seen.add(x.shape)
+        return y if first else y + 1
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        (_touching_the_input, "stray_write", "of an input changed"),
+        (lambda x, y: y.half(), "wrong_shape_or_dtype", "fp16"),
+        (_right_only_once(set()), "wrong_values", "second call"),
+        (lambda x, y: y[100], "crash", "raised IndexError"),
+    ],
+)
+def test_what_else_can_be_wrong(change, code, words):
+    with _negating(change):
+        finding = probed(["neg"], "fp32").findings()[0]
+    assert (finding.code, finding.severity, words in finding.message) == (code, "error", True)
+
+
+def test_a_known_bug_is_a_warning_unless_strict():
+    assert codes(probed(["normalize"], "fp16", known=KNOWN)) == [("zero_vector_nan", "warning")]
+    assert codes(probed(["normalize"], "fp16", known=KNOWN, strict=True)) == [("zero_vector_nan", "error")]
+
+
+def test_a_known_bug_covers_no_other_dtype_or_code():
+    with values.eps_rounds_to_zero(None, None):
+        assert codes(probed(["normalize"], "fp32", known=KNOWN)) == [("zero_vector_nan", "error")]
+    with Replacing(div=lambda a, b: a / b * 1.05):
+        prober = probed(["normalize"], "fp16", known=KNOWN)
+    assert (codes(prober), prober.results()[0].known_bug) == ([("wrong_values", "error")], None)
+
+
+def test_a_known_bug_covers_no_more_frequent_one(monkeypatch):
+    monkeypatch.setattr("harness.ops.probes.selection._LONG_RUN_CALLS", 1)
+    with values.zero_probability_draw(None, None):
+        assert ("zero_probability_draw", "error") in codes(probed(["multinomial"], "fp16", known=KNOWN))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("version", SAMPLES)
+def test_a_users_entry_covers_only_its_case_and_version(tmp_path, version, encoding, monkeypatch):
+    (tmp_path / "bugs.json").write_text(SAMPLES[version].read_text(), encoding=encoding)
+    known = load_known_bugs([str(tmp_path / "bugs.json")])
+    with values.norm_ignores_offset(None, None):
+        assert codes(probed(["layer_norm"], "fp32", known=known)) == [("wrong_values", "warning")]
+        monkeypatch.setattr(torch, "__version__", "99.0.0.dev1+cpu")
+        assert codes(probed(["layer_norm"], "fp32", known=known)) == [("wrong_values", "error")]
+
+
+def edited_sample(tmp_path, version, change):
+    data = json.loads(SAMPLES[version].read_text())
+    data["bugs"][0] |= change
+    (tmp_path / "bugs.json").write_text(json.dumps(data))
+    return load_known_bugs([str(tmp_path / "bugs.json")])
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "covers"),
+    [
+        (
+            1,
+            {"case": "Tensor.to on 3×7, 7 (offset, transposed), large values, non_blocking, out=, a later"},
+            True,
+        ),
+        (1, {"case": "(offset)"}, False),
+        (1, {"case": "plain"}, False),
+        (2, {"when": {"function": "Tensor.to", "layout": "transposed", "values": "large"}}, True),
+        (2, {"when": {"form": "out=", "option": "non_blocking", "later": True}}, True),
+        (2, {"when": {"function": "to"}}, False),
+        (2, {"when": {"layout": "broadcast"}}, False),
+        (2, {"when": {"values": "ties"}}, False),
+        (2, {"when": {"form": "plain"}}, False),
+        (2, {"when": {"option": "descending"}}, False),
+        (2, {"when": {"layout": "offset", "later": False}}, False),
+    ],
+)
+def test_an_entry_is_limited_to_its_calls(tmp_path, version, change, covers):
+    call = CallFacts(
+        "Tensor.to", "3×7, 7", ("offset", "transposed"), "large", "out=", ("non_blocking",), True
+    )
+    assert edited_sample(tmp_path, version, change)[-1].when.holds_for(call) == covers
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "message"),
+    [
+        (1, {"case": ""}, "Give its case as well"),
+        (1, {"symptom": "zero-probability draw"}, "Give its rate as well"),
+        (1, {"symptom": "wrong value"}, "Did you mean wrong values?"),
+        (2, {"when": {}}, "Give its when as well"),
+        (2, {"when": "offset"}, "when is 'offset'. Give a table"),
+        (2, {"when": {"layout": "ofset"}}, "when.layout cannot be 'ofset'. Did you mean offset?"),
+        (2, {"code": "wrong values"}, "Did you mean wrong_values?"),
+        *(
+            (version, change, message)
+            for version in SAMPLES
+            for change, message in [
+                ({"op": "layernorm"}, "Did you mean layer_norm?"),
+                ({"torch": "2.13"}, "as in ==2.13"),
+                ({"dtypes": ["fp8"]}, "It takes: fp32"),
+                ({"devices": ["mps, cuda"]}, "is not a device"),
+                ({"devices": []}, "devices is an empty list"),
+                ({"link": None}, "link is None. Give text"),
+                ({"rate": "often"}, "Give a number"),
+                ({"devise": "mps"}, "Did you mean devices?"),
+            ]
+        ),
+    ],
+)
+def test_a_bad_entry_is_refused(tmp_path, version, change, message):
+    with pytest.raises(InputError, match="bug 1") as raised:
+        edited_sample(tmp_path, version, change)
+    assert message in str(raised.value)

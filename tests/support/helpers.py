@@ -1,0 +1,107 @@
+"""Runs checks on an engine in this process, which is much quicker than through a worker."""
+
+import contextlib
+import json
+import os
+import pkgutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from harness.backends.base import Candidate
+from harness.backends.registry import engine_class, engine_for
+from harness.checks.base import Trial
+from harness.checks.ops import Prober, Probing
+from harness.core.results import Sampling
+from harness.numerics.quantised import as_quantised
+from reference.loading.assembly import assemble
+from reference.loading.presets import Shape, make_tensors
+from reference.tensors import Stored
+
+ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "tests/samples"
+COMMAND = str(Path(sysconfig.get_path("scripts"), "crosscheck"))
+VERSIONS = ("4", "5.0", "5.1", "5.2", "6", "7")
+TINY = ("rwkv4-tiny", "rwkv5.0-tiny", "rwkv5.1-tiny", "rwkv5-tiny", "rwkv6-tiny", "rwkv7-tiny")
+CHECKPOINTS = ("rwkv4", "rwkv5.0", "rwkv5.2", "rwkv6", "rwkv7")
+
+
+def require(present, reason):
+    if not present:
+        pytest.fail(reason) if os.environ.get("CROSSCHECK_REQUIRE_ALL") else pytest.skip(reason)
+
+
+def small(version, layers=2, width=64, vocab=131, head=16, seed=0, **shape):
+    shape.setdefault("ranks", (12, 10, 8, 20))
+    return assemble("small", make_tensors(Shape(version, layers, width, vocab, head, **shape), seed))
+
+
+def arrays(model):
+    return {name: tensor.read().copy() for name, tensor in model._tensors.items()}
+
+
+def from_arrays(weights):
+    return assemble("edited", {name: Stored(values) for name, values in weights.items()})
+
+
+def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
+    device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
+    if engine is None or isinstance(engine, str):
+        engine = engine_class(engine or engine_for(device))()
+    found = engine.start(Candidate(device, dtype, mode, **options))
+    require(found.available, found.reason)
+    if isinstance(prompt, int):
+        prompt = np.random.default_rng(seed).integers(model.vocab, size=prompt).tolist()
+    arithmetic = engine.load(model)
+    model = as_quantised(model, arithmetic)
+    return Trial(engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None)
+
+
+def planted(plant, model):
+    return pkgutil.resolve_name(plant.location)(model, plant.site)
+
+
+def probed(ops, dtype, seed=0, known=(), strict=False, **options):
+    """Runs the probes of these ops, or of all, on the CPU in this process."""
+    engine = engine_class("torch")()
+    engine.start(Candidate("cpu", "fp32", **options))
+
+    def call(method, *args):
+        try:
+            return getattr(engine, method)(*args)
+        except Exception as error:
+            raise engine.explain(error) from error
+
+    settings = Probing(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
+    prober = Prober(lambda: contextlib.nullcontext(SimpleNamespace(call=call)), "cpu", settings, seed)
+    prober.run([dtype], lambda *_: None)
+    return prober
+
+
+def crosscheck(*arguments, cwd, **popen):
+    """Runs the command as a user would."""
+    return subprocess.run([COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **popen)
+
+
+def saved(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def kinds(outcome):
+    return [(finding.kind, finding.severity) for finding in outcome.findings]
+
+
+def holds(loaded, stored):
+    """Whether everything that was stored is still there."""
+    if isinstance(stored, dict):
+        return all(holds(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(holds, loaded, stored))
+    return loaded == stored
