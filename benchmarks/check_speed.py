@@ -42,7 +42,7 @@ def reference_rate() -> None:
     square = np.random.default_rng(0).random((2048, 2048))
     for name in ("rwkv4-169m", "rwkv7-0.1b"):
         model = reference.load(name)
-        weights = sum(each.size for key, each in model._tensors.items() if key != "emb.weight")
+        weights = sum(each.size for key, each in model.tensors.items() if key != "emb.weight")
         ours, blas = medians(
             lambda model=model: reference.forward(model, range(256)), lambda: square @ square
         )

@@ -44,7 +44,7 @@ def compare(source: str, device: str, dtype: str = "fp32") -> None:
     engine = engine_class(engine_for(device))()
     about = engine.start(Candidate(device, dtype, engine=engine_for(device)))
     judge = LogitJudge(model, engine.load(model))
-    size = sum(each.size for name, each in model._tensors.items() if name != "emb.weight")
+    size = sum(each.size for name, each in model.tensors.items() if name != "emb.weight")
     size *= 4 if dtype == "fp32" else 2
 
     rng = np.random.default_rng(0)

@@ -14,7 +14,7 @@ import numpy as np
 import reference
 from harness.backends.base import Candidate
 from harness.backends.pytorch.engine import TorchEngine
-from harness.checks.base import Trial
+from harness.checks.base import CheckContext
 from harness.checks.layers.check import check_layers
 from harness.checks.tokens.check import check_tokens
 from harness.core.dtypes import FORMATS
@@ -30,8 +30,10 @@ def main(seeds: range, sources: list[str]) -> None:
         engine = TorchEngine()
         engine.start(Candidate("cpu", dtype))
         prompt = tuple(np.random.default_rng(seed).integers(model.vocab, size=PROMPT_TOKENS).tolist())
-        trial = Trial(engine, model, engine.load(model), prompt, TOKENS, seed, Sampling(), None, _quiet)
-        layers, tokens = check_layers(trial), check_tokens(trial)
+        context = CheckContext(
+            engine, model, engine.load(model), prompt, TOKENS, seed, Sampling(), None, _quiet
+        )
+        layers, tokens = check_layers(context), check_tokens(context)
         assert layers.layers
         own_errors.append(layers.layers.own_error or np.inf)
         drifts.append(layers.layers.untraced_drift_ratio or np.inf)

@@ -48,5 +48,5 @@ def save_pth(source: str, path: Path) -> None:
 
     import reference
 
-    tensors = reference.load(source)._tensors
+    tensors = reference.load(source).tensors
     torch.save({name: torch.tensor(tensor.read()) for name, tensor in tensors.items()}, path)

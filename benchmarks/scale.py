@@ -23,7 +23,7 @@ FP16_ON_CPU = ["--device", "cpu", "--dtype", "fp16"]
 
 def save_bf16(source: str, path: Path) -> None:
     """A tile at a time, which the safetensors library cannot do."""
-    tensors, header, offset = reference.load(source)._tensors, {}, 0
+    tensors, header, offset = reference.load(source).tensors, {}, 0
     for name, tensor in tensors.items():
         header[name] = {
             "dtype": "BF16",

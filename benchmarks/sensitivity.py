@@ -15,7 +15,7 @@ import numpy as np
 import reference
 from harness.backends.base import Candidate
 from harness.backends.pytorch.engine import TorchEngine
-from harness.checks.layers.replay import Replay
+from harness.checks.layers.replay import LayerReplay
 from harness.checks.layers.window import Window
 from harness.numerics.casting import round_to
 from harness.numerics.declared import within_block
@@ -27,7 +27,7 @@ SHARES = {"fp32": 0.001, "fp16": 0.05}
 TOKENS = 32
 
 
-class Counting(Replay):
+class Counting(LayerReplay):
     def count(self, window: Window) -> tuple[Counter[str], Counter[str], float]:
         self.missed: Counter[str] = Counter()
         self.tried: Counter[str] = Counter()

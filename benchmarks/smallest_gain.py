@@ -15,7 +15,7 @@ import numpy as np
 import reference
 from harness.backends.base import Candidate
 from harness.backends.pytorch.engine import TorchEngine
-from harness.checks.base import Outcome, Trial
+from harness.checks.base import CheckContext, CheckResult
 from harness.checks.layers.check import check_layers
 from harness.checks.tokens.check import check_tokens
 from harness.core.dtypes import FORMATS
@@ -28,26 +28,26 @@ GAINS = [step * 10.0**power for power in range(-7, 1) for step in (1, 2, 5)]
 SITES = ("blocks.0.att.key", "blocks.3.att.receptance", "blocks.5.ffn.value", "head")
 
 
-def smallest(model: Model, dtype: str, site: str, check: Callable[[Trial], Outcome]) -> float:
+def smallest(model: Model, dtype: str, site: str, check: Callable[[CheckContext], CheckResult]) -> float:
     def caught(gain: float) -> bool:
         engine = TorchEngine()
         engine.start(Candidate("cpu", dtype))
         prompt = tuple(np.random.default_rng(0).integers(model.vocab, size=DEFAULT_TOKENS).tolist())
-        trial = Trial(
+        context = CheckContext(
             engine, model, engine.load(model), prompt, DEFAULT_TOKENS, 0, Sampling(), None, lambda *_: None
         )
         with projection_gain(model, site, 1 + gain):
-            return check(trial).status == "fail"
+            return check(context).status == "fail"
 
     return [*GAINS, np.inf][bisect.bisect_left(GAINS, True, key=caught)]
 
 
 if __name__ == "__main__":
     for source in sys.argv[1:]:
-        subject = reference.load(source)
+        workload = reference.load(source)
         for each_dtype in FORMATS:
             for how, each_check in (("traced", check_layers), ("untraced", check_tokens)):
-                gains = [smallest(subject, each_dtype, site, each_check) for site in SITES]
+                gains = [smallest(workload, each_dtype, site, each_check) for site in SITES]
                 print(
                     f"{source} {each_dtype} {how}: {min(gains) * 100:g}% to {max(gains) * 100:g}%", flush=True
                 )

@@ -7,16 +7,16 @@ from contextlib import closing, suppress
 
 from crosscheck._running import matrix, publish, with_run_options
 from harness.backends.devices import list_devices
-from harness.core.environment import describe
+from harness.core.environment import describe_environment
 from harness.core.results import SCHEMA_VERSION
-from harness.core.storage import FILE_NAME, output_folder
+from harness.core.storage import RESULTS_FILE, output_folder
 from harness.core.verdict import exit_status
 from harness.process.pool import Pool
 from harness.process.worker import START_SECONDS
 from harness.runner.request import Request, build_request
 from reference import InputError
-from reports.output import Output
-from reports.terminal import print_devices
+from reports.terminal.output import Terminal
+from reports.terminal.summary import print_devices
 
 
 def run(options: Namespace) -> int:
@@ -27,7 +27,9 @@ def run(options: Namespace) -> int:
 def _run(request: Request, options: Namespace, pool: Pool) -> int:
     latest = None
     try:
-        for latest in matrix(request, options.machine, lambda: output_folder(options.out, FILE_NAME), pool):  # noqa: B007
+        for latest in matrix(
+            request, options.machine, lambda: output_folder(options.out, RESULTS_FILE), pool
+        ):  # noqa: B007
             pass
     except BaseException:
         if latest and latest[0].runs:
@@ -43,14 +45,14 @@ def _run(request: Request, options: Namespace, pool: Pool) -> int:
 def devices(options: Namespace) -> int:
     with closing(Pool(START_SECONDS)) as pool:
         versions, found = list_devices(pool)
-    environment = describe(versions, None)
+    environment = describe_environment(versions, None)
     if options.json:
         listing = {
             "schema_version": SCHEMA_VERSION,
             "environment": dataclasses.asdict(environment),
             "devices": [dataclasses.asdict(device) for device in found],
         }
-        Output().out(json.dumps(listing, indent=1))
+        Terminal().out(json.dumps(listing, indent=1))
     else:
-        print_devices(Output(), environment, found)
+        print_devices(Terminal(), environment, found)
     return 0 if any(device.available for device in found) else 3

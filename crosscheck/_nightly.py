@@ -12,10 +12,10 @@ from pathlib import Path
 from crosscheck._config import given_options, matrices
 from crosscheck._report import expanded, load_sources, merged_status
 from crosscheck._running import matrix, with_run_options
-from harness.core.environment import describe
+from harness.core.environment import describe_environment
 from harness.core.measures import machine_name
 from harness.core.results import SCHEMA_VERSION, Results
-from harness.core.storage import FILE_NAME, load_results, output_folder, save_results
+from harness.core.storage import RESULTS_FILE, load_results, output_folder, save_results
 from harness.history.changes import (
     SAME_NIGHT,
     latest_nights,
@@ -38,13 +38,13 @@ from harness.history.store import (
 )
 from harness.runner.request import build_request
 from reference.errors import InputError, suggestion
-from reports.evidence import copy_evidence
-from reports.files import PAGE, write_reports
-from reports.nightly import print_night, write_history
-from reports.output import Output
-from reports.terminal import print_summary
+from reports.files.evidence import copy_evidence
+from reports.files.write import PAGE, write_reports
+from reports.history.nightly import print_night, write_history
+from reports.terminal.output import Terminal
+from reports.terminal.summary import print_summary
 
-Source = tuple[Results, Path]
+SavedResults = tuple[Results, Path]
 
 
 def nightly(options: Namespace) -> int:
@@ -64,8 +64,8 @@ def nightly(options: Namespace) -> int:
         found = _update(history, added)
         latest = latest_nights(found, _indices(found, added))
         if options.out:
-            _copy_out(history, found, latest, output_folder(options.out, FILE_NAME))
-    print_night(Output(), found, latest, history / PAGE)
+            _copy_out(history, found, latest, output_folder(options.out, RESULTS_FILE))
+    print_night(Terminal(), found, latest, history / PAGE)
     return merged_status(latest_results(found, latest))
 
 
@@ -136,7 +136,7 @@ def _start(options: Namespace, history: Path) -> str:
 
 
 def _record_no_start(history: Path, machine: str | None, tag: str, why: str) -> None:
-    about = describe({}, None)
+    about = describe_environment({}, None)
     about = replace(about, machine=(machine or "").strip() or about.machine)
     entry = make_entry(Results(SCHEMA_VERSION, about, (), complete=False), discovered=False)
     night = replace(make_night([entry], tag=tag), not_started=why)
@@ -163,7 +163,7 @@ def _run(tables: Sequence[Namespace], history: Path, night: Night) -> str:
         save_night(replace(night, entries=tuple(entries)), history)
     except (Exception, KeyboardInterrupt):
         if latest and latest[0].runs:
-            print_summary(Output(), *latest)
+            print_summary(Terminal(), *latest)
         # Otherwise yesterday's page would stand for tonight.
         if entries:
             with contextlib.suppress(OSError):
@@ -172,7 +172,7 @@ def _run(tables: Sequence[Namespace], history: Path, night: Night) -> str:
     return night.name
 
 
-def _add(sources: Sequence[Source], history: Path, retired: Sequence[str]) -> list[str]:
+def _add(sources: Sequence[SavedResults], history: Path, retired: Sequence[str]) -> list[str]:
     """Gives the nights that hold the results. What is in the history already is not added again."""
     known = {entry.id: night.name for night in load_nights(history)[0] for entry in night.entries}
     names, fresh = [], {}
@@ -237,7 +237,7 @@ def _update(history: Path, added: Sequence[str]) -> Review:
     return found
 
 
-def _with_news(history: Path, found: Review, index: int) -> list[Source]:
+def _with_news(history: Path, found: Review, index: int) -> list[SavedResults]:
     """A night's results with its regressions, which are also saved in its full results."""
     night = found.nights[index]
     out = history / RUNS / night.name

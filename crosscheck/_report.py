@@ -7,13 +7,13 @@ from pathlib import Path
 
 from harness.core.measures import unsettled
 from harness.core.results import Results
-from harness.core.storage import FILE_NAME, load_results, to_json
+from harness.core.storage import RESULTS_FILE, load_results, to_json
 from harness.core.verdict import exit_status
 from reference import InputError
-from reports.files import PAGE, write_reports
-from reports.output import Output
-from reports.terminal import print_merged
-from reports.view import make_sheet
+from reports.files.write import PAGE, write_reports
+from reports.terminal.output import Terminal
+from reports.terminal.summary import print_merged
+from reports.view import make_view
 
 
 def report(options: Namespace) -> int:
@@ -25,7 +25,7 @@ def report(options: Namespace) -> int:
             f"The report cannot be written ({error}). Free some space, or give another folder with --out."
         ) from error
     results = [each for each, _ in sources]
-    print_merged(Output(), make_sheet(results), out / PAGE)
+    print_merged(Terminal(), make_view(results), out / PAGE)
     return merged_status(results)
 
 
@@ -38,9 +38,11 @@ def load_sources(names: Iterable[str]) -> list[tuple[Results, Path]]:
     files: dict[Path, Path] = {}
     for name in names:
         path = expanded(name)
-        found = [each for each in (path, *sorted(path.rglob(FILE_NAME))) if each.is_file()]
+        found = [each for each in (path, *sorted(path.rglob(RESULTS_FILE))) if each.is_file()]
         if not found:
-            raise InputError(f"There is no {FILE_NAME} in {name}. Give a folder that `crosscheck run` wrote.")
+            raise InputError(
+                f"There is no {RESULTS_FILE} in {name}. Give a folder that `crosscheck run` wrote."
+            )
         files |= {file.resolve(): file for file in found}
     try:
         sources: dict[str, tuple[Results, Path]] = {}

@@ -11,16 +11,16 @@ from pathlib import Path
 from harness.checks.base import Progress
 from harness.core.options import MOST_REPRO_SECONDS
 from harness.core.results import Results
-from harness.core.storage import FILE_NAME, NotSaved, save_results, writing_results
+from harness.core.storage import RESULTS_FILE, NotSaved, save_results, writing_results
 from harness.process.pool import Pool
 from harness.runner.matrix import make_plan, open_pool, run_matrix
 from harness.runner.request import Request, check_range
-from harness.runner.run import Case
+from harness.runner.run import PlannedRun
 from reference import InputError
-from reports.files import discard_reports, write_reports
-from reports.output import Output
-from reports.progress import MatrixProgress
-from reports.terminal import print_summary
+from reports.files.write import discard_reports, write_reports
+from reports.terminal.output import Terminal
+from reports.terminal.progress import MatrixProgress
+from reports.terminal.summary import print_summary
 
 
 def with_run_options(request: Request, options: Namespace) -> Request:
@@ -44,9 +44,9 @@ def matrix(
             discard_reports(out)
             save_results(plan.blank, out)
         yield plan.blank, out
-        progress = MatrixProgress(Output(stderr=True), len(plan.cases))
+        progress = MatrixProgress(Terminal(stderr=True), len(plan.cases))
 
-        def watch(case: Case) -> Progress:
+        def watch(case: PlannedRun) -> Progress:
             return progress.begin(" ".join(case.label))
 
         try:
@@ -65,8 +65,8 @@ def _rescue(results: Results, out: Path) -> str:
     with contextlib.suppress(OSError):
         spare = Path(tempfile.mkdtemp(prefix="crosscheck-"))
         save_results(results, spare)
-        return f"All finished runs are saved in {spare / FILE_NAME}."
-    return f"The last run is only in the summary; those before it are in {out / FILE_NAME}."
+        return f"All finished runs are saved in {spare / RESULTS_FILE}."
+    return f"The last run is only in the summary; those before it are in {out / RESULTS_FILE}."
 
 
 @contextlib.contextmanager
@@ -86,4 +86,4 @@ def publish(results: Results, out: Path) -> None:
         with writing_report(out):
             write_reports([(results, out)], out)
     finally:
-        print_summary(Output(), results, out)
+        print_summary(Terminal(), results, out)

@@ -7,20 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 
 import reference
-from harness.backends.devices import survey
+from harness.backends.devices import survey_devices
 from harness.backends.registry import ENGINES, engine_for
-from harness.core.environment import describe
+from harness.core.environment import describe_environment
 from harness.core.options import DEFAULT_DTYPES
 from harness.core.storage import output_folder, save_json, writing_results
 from harness.faults.catalogue import FAULTS, Fault, find_fault
 from harness.process.pool import Pool
 from harness.runner.request import check_range, device_name
-from harness.runner.selftest.results import FILE_NAME, SCHEMA_VERSION, SelfTest
-from harness.runner.selftest.runs import TIMEOUT, Bench
+from harness.runner.selftest.results import SELFTEST_FILE, SELFTEST_VERSION, SelfTest
+from harness.runner.selftest.runs import TIMEOUT, SelfTestRunner
 from reference import InputError
-from reports.output import Output
-from reports.progress import MatrixProgress
-from reports.selftest import print_faults, print_selftest
+from reports.terminal.output import Terminal
+from reports.terminal.progress import MatrixProgress
+from reports.terminal.selftest import print_faults, print_selftest
 
 
 def selftest(options: Namespace) -> int:
@@ -37,12 +37,12 @@ def selftest(options: Namespace) -> int:
 
     with closing(Pool(TIMEOUT, reuse=True)) as pool:
         versions = {
-            engine: survey(pool, engine, [device] * (engine == "torch")).version for engine in ENGINES
+            engine: survey_devices(pool, engine, [device] * (engine == "torch")).version for engine in ENGINES
         }
-        result = SelfTest(SCHEMA_VERSION, describe(versions, options.seed))
-        out = output_folder(options.out, FILE_NAME)
-        bench = Bench(pool, device, out)
-        progress = MatrixProgress(Output(stderr=True), len(planted) + len(seeds) + len(probed))
+        result = SelfTest(SELFTEST_VERSION, describe_environment(versions, options.seed))
+        out = output_folder(options.out, SELFTEST_FILE)
+        bench = SelfTestRunner(pool, device, out)
+        progress = MatrixProgress(Terminal(stderr=True), len(planted) + len(seeds) + len(probed))
         try:
             with progress:
                 for fault, dtype in planted:
@@ -57,8 +57,8 @@ def selftest(options: Namespace) -> int:
             result = replace(result, complete=True)
         finally:
             with writing_results():
-                save_json(result, out / FILE_NAME)
-            print_selftest(Output(), result, out / FILE_NAME)
+                save_json(result, out / SELFTEST_FILE)
+            print_selftest(Terminal(), result, out / SELFTEST_FILE)
     # Only the runs on it say anything of a device that was named.
     own = [each for each in (*result.faults, *result.honest) if each.device == device]
     return result.exit_status or (3 if own and all(each.outcome == "not run" for each in own) else 0)
@@ -77,7 +77,7 @@ def faults(options: Namespace) -> int:
     keys = ("name", "family", "summary", "source", "device", "dtypes")
     listing = [{key: dataclasses.asdict(fault)[key] for key in keys} for fault in FAULTS.values()]
     if options.json:
-        Output().out(json.dumps({"schema_version": 1, "faults": listing}, indent=1))
+        Terminal().out(json.dumps({"schema_version": 1, "faults": listing}, indent=1))
     else:
-        print_faults(Output(), listing)
+        print_faults(Terminal(), listing)
     return 0

@@ -6,36 +6,36 @@ from pathlib import Path
 
 import reference
 from crosscheck._running import publish
-from harness.core.environment import describe
+from harness.core.environment import describe_environment
 from harness.core.options import MOST_TOKENS
 from harness.core.results import SCHEMA_VERSION, Results
-from harness.core.storage import FILE_NAME, output_folder, save_results, writing_results
+from harness.core.storage import RESULTS_FILE, output_folder, save_results, writing_results
 from harness.core.verdict import exit_status
 from harness.runner.request import check_range, dtype_name
 from harness.runner.traces import comparison as comparing
 from harness.runner.traces.files import SUFFIXES, read_trace, write_trace
 from harness.runner.traces.truth import true_sites
 from harness.workloads.prompts import read_prompt
-from harness.workloads.workload import make_subject, with_random_prompt
+from harness.workloads.workload import make_workload, with_random_prompt
 from reference import InputError
 from reference.model import Model
-from reports.output import Output, plain
-from reports.progress import MatrixProgress
+from reports.terminal.output import Terminal, plain
+from reports.terminal.progress import MatrixProgress
 
 
 def compare(options: Namespace) -> int:
     check_range("--seed", options.seed, 0, 2**63 - 1)
     dtype = options.dtype and dtype_name(options.dtype.strip().lower())
-    subject = with_random_prompt(options.model, options.seed, 1)
-    model = _with_eps(subject.model, options)
+    workload = with_random_prompt(options.model, options.seed, 1)
+    model = _with_eps(workload.model, options)
     saved = read_trace(Path(options.trace), model)
     dtype = dtype or saved.likely_dtype()
-    out = output_folder(options.out, FILE_NAME)
-    with MatrixProgress(Output(stderr=True), 1) as progress:
+    out = output_folder(options.out, RESULTS_FILE)
+    with MatrixProgress(Terminal(stderr=True), 1) as progress:
         advance = progress.begin(options.trace)
-        run = comparing.compare(saved, model, subject.info, dtype, options.allow_tf32, advance)
+        run = comparing.compare(saved, model, workload.info, dtype, options.allow_tf32, advance)
     run = replace(run, trace=Path(options.trace).name)
-    results = Results(SCHEMA_VERSION, describe({}, options.seed), (run,))
+    results = Results(SCHEMA_VERSION, describe_environment({}, options.seed), (run,))
     with writing_results():
         save_results(results, out)
     publish(results, out)
@@ -48,11 +48,11 @@ def trace(options: Namespace) -> int:
     path = Path(options.trace)
     if path.suffix not in SUFFIXES:
         raise InputError(f"{path} does not say which format to write. End it in {' or '.join(SUFFIXES)}.")
-    subject = make_subject(options.model, read_prompt(options), options)
-    sites = true_sites(_with_eps(subject.model, options), subject.prompt)
-    write_trace(path, subject.prompt, sites)
-    Output().print(
-        plain(f"{len(sites):,} sites at {len(subject.prompt):,} positions: {path}"), soft_wrap=True
+    workload = make_workload(options.model, read_prompt(options), options)
+    sites = true_sites(_with_eps(workload.model, options), workload.prompt)
+    write_trace(path, workload.prompt, sites)
+    Terminal().print(
+        plain(f"{len(sites):,} sites at {len(workload.prompt):,} positions: {path}"), soft_wrap=True
     )
     return 0
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from crosscheck._running import writing_report
 from harness.core.options import MOST_REPRO_SECONDS
-from harness.core.storage import FILE_NAME, output_folder, save_results, writing_results
+from harness.core.storage import RESULTS_FILE, output_folder, save_results, writing_results
 from harness.faults.catalogue import Fault, find_fault
 from harness.repro import planted
 from harness.runner.request import check_range
@@ -21,9 +21,9 @@ from harness.watch.finish import finish
 from harness.workloads.workload import load_model
 from reference import InputError
 from reference.loading.torch_import import import_torch
-from reports.files import discard_reports, write_reports
-from reports.output import Output
-from reports.watch import print_watch
+from reports.files.write import discard_reports, write_reports
+from reports.terminal.output import Terminal
+from reports.terminal.watch import print_watch
 
 _BOOT = """
 import sys
@@ -62,7 +62,7 @@ def watch(options: Namespace) -> int:
     fault = _torch_fault(options.fault)
     if fault and fault.needs_the_model:
         raise InputError(f"The fault {fault.name} needs RWKV's own weights. Try --fault op-gain:addmm.")
-    out = output_folder(options.out, FILE_NAME)
+    out = output_folder(options.out, RESULTS_FILE)
     with writing_results():
         discard_reports(out)
     plant = fault.plant if fault else None
@@ -76,7 +76,7 @@ def watch(options: Namespace) -> int:
         )
     )
 
-    if not (out / FILE_NAME).exists():
+    if not (out / RESULTS_FILE).exists():
         if status == 130:
             raise KeyboardInterrupt
         import_torch()
@@ -89,7 +89,7 @@ def watch(options: Namespace) -> int:
         with writing_report(out):
             write_reports([(results, out)], out)
     finally:
-        print_watch(Output(stderr=True), results, out, status)
+        print_watch(Terminal(stderr=True), results, out, status)
     verdicts = {run.verdict for run in results.runs}
     if status == 130:
         return 130

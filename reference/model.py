@@ -23,19 +23,19 @@ class Model:
     width: int
     vocab: int
     group_norm_eps: float
-    _sizes: Mapping[str, int] = field(repr=False)
-    _tensors: Mapping[str, Tensor] = field(repr=False)
-    _file: Path | None = field(default=None, repr=False)
+    sizes: Mapping[str, int] = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    file: Path | None = field(default=None, repr=False)
     """The checkpoint, if it is one `.pth` that the `rwkv` package could open as it is."""
-    _folder: Path | None = field(default=None, repr=False)
+    folder: Path | None = field(default=None, repr=False)
     """The folder, if it is an RWKV-4 that transformers could open as it is."""
 
     @cached_property
-    def _contents(self) -> tuple[str, dict[str, float]]:
+    def contents(self) -> tuple[str, dict[str, float]]:
         """A digest that is the same however equal weights are stored, and each tensor's largest size."""
         digest = hashlib.sha256()
         peaks = {}
-        for name, tensor in sorted(self._tensors.items()):
+        for name, tensor in sorted(self.tensors.items()):
             digest.update(f"{name}{tensor.shape}".encode())
             extremes = []
             for tile in tensor.tiles():
@@ -47,7 +47,7 @@ class Model:
 
 def fingerprint(model: Model) -> str:
     """Reads every weight, and refuses a model that would give NaN on any backend."""
-    digest, peaks = model._contents
+    digest, peaks = model.contents
     for name, peak in peaks.items():
         if not np.isfinite(peak):
             raise InputError(
@@ -59,5 +59,5 @@ def fingerprint(model: Model) -> str:
 
 def largest_weight(model: Model, site: str) -> float:
     """The largest size among the tensors that a site is named after."""
-    peaks = model._contents[1]
+    peaks = model.contents[1]
     return max(peaks.get(site + suffix, 0.0) for suffix in ("", ".weight", ".bias"))

@@ -43,7 +43,7 @@ def _shapes(state: State) -> list[list[tuple[int, ...]]]:
 
 
 def initial_state(model: Model) -> State:
-    wkv = VERSIONS[model.version].initial_state(model._sizes)
+    wkv = VERSIONS[model.version].initial_state(model.sizes)
     return (LayerState(np.zeros(model.width), wkv, np.zeros(model.width)),) * model.layers
 
 

@@ -47,27 +47,27 @@ class Steps:
 
     @property
     def heads(self) -> int:
-        return self.model._sizes["heads"]
+        return self.model.sizes["heads"]
 
     def has(self, tensor: str) -> bool:
-        return self.name(tensor) in self.model._tensors
+        return self.name(tensor) in self.model.tensors
 
     def weight(self, tensor: str) -> Array:
         name = self.name(tensor)
-        return self.widen(name, self.model._tensors[name].read())
+        return self.widen(name, self.model.tensors[name].read())
 
     def repeated(self, tensor: str, positions: int) -> Array:
         weight = self.weight(tensor)
         return np.broadcast_to(weight, (positions, *weight.shape))
 
     def embed(self, tokens: Sequence[int]) -> Array:
-        table = self.model._tensors["emb.weight"]
+        table = self.model.tensors["emb.weight"]
         rows = np.concatenate([table.rows(token, token + 1) for token in tokens])
         return self("emb", ops.copy, self.widen("emb.weight", rows))
 
     def linear(self, site: str, x: Array) -> Array:
         name = self.name(site + ".weight")
-        tensor = self.model._tensors[name]
+        tensor = self.model.tensors[name]
         outputs, inputs = tensor.shape
         return self(
             site, ops.linear, x, Matrix(outputs, inputs, lambda *span: self.widen(name, tensor.rows(*span)))

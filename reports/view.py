@@ -7,13 +7,13 @@ from functools import cached_property
 from harness.core.measures import is_virtual, machine_name, unsettled
 from harness.core.results import Environment, Finding, Results, Run
 from reports import words
-from reports.words import Standing
+from reports.words import Badge
 
 _DTYPE_ORDER = {"fp32": 0, "fp16": 1, "bf16": 2}
 
 
 @dataclass(frozen=True)
-class Row:
+class RunView:
     number: int
     source: int
     """The index of the results that it came from."""
@@ -40,7 +40,7 @@ class Row:
         return self._placed(words.candidate_name(self.run))
 
     @cached_property
-    def standing(self) -> Standing:
+    def standing(self) -> Badge:
         return words.standing(self.run, self.environment)
 
     @property
@@ -69,18 +69,18 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ResultsView:
     results: tuple[Results, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[RunView, ...]
 
     @cached_property
-    def failed(self) -> list[Row]:
+    def failed(self) -> list[RunView]:
         """Those that name a step come first, as they say the most."""
         rows = [row for row in self.rows if row.standing.tone == "bad"]
         return sorted(rows, key=lambda row: not (row.cause and row.cause.site))
 
     @cached_property
-    def by_urgency(self) -> list[Row]:
+    def by_urgency(self) -> list[RunView]:
         others = [row for row in self.rows if row.standing.tone != "bad"]
         return self.failed + sorted(others, key=lambda row: not row.run.findings)
 
@@ -95,34 +95,34 @@ class Sheet:
         )
 
     @cached_property
-    def matrix(self) -> dict[str, dict[str, dict[str, Row]]]:
+    def matrix(self) -> dict[str, dict[str, dict[str, RunView]]]:
         """By model, backend and dtype."""
-        models: dict[str, dict[str, dict[str, Row]]] = {}
+        models: dict[str, dict[str, dict[str, RunView]]] = {}
         for row in sorted(self.rows, key=lambda row: row.run.model is None):
             backends = models.setdefault(words.model_name(row.run), {})
             backends.setdefault(row.backend, {})[row.run.dtype] = row
         return models
 
     @property
-    def headline(self) -> Standing:
+    def headline(self) -> Badge:
         total, passed = len(self.rows), sum(row.standing.tone == "good" for row in self.rows)
         if self.failed and total == 1:
-            return Standing("✗", "The run failed", "bad")
+            return Badge("✗", "The run failed", "bad")
         if self.failed:
-            return Standing("✗", f"{len(self.failed):,} of {words.counted(total, 'run')} failed", "bad")
+            return Badge("✗", f"{len(self.failed):,} of {words.counted(total, 'run')} failed", "bad")
         if not any(row.run.verdict == "pass" for row in self.rows):
-            return Standing("–", "Nothing could be checked", "doubt")
+            return Badge("–", "Nothing could be checked", "doubt")
         if not self.complete:
-            return Standing("◐", "Cut short: no error so far", "doubt")
+            return Badge("◐", "Cut short: no error so far", "doubt")
         if passed < total:
             share = f"{total - passed:,} of {words.counted(total, 'run')}"
-            return Standing("◐", f"No error found, but {share} gave no full verdict", "doubt")
-        return Standing("✓", f"All {total:,} runs passed" if total > 1 else "The run passed", "good")
+            return Badge("◐", f"No error found, but {share} gave no full verdict", "doubt")
+        return Badge("✓", f"All {total:,} runs passed" if total > 1 else "The run passed", "good")
 
     @property
-    def doubts(self) -> dict[str, list[Row]]:
+    def doubts(self) -> dict[str, list[RunView]]:
         """The runs that neither passed nor failed, by their reason."""
-        reasons: dict[str, list[Row]] = {}
+        reasons: dict[str, list[RunView]] = {}
         for row in self.rows:
             if row.standing.tone == "doubt":
                 reasons.setdefault(row.why, []).append(row)
@@ -163,12 +163,12 @@ class Sheet:
         )
 
 
-def make_sheet(results: Sequence[Results]) -> Sheet:
+def make_view(results: Sequence[Results]) -> ResultsView:
     runs = [(source, run, each.environment) for source, each in enumerate(results) for run in each.runs]
     differences = words.differences([(run, environment) for _, run, environment in runs])
     several = len({machine_name(each.environment) for each in results}) > 1
     rows = (
-        Row(index + 1, source, run, environment, machine_name(environment) * several, differences[index])
+        RunView(index + 1, source, run, environment, machine_name(environment) * several, differences[index])
         for index, (source, run, environment) in enumerate(runs)
     )
-    return Sheet(tuple(results), tuple(rows))
+    return ResultsView(tuple(results), tuple(rows))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from harness.core.measures import has_non_finite, machine_name, peak, unsettled
 from harness.core.measures import is_virtual as is_virtual
-from harness.core.measures import machine_name, peak, unsettled, went_wild
 from harness.core.results import Environment, Quantisation, Run
 from harness.history.identity import WORK_FIELDS
 from harness.history.records import UNSETTLED
@@ -21,7 +21,7 @@ IMPLIED_ENGINES = ("torch", "opencl", "trace")
 
 
 @dataclass(frozen=True)
-class Standing:
+class Badge:
     """Only a whole pass on real hardware is `good`, and only that has a tick."""
 
     symbol: str
@@ -32,7 +32,7 @@ class Standing:
         return f"{self.symbol} {self.words}"
 
 
-def standing(run: Run, environment: Environment) -> Standing:
+def standing(run: Run, environment: Environment) -> Badge:
     caveats = {
         "simulated": run.simulated,
         "virtual GPU": is_virtual(run, environment),
@@ -41,18 +41,18 @@ def standing(run: Run, environment: Environment) -> Standing:
     caveat = ", ".join(words for words, holds in caveats.items() if holds)
     suffix = f" ({caveat})" if caveat else ""
     if run.verdict in FAILED:
-        return Standing("✗", run.verdict.upper() + suffix, "bad")
+        return Badge("✗", run.verdict.upper() + suffix, "bad")
     if run.errors:
-        return Standing("✗", ("GONE" if run.verdict == "unavailable" else "FAIL") + suffix, "bad")
+        return Badge("✗", ("GONE" if run.verdict == "unavailable" else "FAIL") + suffix, "bad")
     if unsettled(run.findings):
-        return Standing("◐", UNSETTLED + suffix, "doubt")
+        return Badge("◐", UNSETTLED + suffix, "doubt")
     if run.verdict != "pass":
-        return Standing("–", run.verdict + suffix, "doubt")
+        return Badge("–", run.verdict + suffix, "doubt")
     if undecided(run):
-        return Standing("◐", f"partly checked{suffix}", "doubt")
+        return Badge("◐", f"partly checked{suffix}", "doubt")
     if caveat:
-        return Standing("◇", f"no error{suffix}", "doubt")
-    return Standing("✓", "pass (coarse)" if run.coverage else "pass", "good")
+        return Badge("◇", f"no error{suffix}", "doubt")
+    return Badge("✓", "pass (coarse)" if run.coverage else "pass", "good")
 
 
 def undecided(run: Run) -> list[str]:
@@ -142,7 +142,7 @@ def drift(run: Run) -> str:
     if run.layers is None or not run.layers.logit_drift:
         return "-"
     if (value := peak(run, run.layers.logit_drift)) is None:
-        return "not finite" if went_wild(run) else "-"
+        return "not finite" if has_non_finite(run) else "-"
     return f"{value:.0e}"
 
 

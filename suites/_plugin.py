@@ -14,18 +14,18 @@ from harness.core.storage import to_json
 from harness.core.text import printable
 from harness.ops.probes import PROBES
 from harness.process.pool import Pool
-from harness.runner.matrix import Plan, make_plan, open_pool
+from harness.runner.matrix import MatrixPlan, make_plan, open_pool
 from harness.runner.request import OPS, Request, build_request
-from harness.runner.run import Case, run_case
+from harness.runner.run import PlannedRun, run_case
 from reference import InputError
-from suites._recorder import PLACE_KEY, RUN_ATTRIBUTE, Place, Recorder
+from suites._recorder import PLACE_KEY, RUN_ATTRIBUTE, OutputFolder, ResultsRecorder
 
 _RENAMED = {"--timeout": "--worker-timeout", "--strict": "--strict-known-bugs"}
 """pytest-timeout has taken `--timeout`, and pytest itself `--strict`, which counts as ours too."""
 
-_PLAN = pytest.StashKey[tuple[Request, Plan, Pool]]()
+_PLAN = pytest.StashKey[tuple[Request, MatrixPlan, Pool]]()
 _RUNS = pytest.StashKey[dict[int, Run]]()
-_PLACE = pytest.StashKey[Place]()
+_PLACE = pytest.StashKey[OutputFolder]()
 _FINISHED = pytest.StashKey[list[int | str]]()
 _SUITES = Path(__file__).parent
 
@@ -46,7 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _plan(config: pytest.Config) -> tuple[Request, Plan, Pool]:
+def _plan(config: pytest.Config) -> tuple[Request, MatrixPlan, Pool]:
     if _PLAN not in config.stash:
         options = Namespace(
             **{_name(flag): config.getoption(f"crosscheck_{_name(flag)}") for flag in OPTIONS}
@@ -70,15 +70,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         return
     request, plan, _ = _plan(config)
     if hasattr(config, "workerinput"):
-        config.stash[_PLACE] = Place(*config.workerinput[PLACE_KEY])
+        config.stash[_PLACE] = OutputFolder(*config.workerinput[PLACE_KEY])
     elif not config.getoption("collectonly"):
         cases = {name: index for name, index, _ in (*_checks(request, plan), *_probes(request, plan))}
-        recorder = Recorder(plan.blank, cases, config.getoption("crosscheck_out"))
+        recorder = ResultsRecorder(plan.blank, cases, config.getoption("crosscheck_out"))
         config.pluginmanager.register(recorder)
         config.stash[_PLACE] = recorder.place
 
 
-def _checks(request: Request, plan: Plan) -> list[tuple[str, int, str]]:
+def _checks(request: Request, plan: MatrixPlan) -> list[tuple[str, int, str]]:
     """Each test's id, the index of its case, and its check."""
     labels = ["-".join(case.label) for case in plan.cases]
     # Two checkpoints may have one name.
@@ -88,17 +88,17 @@ def _checks(request: Request, plan: Plan) -> list[tuple[str, int, str]]:
     return [
         (f"{names[index]}-{check}", index, check)
         for index, case in enumerate(plan.cases)
-        if case.subject
+        if case.workload
         for check in request.model_checks
     ]
 
 
-def _probes(request: Request, plan: Plan) -> list[tuple[str, int, tuple[str, str]]]:
+def _probes(request: Request, plan: MatrixPlan) -> list[tuple[str, int, tuple[str, str]]]:
     """Each test's id, the index of its case, and its op and dtype. Several probes may serve one op."""
     tests = [
         (f"{case.candidate.device}-{dtype}-{probe.op.replace(' ', '_')}", index, (probe.op, dtype))
         for index, case in enumerate(plan.cases)
-        if not case.subject
+        if not case.workload
         for dtype in request.probed_dtypes(case.candidate.dtype)
         for probe in PROBES
         if dtype in probe.dtypes
@@ -120,7 +120,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Drops the placeholder that pytest makes for a suite that was not asked for."""
     specs = [(item, _parameters(item)) for item in items]
     items[:] = [
-        item for item, spec in specs if "device_case" not in spec or isinstance(spec["device_case"], Case)
+        item
+        for item, spec in specs
+        if "device_case" not in spec or isinstance(spec["device_case"], PlannedRun)
     ]
 
 
@@ -129,13 +131,17 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 
 
 @pytest.fixture
-def run(device_case: Case, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Run:
+def run(
+    device_case: PlannedRun, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Run:
     """One worker serves all the selected tests of a case, so that they share a root cause."""
     runs = request.config.stash.setdefault(_RUNS, {})
     index = next(at for at, case in enumerate(_plan(request.config)[1].cases) if case is device_case)
     if index not in runs:
         # There is none if a user's own test asks for a run, outside the suites.
-        place = request.config.stash.get(_PLACE, None) or Place(str(tmp_path_factory.mktemp("crosscheck")), 0)
+        place = request.config.stash.get(_PLACE, None) or OutputFolder(
+            str(tmp_path_factory.mktemp("crosscheck")), 0
+        )
         result = _run(device_case, request, place, index)
         request.node.stash[_FINISHED] = [index, to_json(result)]
         folder = Path(place.folder)
@@ -147,7 +153,7 @@ def run(device_case: Case, request: pytest.FixtureRequest, tmp_path_factory: pyt
     return runs[index]
 
 
-def _run(case: Case, request: pytest.FixtureRequest, place: Place, index: int) -> Run:
+def _run(case: PlannedRun, request: pytest.FixtureRequest, place: OutputFolder, index: int) -> Run:
     wanted, _, pool = _plan(request.config)
     specs = [spec for item in request.session.items if (spec := _parameters(item)).get("device_case") is case]
     selected = {spec.get("check", OPS) for spec in specs}

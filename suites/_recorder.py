@@ -10,17 +10,17 @@ import pytest
 from harness.checks.speed import flag_fast_and_wrong
 from harness.core.measures import is_virtual
 from harness.core.results import Results, Run
-from harness.core.storage import FILE_NAME, _build, output_folder, save_results, writing_results
+from harness.core.storage import RESULTS_FILE, _build, output_folder, save_results, writing_results
 from harness.core.text import printable
 from reference import InputError
-from reports.files import PAGE, discard_reports, write_reports
+from reports.files.write import PAGE, discard_reports, write_reports
 
 RUN_ATTRIBUTE = "crosscheck_run"
 PLACE_KEY = "crosscheck_place"
 
 
 @dataclass(frozen=True)
-class Place:
+class OutputFolder:
     folder: str
     logs_before: int
     """The highest number among the logs of earlier runs in the folder."""
@@ -29,7 +29,7 @@ class Place:
         return f"logs/{self.logs_before + case + 1}.log"
 
 
-class Recorder:
+class ResultsRecorder:
     def __init__(self, blank: Results, cases: Mapping[str, int], named: str | None) -> None:
         """`cases` gives the index of each test's case, by the test's id."""
         self._blank, self._cases = blank, cases
@@ -37,14 +37,16 @@ class Recorder:
         self._lost = False
         self._problem: str | None = None
         try:
-            self._out = output_folder(named, FILE_NAME)
+            self._out = output_folder(named, RESULTS_FILE)
             with writing_results():
                 discard_reports(self._out)
                 save_results(blank, self._out)
         except InputError as error:
             raise pytest.UsageError(printable(str(error))) from None
         stems = [path.name.split(".")[0] for path in self._out.glob("logs/*")]
-        self.place = Place(str(self._out.absolute()), max(map(int, filter(str.isdecimal, stems)), default=0))
+        self.place = OutputFolder(
+            str(self._out.absolute()), max(map(int, filter(str.isdecimal, stems)), default=0)
+        )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

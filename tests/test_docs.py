@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path):
-    tensors = reference.load("rwkv7-text")._tensors
+    tensors = reference.load("rwkv7-text").tensors
     torch.save({name: torch.tensor(each.read()) for name, each in tensors.items()}, tmp_path / "MODEL.pth")
     (tmp_path / "repro/1").mkdir(parents=True)
     for name in ("my_script.py", "generate.py", "repro/1/repro.py"):

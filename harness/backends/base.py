@@ -10,7 +10,7 @@ import numpy as np
 from harness.core.failures import EngineFailure
 from harness.core.results import Device, Sampling, Setting
 from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 from reference.model import Model
 from reference.tensors import Floats
 
@@ -35,7 +35,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Breach:
+class BadWrite:
     """A step wrote outside its buffer, or left part of it unwritten."""
 
     site: str
@@ -48,13 +48,13 @@ class Breach:
 
 
 @dataclass(frozen=True)
-class Output:
+class ForwardOutput:
     logits: Floats
     shortcuts: frozenset[Shortcut]
     """What the backend's flags allowed while this ran, whoever set them, and whether it flushes."""
     sites: dict[str, Floats] = field(default_factory=dict)
     seconds: float = 0.0
-    breaches: tuple[Breach, ...] = ()
+    bad_writes: tuple[BadWrite, ...] = ()
     launch_seconds: float | None = None
     """The part of `seconds` before any waiting for the device, which is all that a careless timer sees."""
     late_seconds: float = 0.0
@@ -64,7 +64,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Launched:
+class SavedLaunch:
     """One OpenCL step, ready to be launched again somewhere else."""
 
     source: str
@@ -110,13 +110,13 @@ class Engine(Protocol):
 
     def settings(self) -> dict[str, Setting]: ...
 
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         """One call: the logits of every token, and if traced, the sites that the engine can show."""
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         """Picks the next token on the device, greedily if `sampling` is None. It is not fed back."""
 
-    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         """Makes the calls untraced, and waits for each before the next."""
 
     def ceilings(self, working_set: int) -> Ceilings: ...
@@ -125,11 +125,11 @@ class Engine(Protocol):
         """The verdict on an exception that one of the other methods raised."""
 
 
-def joined(outputs: Sequence[Output]) -> Output:
+def joined(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
     """The logits of several calls as one, with every shortcut that any of them could take."""
     logits = np.concatenate([output.logits for output in outputs])
     starts = itertools.accumulate((len(output.logits) for output in outputs), initial=0)
     hidden = tuple(
         start + row for start, output in zip(starts, outputs, strict=False) for row in output.hidden
     )
-    return Output(logits, frozenset().union(*(output.shortcuts for output in outputs)), hidden=hidden)
+    return ForwardOutput(logits, frozenset().union(*(output.shortcuts for output in outputs)), hidden=hidden)

@@ -35,7 +35,7 @@ def host_room() -> int:
 
 
 def weights_in(model: Model) -> int:
-    return sum(tensor.size for tensor in model._tensors.values())
+    return sum(tensor.size for tensor in model.tensors.values())
 
 
 def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
@@ -45,7 +45,7 @@ def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
     sizes = [each.size for name, each in FORMATS.items() if name in named] + [1] * ("i8" in named)
     each = min(sizes) if shares_memory else 0
     if candidate.engine == "rwkv":  # It reads the whole checkpoint first.
-        each = max(each, stored_format(model._tensors["emb.weight"]).size)
+        each = max(each, stored_format(model.tensors["emb.weight"]).size)
     return weights * each + _WORKER_BYTES + min(2 * weights, _MOST_REFERENCE_BYTES)
 
 

@@ -11,7 +11,7 @@ from harness.process.pool import Pool
 _USUAL = {**dict.fromkeys(ON_TORCH, ("cpu", "cuda", "mps")), "opencl": ("opencl",)}
 
 
-def survey(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
+def survey_devices(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
     usual = _USUAL.get(engine, ("cpu",))
     try:
         with pool.worker(engine, used_up=False) as worker:
@@ -26,7 +26,7 @@ def survey(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
 
 def list_devices(pool: Pool) -> tuple[dict[str, str | None], list[Device]]:
     """Each engine's version, and every device, each tried in a worker of its own."""
-    surveys = {engine: survey(pool, engine) for engine in OURS}
+    surveys = {engine: survey_devices(pool, engine) for engine in OURS}
     tried = [_try_out(pool, engine, device) for engine, found in surveys.items() for device in found.devices]
     absent = [device for found in surveys.values() for device in found.absent]
     return {engine: found.version for engine, found in surveys.items()}, tried + absent

@@ -7,7 +7,7 @@ from typing import Any, cast
 from harness.backends.base import Engine
 from harness.core.results import Finding
 
-Step = tuple[str, tuple[Any, ...]]
+EngineCall = tuple[str, tuple[Any, ...]]
 """A method's name, and its arguments."""
 
 _MOST_STEPS = 1024
@@ -18,7 +18,7 @@ class Journal:
     """Stands between the checks and an engine."""
 
     def __init__(self) -> None:
-        self.steps: dict[str | Finding | None, list[Step]] = defaultdict(list)
+        self.steps: dict[str | Finding | None, list[EngineCall]] = defaultdict(list)
         """By check, or for an op probe by its finding."""
         self.check: str | None = None
 

@@ -18,7 +18,7 @@ Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckContext:
     engine: Engine
     model: Model
     arithmetic: Arithmetic
@@ -33,7 +33,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     status: Status
     findings: tuple[Finding, ...] = ()
     failure: EngineFailure | None = None
@@ -54,17 +54,17 @@ def chunks(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
     return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
 
-class _Call(Protocol):
+class _HasTokens(Protocol):
     @property
     def tokens(self) -> Sequence[int]: ...
 
 
-Call = TypeVar("Call", bound=_Call)
+_T = TypeVar("_T", bound=_HasTokens)
 
 
-def windows(calls: Iterator[Call], size: int) -> Iterator[list[Call]]:
+def windows(calls: Iterator[_T], size: int) -> Iterator[list[_T]]:
     """Groups calls until they hold `size` tokens."""
-    window: list[Call] = []
+    window: list[_T] = []
     held = 0
     for call in calls:
         window.append(call)

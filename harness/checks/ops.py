@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.backends.journal import Step
+from harness.backends.journal import EngineCall
 from harness.checks.base import Progress
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding, Kind, OpResult, OpStatus, Severity
 from harness.ops.known_bugs import KnownBug
 from harness.ops.probes import PROBES
 from harness.ops.probes.calls import Answer, Call
-from harness.ops.probes.cases import CallFacts, Case, generated
-from harness.ops.probes.task import Failure, Probe, Task, failures
+from harness.ops.probes.cases import CallFacts, ProbeCase, generated
+from harness.ops.probes.task import Probe, ProbeFailure, Task, failures
 from harness.process.worker import Worker
 
 GENERATED_CASES = {"quick": 6, "deep": 200}
@@ -31,7 +31,7 @@ _ATEN = {
 
 
 @dataclass(frozen=True)
-class Probing:
+class ProbeSettings:
     depth: str = "quick"
     known: Sequence[KnownBug] = ()
     strict: bool = False
@@ -40,7 +40,7 @@ class Probing:
 
 
 @dataclass
-class _Row:
+class _OpTally:
     cases: int = 0
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
     """The first of each code, by code and known bug."""
@@ -69,14 +69,14 @@ class Prober:
         self,
         connect: Callable[[], contextlib.AbstractContextManager[Worker]],
         device: str,
-        settings: Probing,
+        settings: ProbeSettings,
         seed: int,
     ) -> None:
         """`connect` gives a new worker with the device started. What it raises ends the probing."""
         self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
         self._torch: str | None = None
-        self._rows: dict[tuple[str, str], _Row] = {}
-        self.steps: dict[str | Finding | None, list[Step]] = {}
+        self._rows: dict[tuple[str, str], _OpTally] = {}
+        self.steps: dict[str | Finding | None, list[EngineCall]] = {}
         """For each finding, the call that showed it."""
         self._connection = contextlib.ExitStack()
         self._worker: Worker | None = None
@@ -94,7 +94,7 @@ class Prober:
             for probe, dtype in work
             if not self._settings.rows or (probe.op, dtype) in self._settings.rows
         ]
-        self._rows = {(probe.op, dtype): _Row() for probe, dtype in work}
+        self._rows = {(probe.op, dtype): _OpTally() for probe, dtype in work}
         count = GENERATED_CASES[self._settings.depth]
         # One stream of cases is dealt out, so that a quick run of all probes still meets many.
         pool = generated(max(count, 120), self._seed)
@@ -109,7 +109,7 @@ class Prober:
                     rng,
                 )
 
-    def _probe(self, probe: Probe, dtype: str, cases: Sequence[Case], rng: np.random.Generator) -> None:
+    def _probe(self, probe: Probe, dtype: str, cases: Sequence[ProbeCase], rng: np.random.Generator) -> None:
         for case in cases:
             for later in range(1 + (case.width <= _SHORT and not probe.only)):
                 task = probe.task(case, dtype, int(rng.integers(1 << 31)))
@@ -136,7 +136,7 @@ class Prober:
                 self._worker = None
             return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
 
-    def _note(self, probe: Probe, dtype: str, failure: Failure, call: Call, facts: CallFacts) -> None:
+    def _note(self, probe: Probe, dtype: str, failure: ProbeFailure, call: Call, facts: CallFacts) -> None:
         kind: Kind = failure.kind
         covering = (
             bug
@@ -166,14 +166,14 @@ class Prober:
             self.steps[finding] = [("call_op", (call,))]
 
 
-def _stopped(failure: EngineFailure, optional: bool) -> Failure:
+def _stopped(failure: EngineFailure, optional: bool) -> ProbeFailure:
     text = f"the device {failure.detail}"
     if failure.verdict == "unsupported" or (optional and failure.cause == "exception"):
-        return Failure("unsupported", text, "unsupported_op")
-    return Failure("timeout" if failure.kind == "timeout" else "crash", text, failure.kind)
+        return ProbeFailure("unsupported", text, "unsupported_op")
+    return ProbeFailure("timeout" if failure.kind == "timeout" else "crash", text, failure.kind)
 
 
-def _judged(probe: Probe, case: Case, dtype: str, task: Task, answer: Answer) -> list[Failure]:
+def _judged(probe: Probe, case: ProbeCase, dtype: str, task: Task, answer: Answer) -> list[ProbeFailure]:
     found = failures(task, answer)
     if (
         found
@@ -181,5 +181,5 @@ def _judged(probe: Probe, case: Case, dtype: str, task: Task, answer: Answer) ->
         and not failures(probe.task(case, dtype, task.call.seed, answer.shortcuts), answer)
     ):
         text = f"its error is within that of {' or '.join(sorted(answer.shortcuts))}, which the flags allowed"
-        found = [Failure("cheaper_arithmetic", text, "precision")]
-    return found + [Failure("fallback", "it falls back to the CPU", "unsupported_op")] * answer.fell_back
+        found = [ProbeFailure("cheaper_arithmetic", text, "precision")]
+    return found + [ProbeFailure("fallback", "it falls back to the CPU", "unsupported_op")] * answer.fell_back

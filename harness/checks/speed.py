@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.backends.base import Ceilings, Output, joined
-from harness.checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
-from harness.checks.logits.judge import Judgement, LogitJudge, distances
+from harness.backends.base import Ceilings, ForwardOutput, joined
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, status_of, windows
+from harness.checks.logits.judge import LogitJudge, LogitVerdict, distances
 from harness.core.dtypes import FORMATS
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding, Run, Speed
@@ -37,26 +37,26 @@ _OUTPUTS = {
 @dataclass(frozen=True)
 class _Timed:
     tokens: Sequence[int]
-    output: Output
+    output: ForwardOutput
 
 
-def check_speed(trial: Trial) -> Outcome:
-    timer = _Timer(trial)
+def check_speed(context: CheckContext) -> CheckResult:
+    timer = _Timer(context)
     try:
         speed, suspicions = timer.measure()
     except EngineFailure as failure:
-        return Outcome("unchecked", failure=failure)
+        return CheckResult("unchecked", failure=failure)
     judgement = timer.judge()
 
     wrong = judgement.right is False
-    findings = [judgement.finding] if judgement.finding and not (wrong and trial.known_wrong) else []
+    findings = [judgement.finding] if judgement.finding and not (wrong and context.known_wrong) else []
     for suspicion in suspicions:
         message = f"{suspicion} {_OUTPUTS[judgement.right]}"
         findings.append(Finding("suspiciously_fast", "error" if wrong else "warning", message))
 
     doubts = {
         "the timed run's outputs were wrong": wrong,
-        "the backend computes this model wrongly": trial.known_wrong,
+        "the backend computes this model wrongly": context.known_wrong,
         "it is suspiciously fast": bool(suspicions),
         "the timed run's outputs could not be judged": judgement.right is None,
         "no probe of the device's ceiling gave right results": not (
@@ -64,9 +64,9 @@ def check_speed(trial: Trial) -> Outcome:
         ),
     }
     because = next((reason for reason, holds in doubts.items() if holds), None)
-    only_a_warning = bool(suspicions and judgement.right) and not trial.known_wrong
+    only_a_warning = bool(suspicions and judgement.right) and not context.known_wrong
     status = "fail" if wrong else status_of(findings, decided=because is None or only_a_warning)
-    return Outcome(
+    return CheckResult(
         status, tuple(findings), speed=replace(speed, valid=because is None, invalid_because=because)
     )
 
@@ -74,41 +74,41 @@ def check_speed(trial: Trial) -> Outcome:
 class _Timer:
     """Every timed call continues one stream, on fresh tokens, and all are judged once the timing is over."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.rng = np.random.default_rng([trial.seed, 3])
+    def __init__(self, context: CheckContext) -> None:
+        self.context = context
+        self.rng = np.random.default_rng([context.seed, 3])
         self.timed: list[_Timed] = []
-        self.prefill_tokens = int(np.clip(len(trial.prompt), SHORTEST_PREFILL, LONGEST_CALL))
-        read = {name: each.size for name, each in trial.model._tensors.items() if name != "emb.weight"}
+        self.prefill_tokens = int(np.clip(len(context.prompt), SHORTEST_PREFILL, LONGEST_CALL))
+        read = {name: each.size for name, each in context.model.tensors.items() if name != "emb.weight"}
         self.weights, self.head = sum(read.values()), read["head.weight"]
-        arithmetic = trial.arithmetic
+        arithmetic = context.arithmetic
         self.bytes = sum(
             size * (1 if arithmetic.quantises(name) else arithmetic.dtype_at(name).size)
             for name, size in read.items()
         )
 
-    def _time(self, calls: int, size: int) -> Output:
-        tokens = self.rng.integers(self.trial.model.vocab, size=calls * size).tolist()
-        output = self.trial.engine.time("timed", chunks(tokens, size))
+    def _time(self, calls: int, size: int) -> ForwardOutput:
+        tokens = self.rng.integers(self.context.model.vocab, size=calls * size).tolist()
+        output = self.context.engine.time("timed", chunks(tokens, size))
         self.timed.append(_Timed(tokens, output))
         return output
 
     def measure(self) -> tuple[Speed, list[str]]:
-        trial = self.trial
-        trial.progress("warm-up", 0.0)
+        context = self.context
+        context.progress("warm-up", 0.0)
         self._time(1, self.prefill_tokens)
         self._time(3, 1)
         best = Ceilings(0.0, 0.0)
         for _ in range(SPEED_ATTEMPTS):
             prefill, decode = [], []
             for repeat in range(REPEATS):
-                trial.progress("timed prefill", 0.1 + 0.4 * repeat / REPEATS)
+                context.progress("timed prefill", 0.1 + 0.4 * repeat / REPEATS)
                 prefill.append(self._time(1, self.prefill_tokens))
-                trial.progress("timed decode", 0.1 + 0.4 * (repeat + 0.5) / REPEATS)
+                context.progress("timed decode", 0.1 + 0.4 * (repeat + 0.5) / REPEATS)
                 decode.append(self._time(DECODE_TOKENS, 1))
             suspicions = self._lack_of_growth() + _early_synchronize(decode)
-            trial.progress("measuring the device's ceilings", 0.6)
-            seen = trial.engine.ceilings(self.bytes)
+            context.progress("measuring the device's ceilings", 0.6)
+            seen = context.engine.ceilings(self.bytes)
             best = Ceilings(
                 max(best.bytes_per_second, seen.bytes_per_second),
                 max(best.operations_per_second, seen.operations_per_second),
@@ -124,7 +124,7 @@ class _Timer:
         suspicions = []
         few, many = _GROWTH_CALLS
         for part, size in _GROWTH_CALL_SIZES.items():
-            self.trial.progress(f"timed {part}", 0.5)
+            self.context.progress(f"timed {part}", 0.5)
             short, long = self._time(few, size).seconds, self._time(many, size).seconds
             if short > ABOVE_LATENCY and long < LEAST_GROWTH * short:
                 suspicions.append(
@@ -133,7 +133,9 @@ class _Timer:
                 )
         return suspicions
 
-    def _speed(self, prefills: list[Output], decodes: list[Output], ceilings: Ceilings) -> Speed:
+    def _speed(
+        self, prefills: list[ForwardOutput], decodes: list[ForwardOutput], ceilings: Ceilings
+    ) -> Speed:
         prefill, decode = ([_rate(each, each.seconds) for each in part] for part in (prefills, decodes))
         per_token = self.weights - self.head * len(prefills[0].hidden) / self.prefill_tokens
         return Speed(
@@ -151,26 +153,26 @@ class _Timer:
             decode_unsynchronised_tok_s=_unsynchronised(decodes),
         )
 
-    def judge(self) -> Judgement:
-        self.trial.progress("judging the timed outputs", 0.7)
-        judge = LogitJudge(self.trial.model, self.trial.arithmetic)
+    def judge(self) -> LogitVerdict:
+        self.context.progress("judging the timed outputs", 0.7)
+        judge = LogitJudge(self.context.model, self.context.arithmetic)
         for calls in windows(iter(self.timed), LONGEST_CALL):
             output = joined([call.output for call in calls])
             exact, _ = judge.advance([token for call in calls for token in call.tokens], output.shortcuts)
             judge.record(_TITLE, distances(output.logits, exact, output.hidden))
-        return judge.judge(_TITLE, thorough=not self.trial.known_wrong)
+        return judge.judge(_TITLE, thorough=not self.context.known_wrong)
 
 
-def _rate(output: Output, seconds: float) -> float:
+def _rate(output: ForwardOutput, seconds: float) -> float:
     return len(output.logits) / max(seconds, 1e-9)
 
 
-def _unsynchronised(outputs: list[Output]) -> float | None:
+def _unsynchronised(outputs: list[ForwardOutput]) -> float | None:
     rates = [_rate(each, each.launch_seconds) for each in outputs if each.launch_seconds is not None]
     return statistics.median(rates) if rates else None
 
 
-def _early_synchronize(decodes: list[Output]) -> list[str]:
+def _early_synchronize(decodes: list[ForwardOutput]) -> list[str]:
     if any(each.late_seconds < max(ABOVE_LATENCY, LATE_SHARE * each.seconds) for each in decodes):
         return []
     true = statistics.median(_rate(each, each.seconds) for each in decodes)

@@ -34,7 +34,7 @@ _VARIABLES = (
 """Listed by name: results get shared, and other variables may hold secrets."""
 
 
-def describe(versions: Mapping[str, str | None], seed: int | None) -> Environment:
+def describe_environment(versions: Mapping[str, str | None], seed: int | None) -> Environment:
     """`versions` holds the library version of each engine that was asked."""
     process_arch = platform.machine()
     rosetta = _sysctl("sysctl.proc_translated") == "1"

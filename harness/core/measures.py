@@ -11,7 +11,7 @@ def is_virtual(run: Run, environment: Environment) -> bool:
     return environment.virtual_gpu and (run.device.startswith("mps") or run.device_type == "GPU")
 
 
-def went_wild(run: Run) -> bool:
+def has_non_finite(run: Run) -> bool:
     """Whether a None in its series may be NaN or infinity, and not just a value that was not shown."""
     if any(each.kind in NOT_FINITE for each in run.findings):
         return True
@@ -26,7 +26,7 @@ def went_wild(run: Run) -> bool:
 
 def peak(run: Run, series: Series) -> float | None:
     """The worst of the values shown. None if there is none, or one was not finite."""
-    shown = series if went_wild(run) else tuple(each for each in series if each is not None)
+    shown = series if has_non_finite(run) else tuple(each for each in series if each is not None)
     values = [each for each in shown if each is not None and each < float("inf")]
     return max(values) if values and len(values) == len(shown) else None
 

@@ -17,7 +17,7 @@ from typing import Any
 from harness.core.results import SCHEMA_VERSION, Results
 from harness.core.upgrades import UPGRADES
 
-FILE_NAME = "results.json"
+RESULTS_FILE = "results.json"
 DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a damaged file can raise."""
 
@@ -42,7 +42,7 @@ class NotSaved(OSError):
 
 def save_results(results: Results, folder: Path) -> None:
     try:
-        save_json(results, folder / FILE_NAME)
+        save_json(results, folder / RESULTS_FILE)
     except OSError as error:
         failure = NotSaved(str(error))
         failure.results = results
@@ -91,14 +91,14 @@ def load_results(path: str | os.PathLike[str]) -> Results:
 
     Raises `ValueError` for a file that is not Crosscheck's, or is from a later release.
     """
-    file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    file = Path(path, RESULTS_FILE) if Path(path).is_dir() else Path(path)
     try:
         data = json.loads(file.read_bytes())
         if data["schema_version"] <= SCHEMA_VERSION:
             return _build(Results, data)
     except DAMAGE as error:
         raise ValueError(
-            f"{file} is damaged or is not Crosscheck's {FILE_NAME} ({error}). Give the file that a run wrote."
+            f"{file} is damaged, or is not a Crosscheck results file ({error}). Give the one that a run wrote."
         ) from error
     raise ValueError(f"{file} has schema version {data['schema_version']}. Upgrade Crosscheck to read it.")
 

@@ -15,7 +15,7 @@ from reference.model import Model
 def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], Tensor]) -> Intercepting:
     """The dispatcher sees no names, so this goes by the direction of a matrix's first row, which neither
     rounding nor rescaling changes."""
-    weights = [model._tensors[f"{site}.weight"] for site in sites] if model else []
+    weights = [model.tensors[f"{site}.weight"] for site in sites] if model else []
     targets = [(each.shape[::-1], each.rows(0, 1)[0].astype(np.float64)) for each in weights]
     matches: dict[int, tuple[bool, Tensor]] = {}
 

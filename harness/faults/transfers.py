@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from harness.backends.simulated.device import Backend
+from harness.backends.simulated.device import SimModule
 from harness.faults.base import Intercepting, replacing
 from harness.faults.products import by_shape, remembering
 from reference.model import Model
@@ -54,14 +54,16 @@ def cpu_fallback(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def early_synchronize(model: Model | None, site: str | None) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(Backend, "synchronize", return_value=None)
+    return mock.patch.object(SimModule, "synchronize", return_value=None)
 
 
 @contextlib.contextmanager
 def wrong_when_timed(model: Model | None, site: str | None) -> Iterator[None]:
     """Only a timer calls `synchronize`."""
     stale = remembering(by_shape)
-    with mock.patch.object(Backend, "synchronize", autospec=True, side_effect=Backend.synchronize) as waited:
+    with mock.patch.object(
+        SimModule, "synchronize", autospec=True, side_effect=SimModule.synchronize
+    ) as waited:
 
         def mm(op: Any, *args: Any, **out: Any) -> Tensor:
             return stale(op, *args, **out) if waited.called else op(*args, **out)

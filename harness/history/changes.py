@@ -7,10 +7,10 @@ from datetime import timedelta
 
 from harness.core.measures import machine_name
 from harness.core.results import SCHEMA_VERSION, Environment, Results
-from harness.history.identity import Seen, configuration, pair
+from harness.history.identity import RunAndEnvironment, configuration, pair
 from harness.history.records import Entry, Night, Review, Track
 from harness.history.store import moment
-from harness.history.tracker import Follower
+from harness.history.tracker import Tracker
 
 SAME_NIGHT = timedelta(hours=12)
 """Results this close belong to one night, even if they were added apart."""
@@ -23,7 +23,7 @@ _Key = tuple[str, str, Hashable, int]
 
 
 def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
-    machines: dict[str, dict[_Key, Follower]] = defaultdict(dict)
+    machines: dict[str, dict[_Key, Tracker]] = defaultdict(dict)
     reported = defaultdict(list)
     for night in nights:
         for entry in night.entries:
@@ -34,10 +34,10 @@ def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
         present = defaultdict(list)
         for number, entry in enumerate(night.entries):
             present[machine_name(entry.results.environment)].append((number, entry))
-        for machine, followers in machines.items():
-            for (_, device, _, _), follower in followers.items():
+        for machine, trackers in machines.items():
+            for (_, device, _, _), tracker in trackers.items():
                 if names_for(machine, device) & set(night.retired):
-                    follower.retire()
+                    tracker.retire()
         for machine, entries in present.items():
             _follow(machines[machine], index, entries)
             companions[machine] |= set(present)
@@ -45,18 +45,18 @@ def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
         start = moment(night.started)
         for machine in {each for one in present for each in companions[one]} - set(present):
             if all(abs(start - each) > SAME_NIGHT for each in reported[machine]):
-                for follower in machines[machine].values():
-                    if follower.current:
-                        about = follower.points[-1].environment
-                        follower.miss(index, about, f"The machine {machine} sent no results.", gone=True)
+                for tracker in machines[machine].values():
+                    if tracker.current:
+                        about = tracker.points[-1].environment
+                        tracker.miss(index, about, f"The machine {machine} sent no results.", gone=True)
 
-    def silent(follower: Follower) -> bool:
-        return moment(nights[-1].started) - moment(nights[follower.points[-1].night].started) > SILENT_AFTER
+    def silent(tracker: Tracker) -> bool:
+        return moment(nights[-1].started) - moment(nights[tracker.points[-1].night].started) > SILENT_AFTER
 
     tracks = [
-        Track(machine, tuple(follower.points), follower.current, silent(follower))
-        for machine, followers in machines.items()
-        for follower in followers.values()
+        Track(machine, tuple(tracker.points), tracker.current, silent(tracker))
+        for machine, trackers in machines.items()
+        for tracker in trackers.values()
     ]
     return Review(tuple(nights), tuple(tracks), tuple(damaged))
 
@@ -66,50 +66,50 @@ def names_for(machine: str, device: str) -> set[str]:
     return {machine, f"{machine}/{device}"}
 
 
-def _follow(followers: dict[_Key, Follower], night: int, entries: Sequence[tuple[int, Entry]]) -> None:
-    groups: dict[tuple[str, str, Hashable], dict[tuple[int, int], Seen]] = defaultdict(dict)
+def _follow(trackers: dict[_Key, Tracker], night: int, entries: Sequence[tuple[int, Entry]]) -> None:
+    groups: dict[tuple[str, str, Hashable], dict[tuple[int, int], RunAndEnvironment]] = defaultdict(dict)
     for number, entry in entries:
         for index, run in enumerate(entry.results.runs):
             groups[configuration(run)][number, index] = (run, entry.results.environment)
     for key, group in groups.items():
-        earlier: list[Follower] = []
-        while known := followers.get((*key, len(earlier))):
+        earlier: list[Tracker] = []
+        while known := trackers.get((*key, len(earlier))):
             earlier.append(known)
         earlier.sort(key=lambda each: not each.current)
         pairs = pair(list(group.values()), [each.last_seen for each in earlier])
         for number, (place, seen) in enumerate(group.items()):
             if number not in pairs:
                 pairs[number] = len(earlier)
-                earlier.append(followers.setdefault((*key, len(earlier)), Follower(*seen)))
-            follower = earlier[pairs[number]]
-            follower.observe(night, *seen, place)
-            follower.discovered = dict(entries)[place[0]].discovered
+                earlier.append(trackers.setdefault((*key, len(earlier)), Tracker(*seen)))
+            tracker = earlier[pairs[number]]
+            tracker.observe(night, *seen, place)
+            tracker.discovered = dict(entries)[place[0]].discovered
 
     works, its = {work for _, _, work in groups}, [entry for _, entry in entries]
-    for (_, _, work, _), follower in followers.items():
+    for (_, _, work, _), tracker in trackers.items():
         # Two matrices may take turns on one machine, so what was left out last time may be due again.
-        if follower.points[-1].night == night or follower.retired or not (follower.current or work in works):
+        if tracker.points[-1].night == night or tracker.retired or not (tracker.current or work in works):
             continue
-        about = _environment_for(follower, its)
-        if reason := _why_gone(follower, its):
-            follower.miss(night, about, reason, gone=True)
-        elif follower.current and all(entry.results.complete for entry in its):
-            follower.drop(night, about)
-        elif follower.current:
-            follower.miss(night, about, "The night was cut short before this run.", gone=False)
+        about = _environment_for(tracker, its)
+        if reason := _why_gone(tracker, its):
+            tracker.miss(night, about, reason, gone=True)
+        elif tracker.current and all(entry.results.complete for entry in its):
+            tracker.drop(night, about)
+        elif tracker.current:
+            tracker.miss(night, about, "The night was cut short before this run.", gone=False)
 
 
-def _environment_for(follower: Follower, entries: Sequence[Entry]) -> Environment:
+def _environment_for(tracker: Tracker, entries: Sequence[Entry]) -> Environment:
     """Of a run that is missing. Results know only the versions of the engines that they asked."""
-    last, before = follower.last_seen
+    last, before = tracker.last_seen
     everyone = [entry.results for entry in entries]
     if same := [each.environment for each in everyone if any(run.engine == last.engine for run in each.runs)]:
         return next((each for each in same if each.torch == before.torch), same[0])
     return replace(everyone[0].environment, torch=before.torch, pyopencl=before.pyopencl, libraries={})
 
 
-def _why_gone(follower: Follower, entries: Sequence[Entry]) -> str | None:
-    if (last := follower.last_present) is None:
+def _why_gone(tracker: Tracker, entries: Sequence[Entry]) -> str | None:
+    if (last := tracker.last_present) is None:
         return None
     runs = [run for entry in entries for run in entry.results.runs if run.engine == last.engine]
     if its := [run for run in runs if run.device == last.device]:
@@ -119,7 +119,7 @@ def _why_gone(follower: Follower, entries: Sequence[Entry]) -> str | None:
         for absent in entry.results.absent_devices:
             if absent.device == last.device.split(":")[0]:
                 return absent.reason or "It was not found."
-        looked_for = follower.discovered and any(run.engine == last.engine for run in entry.results.runs)
+        looked_for = tracker.discovered and any(run.engine == last.engine for run in entry.results.runs)
         if entry.discovered and entry.results.complete and looked_for:
             return "It is no longer among the devices found."
     return None

@@ -15,7 +15,7 @@ def _detail(run: Run) -> tuple[float, float]:
 
 
 @dataclass
-class Failure:
+class OpenFailure:
     since: int
     checks: set[str] = field(default_factory=set)
     ops: set[tuple[str, str]] = field(default_factory=set)

@@ -13,7 +13,7 @@ WORK_FIELDS: dict[str, Setting] = {
 }
 """The fields of a run that say what was asked, each with what None stands for."""
 
-Seen = tuple[Run, Environment]
+RunAndEnvironment = tuple[Run, Environment]
 
 
 def work_of(run: Run) -> Hashable:
@@ -36,16 +36,16 @@ def variant(run: Run, about: Environment) -> Hashable:
     return frozenset(run.settings.items()), about.torch, run.sampling
 
 
-def pair(runs: Sequence[Seen], earlier: Sequence[Seen]) -> dict[int, int]:
+def pair(runs: Sequence[RunAndEnvironment], earlier: Sequence[RunAndEnvironment]) -> dict[int, int]:
     """For each run of one configuration, the index of the earlier one that it continues, if any.
 
     Equal variants go together first. Other sampling is other work, but a run that stops early shows none.
     """
 
-    def same(one: Seen, other: Seen) -> bool:
+    def same(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:
         return variant(*one) == variant(*other)
 
-    def sampled_alike(one: Seen, other: Seen) -> bool:
+    def sampled_alike(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:
         return len({run.sampling for run, _ in (one, other)} - {None}) < 2
 
     pairs: dict[int, int] = {}

@@ -10,8 +10,8 @@ from harness.core.results import Environment, Finding, Results, Run
 
 HISTORY_VERSION = 1
 
-State = Literal["pass", "fail", "gone", "unchecked"]
-News = Literal[
+NightStatus = Literal["pass", "fail", "gone", "unchecked"]
+Change = Literal[
     "gone",
     "newly failing",
     "still failing",
@@ -25,9 +25,9 @@ News = Literal[
     "no longer run",
 ]
 """In the order in which a reader should meet them."""
-FAILURES: tuple[News, ...] = ("gone", "newly failing", "still failing")
-WARNINGS: tuple[News, ...] = ("error grew", "slower", "faster", "fewer right")
-UNSETTLED: News = "not known to be fixed"
+FAILURES: tuple[Change, ...] = ("gone", "newly failing", "still failing")
+WARNINGS: tuple[Change, ...] = ("error grew", "slower", "faster", "fewer right")
+UNSETTLED: Change = "not known to be fixed"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Night:
 
 @dataclass(frozen=True)
 class Event:
-    news: News
+    news: Change
     message: str
     since: int
     """The index of the night on which it began."""
@@ -69,7 +69,7 @@ class Point:
     """One configuration on one night."""
 
     night: int
-    state: State
+    state: NightStatus
     run: Run
     environment: Environment
     place: tuple[int, int] | None

@@ -7,9 +7,9 @@ from dataclasses import replace
 from harness.core.measures import is_virtual, peak
 from harness.core.results import Environment, Finding, Run
 from harness.history import noise
-from harness.history.failure import Failure
-from harness.history.identity import WORK_FIELDS, Seen
-from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Event, News, Point, State
+from harness.history.failure import OpenFailure
+from harness.history.identity import WORK_FIELDS, RunAndEnvironment
+from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Change, Event, NightStatus, Point
 
 _FAILED = ("fail", "crash", "timeout")
 _SPEEDS = ("Prefill", "Decode")
@@ -63,9 +63,9 @@ def _unsettled(message: str) -> Finding:
     return Finding("regression", "warning", message, code="fix_not_confirmed")
 
 
-class Follower:
+class Tracker:
     def __init__(self, run: Run, about: Environment) -> None:
-        self.last_seen: Seen = (run, about)
+        self.last_seen: RunAndEnvironment = (run, about)
         """Its latest run of its own, with the sampling that it is known by."""
         self.points: list[Point] = []
         self.current = True
@@ -73,7 +73,7 @@ class Follower:
         self.discovered = False
         self.last_present: Run | None = None
         self._passed: Run | None = None
-        self._failure: Failure | None = None
+        self._failure: OpenFailure | None = None
         self._gone_since: int | None = None
         self._gpu: str | None = None
         self._facts: dict[str, object] = {}
@@ -156,7 +156,7 @@ class Follower:
     def _troubled_since(self) -> int | None:
         return self._failure.since if self._failure else self._gone_since
 
-    def _judge(self, run: Run) -> tuple[State, str]:
+    def _judge(self, run: Run) -> tuple[NightStatus, str]:
         if run.verdict == "unavailable" and self.last_present:
             return "gone", f"{run.device} was there before, and is gone. {run.reason or ''}".strip()
         # OpenCL numbers the devices that it finds, so a CPU takes the name of a GPU that is gone.
@@ -170,7 +170,7 @@ class Follower:
             return "unchecked", f"It was failing, and is {UNSETTLED}. {doubt}"
         return "pass" if run.verdict == "pass" else "unchecked", ""
 
-    def _verdict_news(self, night: int, run: Run, state: State, message: str) -> Iterator[Event]:
+    def _verdict_news(self, night: int, run: Run, state: NightStatus, message: str) -> Iterator[Event]:
         since = self._troubled_since()
         if state == "gone":
             if self._gone_since is None or since is None:
@@ -181,8 +181,8 @@ class Follower:
             return
         self._gone_since = None
         if state == "fail":
-            news: News = "still failing" if self._failure else "newly failing"
-            self._failure = failure = self._failure or Failure(night)
+            news: Change = "still failing" if self._failure else "newly failing"
+            self._failure = failure = self._failure or OpenFailure(night)
             failure.add(run)
             yield Event(news, message, failure.since, self._changed[failure.since])
         elif state == "unchecked" and self._failure:
@@ -210,7 +210,7 @@ class Follower:
             shift = self._levels.setdefault((name, likeness), noise.Level(_RULES[name])).add(sample)
             if not shift or (name not in _SPEEDS and shift.now < shift.before):
                 continue
-            news: News = (
+            news: Change = (
                 "slower" if shift.now < shift.before else "faster" if name in _SPEEDS else "error grew"
             )
             message = (

@@ -11,7 +11,7 @@ from harness.core.dtypes import FP16, FP32
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import GAIN_SHARE, NOISE_ELEMENTS, NOISE_SHARE, OWN_ERROR_LIMIT
-from harness.numerics.tolerances import allowance, shortcuts_in
+from harness.numerics.tolerances import shortcuts_in, tolerance
 from reference.steps import Op
 from reference.tensors import Array
 
@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Step:
+class StepValues:
     """The first axis of `exact` and `got` is the position."""
 
     rounding: Rounding
@@ -40,7 +40,7 @@ class Step:
 
     def ratios(self, rounding: Rounding) -> Array:
         usual = rounding is self.rounding
-        allowed = _rows(self.allowed if usual else allowance(rounding, self.op, self.exact, *self.args))
+        allowed = _rows(self.allowed if usual else tolerance(rounding, self.op, self.exact, *self.args))
         if self.inherited is not None:
             allowed = allowed + self.inherited[:, None]
         ratios = _rows(self.got - self.exact)
@@ -50,7 +50,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Excess:
+class OutOfTolerance:
     """The positions of a step that are out of bounds for one cause, and the first one's worst element."""
 
     cause: Cause
@@ -68,8 +68,8 @@ class Excess:
 
 
 def diagnose(
-    step: Step, judged: Mask, flags: Sequence[frozenset[Shortcut]], overflowed: Mask
-) -> tuple[Array, list[Excess]]:
+    step: StepValues, judged: Mask, flags: Sequence[frozenset[Shortcut]], overflowed: Mask
+) -> tuple[Array, list[OutOfTolerance]]:
     """Returns each position's own error, NaN where not `judged`, and what is out of bounds.
 
     `overflowed` says where a weight, or an unseen step before this one, was beyond the dtype's range.
@@ -124,7 +124,7 @@ def _rows(values: Array) -> Array:
     return values.reshape(len(values), -1)
 
 
-def _flushing(step: Step) -> Rounding:
+def _flushing(step: StepValues) -> Rounding:
     """A step that gave a subnormal result does not flush its results."""
     sizes = np.abs(step.got)
     gave_one = bool(((sizes > 0) & (sizes < step.rounding.out.smallest_normal)).any())
@@ -135,7 +135,7 @@ def _noisy(ratios: Array) -> Mask:
     return (ratios > 1).sum(-1) >= max(NOISE_ELEMENTS, NOISE_SHARE * ratios.shape[-1])
 
 
-def _gain(step: Step, rows: Mask) -> float | None:
+def _gain(step: StepValues, rows: Mask) -> float | None:
     """The factor between result and exact value, if that is all that is wrong."""
     exact = step.exact[rows].reshape(-1)
     error = step.got[rows].reshape(-1) - exact
@@ -148,11 +148,11 @@ def _gain(step: Step, rows: Mask) -> float | None:
     return gain if np.max(rest) <= OWN_ERROR_LIMIT else None
 
 
-def _excess(step: Step, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> Excess:
+def _excess(step: StepValues, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> OutOfTolerance:
     row = int(rows.argmax())
     element = int(ratios[row].argmax())
     elements_out = int((ratios[row] > OWN_ERROR_LIMIT).sum())
-    return Excess(
+    return OutOfTolerance(
         cause=cause,
         allowed=allowed,
         count=int(rows.sum()),

@@ -17,10 +17,10 @@ def as_quantised(model: Model, arithmetic: Arithmetic) -> Model:
     """The model that the engine really runs."""
     tensors = {
         name: Quantised(tensor, upload_scale(arithmetic, name), arithmetic.dtype_at(name), arithmetic.stored)
-        for name, tensor in model._tensors.items()
+        for name, tensor in model.tensors.items()
         if arithmetic.quantises(name) and len(tensor.shape) == 2
     }
-    return replace(model, _tensors={**model._tensors, **tensors}) if tensors else model
+    return replace(model, tensors={**model.tensors, **tensors}) if tensors else model
 
 
 class Quantised(Tensor):

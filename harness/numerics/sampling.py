@@ -10,7 +10,7 @@ from harness.core.results import Sampling
 from harness.numerics.thresholds import SCORE_TIE, TOP_P_SLACK
 from reference.tensors import Array, Floats
 
-Ids = Sequence[int] | NDArray[np.intp]
+TokenIds = Sequence[int] | NDArray[np.intp]
 """A long run's are an array, which costs nearly nothing to pass."""
 
 
@@ -25,7 +25,7 @@ class Filtered:
 
 
 def apply_filters(
-    logits: Array | Floats, sampling: Sampling, seen: Ids, top_p_first: bool = False
+    logits: Array | Floats, sampling: Sampling, seen: TokenIds, top_p_first: bool = False
 ) -> Filtered:
     """The penalty, the temperature, top-k, and then top-p among what top-k kept.
 
@@ -55,7 +55,7 @@ def apply_filters(
 
 
 def objection(
-    token: int, logits: Floats, sampling: Sampling | None, seen: Ids, top_p_first: bool = False
+    token: int, logits: Floats, sampling: Sampling | None, seen: TokenIds, top_p_first: bool = False
 ) -> str | None:
     """Why the token cannot have come from these logits, if it cannot."""
     if not 0 <= token < len(logits):

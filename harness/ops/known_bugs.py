@@ -16,7 +16,7 @@ from harness.core.validation import validated
 from harness.numerics.thresholds import DRAW_ALARM_RATE
 from harness.ops.probes import PROBES
 from harness.ops.probes.cases import CallFacts, Form, MemoryLayout, Values
-from harness.ops.probes.task import ANY, Failure
+from harness.ops.probes.task import ANY, ProbeFailure
 from reference.errors import InputError, one_of
 
 KNOWN_BUGS_VERSION = 2
@@ -70,7 +70,7 @@ class KnownBug:
     note: str | None = None
 
     def covers(
-        self, op: str, device: str, dtype: str, torch: str | None, failure: Failure, call: CallFacts
+        self, op: str, device: str, dtype: str, torch: str | None, failure: ProbeFailure, call: CallFacts
     ) -> bool:
         try:
             version = Version(torch or "").base_version

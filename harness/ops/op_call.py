@@ -11,7 +11,7 @@ _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float
 
 
 @dataclass(frozen=True)
-class Source:
+class Verbatim:
     """An argument that is written as it stands: a variable, a dtype, or `device`."""
 
     text: str
@@ -21,7 +21,7 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class Storage:
     """A flat storage. Inputs that hold the same one are aliases."""
 
     dtype: str
@@ -39,7 +39,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Input:
-    memory: Memory
+    memory: Storage
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -71,7 +71,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class OpCall:
     device: str
     inputs: tuple[Input, ...]
     """Named x0, x1, …"""
@@ -94,7 +94,7 @@ class Suspect:
         )
 
     @property
-    def memories(self) -> list[Memory]:
+    def memories(self) -> list[Storage]:
         return list(dict.fromkeys(each.memory for each in self.inputs))
 
     @property

@@ -20,11 +20,11 @@ KINDS: dict[Code, Kind] = {
 }
 """Any other code is a mismatch."""
 
-NOT_THE_BACKENDS: tuple[Code, ...] = ("cheaper_arithmetic", "overflow", "nan_in_fp64_too")
+NOT_BACKEND_ERRORS: tuple[Code, ...] = ("cheaper_arithmetic", "overflow", "nan_in_fp64_too")
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ScriptCheck:
     """How a script can see the fault by itself."""
 
     observed: str
@@ -34,12 +34,12 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Wrong:
+class OpError:
     code: Code
     text: str
     """Why it is wrong. It follows the op's name."""
     own_error: float | None = None
-    evidence: Evidence | None = None
+    evidence: ScriptCheck | None = None
     result: int = 0
     """Of a graph's outputs and then its inputs, which one."""
     cause: Literal["infinite_input", "out_of_memory"] | None = None
@@ -47,27 +47,27 @@ class Wrong:
     """For a call that raised: its type and first words, which tell one exception from another."""
 
 
-class Unjudged(Exception):
+class NotChecked(Exception):
     """The argument says why."""
 
     @classmethod
-    def from_error(cls, error: Exception) -> "Unjudged":
+    def from_error(cls, error: Exception) -> "NotChecked":
         return error if isinstance(error, cls) else cls(f"judging it raised {type(error).__name__}")
 
 
 @dataclass(frozen=True)
-class Seen:
-    """One call. It was right if it has neither `wrong` nor `unjudged`."""
+class OpVerdict:
+    """One call. It was right if it has neither `wrong` nor `not_checked`."""
 
     op: str
     device: str
     dtype: str
-    wrong: Wrong | None = None
-    unjudged: str | None = None
+    wrong: OpError | None = None
+    not_checked: str | None = None
 
 
 GRAPH = "torch.compile"
 """What stands for the op, where a compiled graph was judged."""
 
-SUSPECT_FILE, TRAIL_FILE = ".suspect", ".trail"
+FAILED_CALL_FILE, PENDING_CALL_FILE = ".suspect", ".trail"
 """Passed from a watched program to whoever finishes its results, and then removed."""

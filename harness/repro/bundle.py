@@ -18,12 +18,12 @@ from harness.core.codes import Code
 from harness.core.results import Environment, Finding, Run
 from harness.core.storage import writing_results
 from harness.faults.catalogue import Plant
-from harness.ops.op_call import Suspect
-from harness.ops.verdicts import GRAPH, Seen
+from harness.ops.op_call import OpCall
+from harness.ops.verdicts import GRAPH, OpVerdict
 from harness.repro import planted, simplify
 from harness.repro.script import DATA_FILE, EXPECTED_LABEL, HANG_SECONDS, script_of
 from harness.repro.shrink import Shrinker
-from harness.workloads.workload import Source
+from harness.workloads.workload import ModelSource
 
 _SCRIPT_SECONDS = 240 + HANG_SECONDS
 _WRONG = "gives wrong values"
@@ -46,12 +46,12 @@ _BY_EAGER = "The graph was judged against eager fp64 on the CPU. The script comp
 
 
 @dataclass(frozen=True)
-class Job:
+class ReproJob:
     folder: Path
     environment: Environment
     seconds: float
     plant: Plant | None = None
-    model: tuple[Source, int] | None = None
+    model: tuple[ModelSource, int] | None = None
     """What the fault is planted in, with its seed."""
 
 
@@ -65,11 +65,11 @@ class Draft:
     files: dict[str, str]
 
 
-def with_repro(run: Run, finding: Finding, seen: Seen, suspect: Suspect, job: Job) -> Run:
+def with_repro(run: Run, finding: Finding, seen: OpVerdict, op_call: OpCall, job: ReproJob) -> Run:
     """Gives the run's `finding` its `op` and a bundle."""
     assert seen.wrong
     with contextlib.closing(Shrinker(seen, job.seconds, job.plant, job.model)) as shrinker:
-        cases = shrinker.shrink(suspect) or [(simplify.filled_in(suspect), seen.wrong)]
+        cases = shrinker.shrink(op_call) or [(simplify.filled_in(op_call), seen.wrong)]
 
     def drafts() -> Iterable[Draft]:
         for case, wrong in cases:
@@ -86,7 +86,7 @@ def with_repro(run: Run, finding: Finding, seen: Seen, suspect: Suspect, job: Jo
     return with_bundle(run, finding, seen.op, drafts(), job)
 
 
-def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], job: Job) -> Run:
+def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], job: ReproJob) -> Run:
     """Keeps the first draft that reproduces, or else the last."""
     folder = next(
         path for number in itertools.count(1) if not (path := job.folder / f"repro/{number}").exists()
@@ -99,7 +99,7 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
                 np.savez_compressed(folder / DATA_FILE, **draft.data)
             for name, text in {"repro.py": draft.script, **draft.files}.items():
                 (folder / name).write_text(text, encoding="utf-8")
-        output, reproduces = _try_out(folder, job, run.device == simulated.NAME)
+        output, reproduces = _try_out(folder, job, run.device == simulated.SIM_DEVICE)
         if reproduces:
             break
     with writing_results():
@@ -114,7 +114,7 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
     )
 
 
-def _try_out(folder: Path, job: Job, simulate: bool) -> tuple[str, bool]:
+def _try_out(folder: Path, job: ReproJob, simulate: bool) -> tuple[str, bool]:
     """A traceback exits with 1 too, so the script must also have printed its comparison."""
     with planted.environment(job.plant, job.model, simulate) as variables:
         try:
@@ -135,7 +135,7 @@ def _try_out(folder: Path, job: Job, simulate: bool) -> tuple[str, bool]:
     ], done.returncode == 1 and EXPECTED_LABEL in done.stdout
 
 
-def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: Job) -> str:
+def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: ReproJob) -> str:
     caveats = {
         "This script did not fail in a fresh process. The fault may need earlier calls.": not reproduces,
         f"The fault {run.fault} was planted, so this is no real bug. Do not file it.": run.fault is not None,

@@ -10,59 +10,59 @@ import numpy as np
 import torch
 
 from harness.ops.aten import capture, graphs, interpreter
-from harness.ops.aten.first_failure import Lookout
+from harness.ops.aten.first_failure import FirstFailure
 from harness.ops.aten.mode import watching
 from harness.ops.aten.replay import mapped, switched_off, tensors_in
-from harness.ops.op_call import Source, Suspect
-from harness.ops.verdicts import Seen
+from harness.ops.op_call import OpCall, Verbatim
+from harness.ops.verdicts import OpVerdict
 from harness.repro.script import parts_of
 
 
-def first_wrong_op(work: Callable[[], Any], trail: Path) -> tuple[Seen, Suspect | None] | None:
-    lookout = Lookout(trail)
+def first_wrong_op(work: Callable[[], Any], pending_call: Path) -> tuple[OpVerdict, OpCall | None] | None:
+    first_failure = FirstFailure(pending_call)
     try:
-        with watching(lookout):
+        with watching(first_failure):
             work()
     except Exception:
-        if not lookout.found:
+        if not first_failure.found:
             raise
-    return lookout.found
+    return first_failure.found
 
 
-def attempt(suspect: Suspect) -> Seen | None:
+def attempt(op_call: OpCall) -> OpVerdict | None:
     """Runs the case's own source. One that is not a valid call is not wrong."""
-    parts, lookout = parts_of(suspect), Lookout(keeps_case=False)
-    names = {"np": np, "torch": torch, "device": suspect.device, "data": parts.data}
-    if suspect.returned is not None:
+    parts, first_failure = parts_of(op_call), FirstFailure(keeps_case=False)
+    names = {"np": np, "torch": torch, "device": op_call.device, "data": parts.data}
+    if op_call.returned is not None:
         torch._dynamo.reset()
     action = compile(parts.action, "<repro>", "exec")
     with contextlib.suppress(Exception):
         exec(parts.setup, names)
-        with graphs.checking(lookout.saw) if suspect.returned is not None else watching(lookout):
-            for _ in range(suspect.repeats):
+        with graphs.checking(first_failure.saw) if op_call.returned is not None else watching(first_failure):
+            for _ in range(op_call.repeats):
                 exec(action, names)
-                if lookout.found:
+                if first_failure.found:
                     break
-    return lookout.found[0] if lookout.found else None
+    return first_failure.found[0] if first_failure.found else None
 
 
-def cut(suspect: Suspect, target: str, first: int, last: int) -> Suspect:
+def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
     """The nodes from `first` to `last` that `target` needs. What they read becomes inputs."""
-    names = {"np": np, "torch": torch, "device": "cpu", "data": (parts := parts_of(suspect)).data}
+    names = {"np": np, "torch": torch, "device": "cpu", "data": (parts := parts_of(op_call)).data}
     exec(parts.setup, names)
     make: Any = names["inputs"]
 
     def values_after(count: int) -> dict[str, Any]:
         with switched_off("TorchDispatch"):
             return interpreter.run(
-                suspect.nodes[:count], make(), lambda _, func, args, kwargs: func(*args, **kwargs)
+                op_call.nodes[:count], make(), lambda _, func, args, kwargs: func(*args, **kwargs)
             )
 
     def storages(value: Any) -> set[int]:
         return {each.untyped_storage()._cdata for each in tensors_in(value)}
 
     values, needed, kept = values_after(last + 1), {target}, []
-    for node in reversed(suspect.nodes[first : last + 1]):
+    for node in reversed(op_call.nodes[first : last + 1]):
         writes = getattr(getattr(interpreter.function_of(node), "_schema", None), "is_mutable", False)
         if node.name in needed or (
             writes and storages(values[node.name]) & storages([values[name] for name in needed])
@@ -70,17 +70,17 @@ def cut(suspect: Suspect, target: str, first: int, last: int) -> Suspect:
             kept.append(node)
             mapped(
                 [node.args, node.kwargs],
-                lambda x: needed.add(x.text) if isinstance(x, Source) and x.text in values else None,
+                lambda x: needed.add(x.text) if isinstance(x, Verbatim) and x.text in values else None,
             )
     made = {node.name for node in kept}
     start = values_after(first)
     given = sorted(needed - made)
     if not kept or not all(isinstance(start.get(name), torch.Tensor) for name in given):
-        return suspect
-    renamed = {name: Source(f"x{number}") for number, name in enumerate(given)}
+        return op_call
+    renamed = {name: Verbatim(f"x{number}") for number, name in enumerate(given)}
 
     def rename(value: Any) -> Any:
-        return renamed.get(value.text, value) if isinstance(value, Source) else value
+        return renamed.get(value.text, value) if isinstance(value, Verbatim) else value
 
     nodes = tuple(
         replace(node, args=mapped(node.args, rename), kwargs=mapped(node.kwargs, rename))
@@ -88,4 +88,4 @@ def cut(suspect: Suspect, target: str, first: int, last: int) -> Suspect:
     )
     tensors = [start[name] for name in given]
     inputs = capture.inputs_of(tensors, tensors, "cpu")
-    return replace(suspect, inputs=inputs, nodes=nodes, returned=(target,) if target in made else ())
+    return replace(op_call, inputs=inputs, nodes=nodes, returned=(target,) if target in made else ())

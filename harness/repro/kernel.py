@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends.base import Candidate, Launched
-from harness.backends.journal import Step
+from harness.backends.base import Candidate, SavedLaunch
+from harness.backends.journal import EngineCall
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding, Run
 from harness.process.pool import Pool
-from harness.repro.bundle import Draft, Job, with_bundle
+from harness.repro.bundle import Draft, ReproJob, with_bundle
 from harness.repro.script import EXPECTED_LABEL, literal
 
 _TRUTH = "The expected value is from Crosscheck's NumPy reference, in fp64, on this launch's own inputs."
@@ -26,7 +26,12 @@ _READERS = {
 
 
 def explain(
-    run: Run, finding: Finding, candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
+    run: Run,
+    finding: Finding,
+    candidate: Candidate,
+    steps: Sequence[EngineCall],
+    timeout: float,
+    job: ReproJob,
 ) -> Run:
     if finding.kind == "build_error":
         source = (job.folder / finding.files[-1]).read_text(encoding="utf-8")
@@ -58,8 +63,8 @@ def explain(
 
 
 def _capture(
-    finding: Finding, candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
-) -> Launched | None:
+    finding: Finding, candidate: Candidate, steps: Sequence[EngineCall], timeout: float, job: ReproJob
+) -> SavedLaunch | None:
     assert job.model and finding.position is not None  # noqa: PT018
     with (
         contextlib.closing(Pool(timeout, reuse=True)) as pool,
@@ -79,7 +84,7 @@ def _capture(
     return None
 
 
-def _launching(launched: Launched, finding: Finding) -> str:
+def _launching(launched: SavedLaunch, finding: Finding) -> str:
     def written(argument: Any) -> str:
         if isinstance(argument, str):
             return f'inner["{argument}"]'

@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.backends.base import Candidate
-from harness.backends.journal import Step
+from harness.backends.journal import EngineCall
 from harness.backends.registry import ON_TORCH
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding, Run
-from harness.ops.op_call import Suspect
+from harness.ops.op_call import OpCall
 from harness.ops.pending import last_call
-from harness.ops.verdicts import Seen, Wrong
+from harness.ops.verdicts import OpError, OpVerdict
 from harness.process.pool import Pool
 from harness.repro import kernel
-from harness.repro.bundle import Job, with_repro
+from harness.repro.bundle import ReproJob, with_repro
 from harness.repro.script import HANG_SECONDS
 
 _WITH_NO_OP = ("overflow", "suspiciously_fast", "build_error")
@@ -42,7 +42,12 @@ def root_cause(run: Run) -> Finding | None:
 
 
 def explain(
-    run: Run, finding: Finding, candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
+    run: Run,
+    finding: Finding,
+    candidate: Candidate,
+    steps: Sequence[EngineCall],
+    timeout: float,
+    job: ReproJob,
 ) -> Run:
     if run.engine == "opencl":
         return kernel.explain(run, finding, candidate, steps, timeout, job)
@@ -59,15 +64,15 @@ def explain(
 
 
 def _search(
-    candidate: Candidate, steps: Sequence[Step], timeout: float, job: Job
-) -> tuple[Seen, Suspect | None] | None:
+    candidate: Candidate, steps: Sequence[EngineCall], timeout: float, job: ReproJob
+) -> tuple[OpVerdict, OpCall | None] | None:
     with (
         contextlib.closing(
             Pool(timeout if candidate.mode == "compile" else min(timeout, HANG_SECONDS), reuse=True)
         ) as pool,
         tempfile.TemporaryDirectory() as folder,
     ):
-        trail = Path(folder, "trail")
+        pending_call = Path(folder, "trail")
         try:
             with pool.worker(candidate.engine) as worker:
                 if not worker.engine().start(candidate).available:
@@ -77,15 +82,15 @@ def _search(
                 )
                 deadline = time.monotonic() + _SEARCHES * job.seconds
                 for method, args in steps:
-                    if found := worker.call("watched", trail, method, args):
+                    if found := worker.call("watched", pending_call, method, args):
                         return found
                     if time.monotonic() > deadline:
                         break
         except EngineFailure as failure:
-            if suspect := last_call(trail):
-                wrong = Wrong(
+            if op_call := last_call(pending_call):
+                wrong = OpError(
                     "timeout" if failure.verdict == "timeout" else "crash",
                     f"was under way when the process {failure.detail}",
                 )
-                return Seen(suspect.op, suspect.device, suspect.dtype, wrong), suspect
+                return OpVerdict(op_call.op, op_call.device, op_call.dtype, wrong), op_call
     return None

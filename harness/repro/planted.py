@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.faults.catalogue import Plant
-from harness.workloads.workload import Source, load_model
+from harness.workloads.workload import ModelSource, load_model
 
 _HOOK = """\
 import sys
@@ -23,7 +23,7 @@ kept = plant({settings!r})
 
 @contextlib.contextmanager
 def environment(
-    plant: Plant | None, model: tuple[Source, int] | None, simulate: bool
+    plant: Plant | None, model: tuple[ModelSource, int] | None, simulate: bool
 ) -> Iterator[dict[str, str]]:
     if not plant and not simulate:
         yield dict(os.environ)

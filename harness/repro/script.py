@@ -1,4 +1,4 @@
-"""Writes a `Suspect` as Python source. The shrinker tries the very lines that the repro will hold."""
+"""Writes a `OpCall` as Python source. The shrinker tries the very lines that the repro will hold."""
 
 import math
 import textwrap
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.ops.op_call import GETITEM, Input, Memory, Node, Suspect, dense_strides
-from harness.ops.verdicts import Evidence, Wrong
+from harness.ops.op_call import GETITEM, Input, Node, OpCall, Storage, dense_strides
+from harness.ops.verdicts import OpError, ScriptCheck
 
 DATA_FILE = "data.npz"
 MOST_LITERALS = 128
@@ -21,7 +21,7 @@ _WIDTH = 110
 
 
 @dataclass(frozen=True)
-class Parts:
+class ScriptParts:
     setup: str
     action: str
     """Leaves `result`. It is what gets judged, and is run `repeats` times."""
@@ -43,7 +43,7 @@ def _wrapped(line: str) -> str:
     )
 
 
-def _values(memory: Memory, number: int, data: dict[str, NDArray[Any]]) -> str:
+def _values(memory: Storage, number: int, data: dict[str, NDArray[Any]]) -> str:
     if memory.recipe:
         return memory.recipe.format(n=memory.size).replace("rng.", f"np.random.RandomState({number}).")
     assert memory.values is not None
@@ -68,15 +68,15 @@ def _is_whole(each: Input) -> bool:
     )
 
 
-def _inputs(suspect: Suspect, data: dict[str, NDArray[Any]]) -> list[str]:
+def _inputs(op_call: OpCall, data: dict[str, NDArray[Any]]) -> list[str]:
     lines, names = [], {}
-    for number, each in enumerate(suspect.inputs):
+    for number, each in enumerate(op_call.inputs):
         memory = each.memory
         if memory not in names:
             names[memory] = f"memory{number}"
             made = f"torch.tensor({_values(memory, number, data)}).to({memory.dtype})"
             made += "" if memory.on_host else ".to(device)"
-            if _is_whole(each) and sum(other.memory is memory for other in suspect.inputs) == 1:
+            if _is_whole(each) and sum(other.memory is memory for other in op_call.inputs) == 1:
                 lines.append(
                     _wrapped(f"x{number} = {made}" + f".reshape({list(each.shape)})" * (len(each.shape) != 1))
                 )
@@ -100,13 +100,13 @@ def _call(node: Node, rename: dict[str, str] | None = None) -> str:
     return f"torch.ops.{node.op.removesuffix('.default')}({', '.join(arguments)})"
 
 
-def parts_of(suspect: Suspect) -> Parts:
+def parts_of(op_call: OpCall) -> ScriptParts:
     data: dict[str, NDArray[Any]] = {}
-    lines = _inputs(suspect, data)
-    names = ", ".join(f"x{number}" for number in range(len(suspect.inputs)))
-    if suspect.returned is not None:
-        body = [f"{node.name} = {_call(node)}" for node in suspect.nodes] + [
-            f"return [{', '.join(suspect.returned)}]"
+    lines = _inputs(op_call, data)
+    names = ", ".join(f"x{number}" for number in range(len(op_call.inputs)))
+    if op_call.returned is not None:
+        body = [f"{node.name} = {_call(node)}" for node in op_call.nodes] + [
+            f"return [{', '.join(op_call.returned)}]"
         ]
         making = textwrap.indent("\n".join([*lines, f"return [{names}]"]), "    ")
         setup = (
@@ -114,14 +114,14 @@ def parts_of(suspect: Suspect) -> Parts:
             + textwrap.indent("\n".join(body), "    ")
             + "\n\n"
         )
-        return Parts(setup, "given = inputs()\nresult = torch.compile(f)(*given) + given", data)
-    if suspect.earlier:
-        floats = [number for number, each in enumerate(suspect.inputs) if each.memory.is_float]
-        others = {f"x{n}": f"x{n} * 0.5" for n in (floats[:1] if suspect.earlier == "first" else floats)}
-        lines.append(f"{_call(suspect.nodes[0], others)}  # The fault needs this earlier call.")
-    if suspect.draws:
+        return ScriptParts(setup, "given = inputs()\nresult = torch.compile(f)(*given) + given", data)
+    if op_call.earlier:
+        floats = [number for number, each in enumerate(op_call.inputs) if each.memory.is_float]
+        others = {f"x{n}": f"x{n} * 0.5" for n in (floats[:1] if op_call.earlier == "first" else floats)}
+        lines.append(f"{_call(op_call.nodes[0], others)}  # The fault needs this earlier call.")
+    if op_call.draws:
         lines.append("torch.manual_seed(0)")
-    return Parts("\n".join(lines), f"result = {_call(suspect.nodes[0])}", data)
+    return ScriptParts("\n".join(lines), f"result = {_call(op_call.nodes[0])}", data)
 
 
 _COMPARING = """\
@@ -158,16 +158,16 @@ expected = "status 0"
 wrong = observed != expected"""
 
 
-def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str, NDArray[Any]]]:
+def script_of(op_call: OpCall, wrong: OpError, title: str) -> tuple[str, dict[str, NDArray[Any]]]:
     """The whole repro, and what goes into its data file."""
-    parts, evidence = parts_of(suspect), wrong.evidence
+    parts, evidence = parts_of(op_call), wrong.evidence
     head = [f'"""{title}. Exits 1 until that is fixed."""', ""]
     dies = wrong.code in ("crash", "timeout")
     head += ["import subprocess", "import sys", ""] * dies + [
         "import numpy as np",
         "import torch",
         "",
-        f'device = "{suspect.device}"',
+        f'device = "{op_call.device}"',
     ]
     head += [f'data = np.load(__file__.removesuffix("repro.py") + "{DATA_FILE}")'] * bool(parts.data)
     if dies:
@@ -178,13 +178,13 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
                 seconds=HANG_SECONDS,
             )
         ]
-    elif suspect.returned is not None:
+    elif op_call.returned is not None:
         tolerance = 2 * evidence.tolerance if evidence else 0
         reading = f"[{wrong.result}].cpu().double().numpy()"
         eager = f"given = inputs()\nexpected = (f(*given) + given){reading}  # In eager mode."
         observed = f"result{reading}"
         comparing = _COMPARING.format(action=parts.action, observed=observed, tolerance=tolerance)
-        body = [parts.setup, eager, comparing.replace("rtol=0", f"rtol={_relative(suspect)}")]
+        body = [parts.setup, eager, comparing.replace("rtol=0", f"rtol={_relative(op_call)}")]
     elif evidence is None:
         expected = "an error" if wrong.code == "bad_call_accepted" else "a result"
         body = [parts.setup, _REFUSING.format(action=parts.action, expected=expected)]
@@ -192,8 +192,8 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
         comparing = _COMPARING.format(
             action=parts.action, observed=evidence.observed, tolerance=evidence.tolerance * 1.05
         )
-        if suspect.repeats > 1:
-            comparing = f"for _ in range({suspect.repeats}):\n" + textwrap.indent(
+        if op_call.repeats > 1:
+            comparing = f"for _ in range({op_call.repeats}):\n" + textwrap.indent(
                 f"{comparing}\nif wrong:\n    break", "    "
             )
         reading = "\ndef host(tensor):\n    return np.array(tensor.cpu().tolist())\n\n"
@@ -208,11 +208,11 @@ def script_of(suspect: Suspect, wrong: Wrong, title: str) -> tuple[str, dict[str
     return "\n".join([*head, *body, _REPORTING, ""]), parts.data
 
 
-def _short(evidence: Evidence) -> list[float]:
+def _short(evidence: ScriptCheck) -> list[float]:
     """An exact comparison needs every digit."""
     return [float(f"{each:.10g}") if evidence.tolerance else each for each in evidence.expected]
 
 
-def _relative(suspect: Suspect) -> float:
+def _relative(op_call: OpCall) -> float:
     """Eager and compiled code round at different places, in all the elements that were right too."""
-    return {"bf16": 0.05, "fp16": 0.01}.get(suspect.dtype, 1e-4)
+    return {"bf16": 0.05, "fp16": 0.01}.get(op_call.dtype, 1e-4)

@@ -9,13 +9,13 @@ from typing import Any
 from harness.backends.base import Candidate
 from harness.core.failures import EngineFailure
 from harness.faults.catalogue import Plant
-from harness.ops.op_call import Suspect
-from harness.ops.verdicts import Seen, Wrong
+from harness.ops.op_call import OpCall
+from harness.ops.verdicts import OpError, OpVerdict
 from harness.process.pool import Pool
 from harness.process.worker import Worker
 from harness.repro import simplify
 from harness.repro.script import parts_of
-from harness.workloads.workload import Source
+from harness.workloads.workload import ModelSource
 
 _CLEAR_ERROR = 16.0
 """A case is not shrunk to below this own error, or to below half of what it had, so that it stays plain."""
@@ -28,7 +28,7 @@ class Shrinker:
     """Must be closed."""
 
     def __init__(
-        self, seen: Seen, seconds: float, plant: Plant | None, model: tuple[Source, int] | None
+        self, seen: OpVerdict, seconds: float, plant: Plant | None, model: tuple[ModelSource, int] | None
     ) -> None:
         assert seen.wrong
         self._seen, self.wrong = seen, seen.wrong
@@ -40,13 +40,13 @@ class Shrinker:
     def close(self) -> None:
         self._pool.close()
 
-    def shrink(self, suspect: Suspect) -> list[tuple[Suspect, Wrong]]:
+    def shrink(self, op_call: OpCall) -> list[tuple[OpCall, OpError]]:
         """The smallest case and then the first, each with its verdict. Empty if none failed again."""
-        suspect = simplify.filled_in(suspect)
+        op_call = simplify.filled_in(op_call)
         if self.wrong.code == "timeout":
-            return [(suspect, self.wrong)]  # Every try would cost a whole wait.
-        self._deadline = time.monotonic() + self._seconds * (1 if suspect.returned is None else _COMPILING)
-        first = self._confirm(suspect) if suspect.returned is None else suspect
+            return [(op_call, self.wrong)]  # Every try would cost a whole wait.
+        self._deadline = time.monotonic() + self._seconds * (1 if op_call.returned is None else _COMPILING)
+        first = self._confirm(op_call) if op_call.returned is None else op_call
         if first is None:
             return []
         unshrunk, best = (first, self.wrong), first
@@ -60,12 +60,12 @@ class Shrinker:
                     best, progressing = found, True
         return [(best, self.wrong), unshrunk] if best is not first else [unshrunk]
 
-    def _confirm(self, suspect: Suspect) -> Suspect | None:
+    def _confirm(self, op_call: OpCall) -> OpCall | None:
         """Finds what the fault needs around the call: nothing, an earlier call, or many tries."""
-        options = [suspect, replace(suspect, earlier="first"), replace(suspect, earlier="all")]
+        options = [op_call, replace(op_call, earlier="first"), replace(op_call, earlier="all")]
         if self.wrong.code == "impossible_result":
             del options[1:]
-        for option in options + [replace(suspect, repeats=count) for count in _REPEATS]:
+        for option in options + [replace(op_call, repeats=count) for count in _REPEATS]:
             if self._fails(option):
                 # A fault of the first call alone is gone the second time. Each try then needs a new process.
                 self._needs_fresh = (
@@ -76,13 +76,13 @@ class Shrinker:
                 break
         return None
 
-    def _cut(self, graph: Suspect) -> Suspect:
+    def _cut(self, graph: OpCall) -> OpCall:
         """Keeps what the wrong result depends on, and then halves that from the front and from the back."""
 
-        def part(of: Suspect, first: int, last: int, target: str | None = None) -> list[Suspect]:
+        def part(of: OpCall, first: int, last: int, target: str | None = None) -> list[OpCall]:
             results = [*(of.returned or ()), *(f"x{number}" for number in range(len(of.inputs)))]
             with contextlib.suppress(EngineFailure):
-                smaller: Suspect = self._ask("cut", of, target or results[self.wrong.result], first, last)
+                smaller: OpCall = self._ask("cut", of, target or results[self.wrong.result], first, last)
                 return (
                     [smaller]
                     if len(smaller.nodes) < len(of.nodes) or len(smaller.inputs) < len(of.inputs)
@@ -100,7 +100,7 @@ class Shrinker:
             step = min(step, len(graph.nodes) // 2) if found else step // 2
         return graph
 
-    def _first_failing(self, options: Iterable[Suspect]) -> Suspect | None:
+    def _first_failing(self, options: Iterable[OpCall]) -> OpCall | None:
         for option in options:
             if time.monotonic() > self._deadline:
                 break
@@ -108,11 +108,11 @@ class Shrinker:
                 return option
         return None
 
-    def _fails(self, suspect: Suspect) -> bool:
+    def _fails(self, op_call: OpCall) -> bool:
         if self._needs_fresh:
             self._pool.close()
         try:
-            seen: Seen | None = self._ask("attempt", suspect)
+            seen: OpVerdict | None = self._ask("attempt", op_call)
         except EngineFailure as failure:
             return failure.verdict == self.wrong.code == "crash" and failure.cause != "exception"
         if not seen or not seen.wrong or (seen.op, seen.wrong.code) != (self._seen.op, self.wrong.code):
@@ -133,6 +133,6 @@ class Shrinker:
             return worker.call("in_lab", method, *args)
 
 
-def _no_more_data(best: Suspect, options: Iterable[Suspect]) -> Iterable[Suspect]:
+def _no_more_data(best: OpCall, options: Iterable[OpCall]) -> Iterable[OpCall]:
     """A plainer layout can scatter the few values that could be written out."""
     return (each for each in options if len(parts_of(each).data) <= len(parts_of(best).data))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.ops.op_call import Input, Memory, Suspect, dense_strides
+from harness.ops.op_call import Input, OpCall, Storage, dense_strides
 from harness.repro.script import MOST_LITERALS
 
 _SPARE = 3
@@ -17,12 +17,12 @@ _AXES = 3
 """An integer argument up to this is taken for an axis, and never for a size."""
 
 
-def _swapped(suspect: Suspect, new: dict[Memory, Memory]) -> Suspect:
-    inputs = (replace(each, memory=new.get(each.memory, each.memory)) for each in suspect.inputs)
-    return replace(suspect, inputs=tuple(inputs))
+def _swapped(op_call: OpCall, new: dict[Storage, Storage]) -> OpCall:
+    inputs = (replace(each, memory=new.get(each.memory, each.memory)) for each in op_call.inputs)
+    return replace(op_call, inputs=tuple(inputs))
 
 
-def _recipes(memory: Memory, width: int) -> list[str]:
+def _recipes(memory: Storage, width: int) -> list[str]:
     if memory.is_float:
         if memory.values is not None and np.count_nonzero(memory.values) < memory.size / 2:
             return [f"np.arange({{n}}) % {width} == 0", _NORMAL]
@@ -37,24 +37,24 @@ def _recipes(memory: Memory, width: int) -> list[str]:
     ]
 
 
-def filled_in(suspect: Suspect) -> Suspect:
+def filled_in(op_call: OpCall) -> OpCall:
     """For a call whose values were lost with its process. Positive numbers and index 0 suit most ops."""
-    blank = [each for each in suspect.memories if each.values is None and not each.recipe]
+    blank = [each for each in op_call.memories if each.values is None and not each.recipe]
     return _swapped(
-        suspect,
+        op_call,
         {each: replace(each, recipe="rng.rand({n})" if each.is_float else "np.zeros({n})") for each in blank},
     )
 
 
-def seeded(suspect: Suspect) -> Iterator[Suspect]:
-    widths = {each.memory: max(1, each.shape[-1]) if each.shape else 1 for each in suspect.inputs}
-    real = [memory for memory in suspect.memories if not memory.recipe]
+def seeded(op_call: OpCall) -> Iterator[OpCall]:
+    widths = {each.memory: max(1, each.shape[-1]) if each.shape else 1 for each in op_call.inputs}
+    real = [memory for memory in op_call.memories if not memory.recipe]
     for chosen in ([real] if len(real) > 1 else []) + [[memory] for memory in real]:
         options = {memory: _recipes(memory, widths[memory]) for memory in chosen}
         for turn in range(max(map(len, options.values()))):
             picks = {memory: recipes[min(turn, len(recipes) - 1)] for memory, recipes in options.items()}
             yield _swapped(
-                suspect, {each: replace(each, values=None, recipe=pick) for each, pick in picks.items()}
+                op_call, {each: replace(each, values=None, recipe=pick) for each, pick in picks.items()}
             )
 
 
@@ -94,17 +94,17 @@ def _spare(each: Input) -> int:
     return min(_SPARE, each.memory.size - Input.end_of(each.shape, each.strides, each.offset))
 
 
-def _is_aliased(suspect: Suspect, each: Input) -> bool:
-    return sum(other.memory is each.memory for other in suspect.inputs) > 1
+def _is_aliased(op_call: OpCall, each: Input) -> bool:
+    return sum(other.memory is each.memory for other in op_call.inputs) > 1
 
 
-def _resized(suspect: Suspect, old: int, new: int, start: int) -> Suspect:
+def _resized(op_call: OpCall, old: int, new: int, start: int) -> OpCall:
     """Every axis and size argument that was `old` becomes `new`, and keeps the values from `start` on."""
 
     def resize(each: Input) -> Input:
         shape = tuple(new if n == old else n for n in each.shape)
         starts = tuple(start if n == old else 0 for n in each.shape)
-        if _is_aliased(suspect, each):
+        if _is_aliased(op_call, each):
             return replace(each, shape=shape, offset=each.offset + int(np.dot(starts, each.strides)))
         return (
             _laid_out(each, shape, _like(each, shape), each.offset, _spare(each), starts)
@@ -117,32 +117,32 @@ def _resized(suspect: Suspect, old: int, new: int, start: int) -> Suspect:
             return [argument(each) for each in value]
         return new if type(value) is int and value == old > _AXES else value
 
-    nodes = tuple(replace(node, args=argument(node.args)) for node in suspect.nodes)
-    return replace(suspect, inputs=tuple(map(resize, suspect.inputs)), nodes=nodes)
+    nodes = tuple(replace(node, args=argument(node.args)) for node in op_call.nodes)
+    return replace(op_call, inputs=tuple(map(resize, op_call.inputs)), nodes=nodes)
 
 
-def smaller(suspect: Suspect) -> Iterator[Suspect]:
+def smaller(op_call: OpCall) -> Iterator[OpCall]:
     """A graph keeps its shapes, which its nodes spell out."""
-    if suspect.returned is not None:
+    if op_call.returned is not None:
         return
-    has_values = any(memory.values is not None for memory in suspect.memories)
-    for old in sorted({n for each in suspect.inputs for n in each.shape if n > 1}, reverse=True):
+    has_values = any(memory.values is not None for memory in op_call.memories)
+    for old in sorted({n for each in op_call.inputs for n in each.shape if n > 1}, reverse=True):
         # One past a power of two is where a size limit shows.
         sizes = (1, 2, 3, old // 8, -(-old // 2), (1 << (old - 1).bit_length() - 1) + 1)
         for new in sorted({each for each in sizes if 0 < each < old}):
-            if suspect.repeats > 1 and suspect.draws:
+            if op_call.repeats > 1 and op_call.draws:
                 # A fault of chance needs as many chances as before.
-                if (repeats := suspect.repeats * old // new) <= _MOST_REPEATS:
-                    yield replace(_resized(suspect, old, new, 0), repeats=repeats)
+                if (repeats := op_call.repeats * old // new) <= _MOST_REPEATS:
+                    yield replace(_resized(op_call, old, new, 0), repeats=repeats)
                 continue
-            yield _resized(suspect, old, new, 0)
+            yield _resized(op_call, old, new, 0)
             if has_values and new == -(-old // 2):
-                yield _resized(suspect, old, new, old - new)
+                yield _resized(op_call, old, new, old - new)
 
 
-def plainer(suspect: Suspect) -> Iterator[Suspect]:
-    for number, each in enumerate(suspect.inputs):
-        if _is_aliased(suspect, each):
+def plainer(op_call: OpCall) -> Iterator[OpCall]:
+    for number, each in enumerate(op_call.inputs):
+        if _is_aliased(op_call, each):
             continue
         dense, spare = dense_strides(each.shape), _spare(each)
         now = (
@@ -164,13 +164,13 @@ def plainer(suspect: Suspect) -> Iterator[Suspect]:
                 -now[2],
             ):
                 new = _laid_out(each, each.shape, *layout, (0,) * len(each.shape))
-                yield replace(suspect, inputs=(*suspect.inputs[:number], new, *suspect.inputs[number + 1 :]))
+                yield replace(op_call, inputs=(*op_call.inputs[:number], new, *op_call.inputs[number + 1 :]))
 
 
-def sparser(suspect: Suspect) -> Iterator[Suspect]:
+def sparser(op_call: OpCall) -> Iterator[OpCall]:
     """Values that cannot be seeded: zeroes one end of them, until the rest can be written out, and rounds."""
-    louder = {each: replace(each, recipe=_LOUD) for each in suspect.memories if each.recipe == _NORMAL}
-    for memory in suspect.memories:
+    louder = {each: replace(each, recipe=_LOUD) for each in op_call.memories if each.recipe == _NORMAL}
+    for memory in op_call.memories:
         if (values := memory.values) is None:
             continue
         used = np.flatnonzero(values)
@@ -195,9 +195,9 @@ def sparser(suspect: Suspect) -> Iterator[Suspect]:
             ]
         for option in options:
             sparse = {memory: replace(memory, values=option.astype(values.dtype))}
-            yield _swapped(suspect, sparse)
+            yield _swapped(op_call, sparse)
             if louder:  # With fewer values left, the fault may need the other inputs larger.
-                yield _swapped(suspect, sparse | louder)
+                yield _swapped(op_call, sparse | louder)
 
 
 PASSES = (seeded, smaller, sparser, plainer)

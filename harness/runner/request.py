@@ -12,7 +12,7 @@ from harness.backends.capacity import refuse_if_hopeless
 from harness.backends.registry import ENGINES, ON_TORCH, OURS, engine_for
 from harness.backends.rwkv_package.strategies import named_devices
 from harness.checks import CHECKS
-from harness.checks.ops import GENERATED_CASES, Probing
+from harness.checks.ops import GENERATED_CASES, ProbeSettings
 from harness.core.dtypes import FORMATS
 from harness.core.options import DEFAULT_DTYPES, DEFAULT_MODELS, MODES, MOST_TOKENS
 from harness.core.results import Sampling
@@ -20,7 +20,7 @@ from harness.faults.catalogue import Fault, Plant, find_fault
 from harness.ops.known_bugs import load_known_bugs
 from harness.process.pool import Pool
 from harness.workloads.prompts import read_prompt
-from harness.workloads.workload import Subject, make_subject
+from harness.workloads.workload import Workload, make_workload
 from reference.errors import InputError, one_of
 
 OPS = "ops"
@@ -49,7 +49,7 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Request:
-    subjects: tuple[Subject, ...]
+    workloads: tuple[Workload, ...]
     devices: dict[str, str]
     """The named devices, each with its engine. Empty for all that are present."""
     engines: tuple[str, ...]
@@ -64,7 +64,7 @@ class Request:
     """Whether the user asked for the op probes, and did not merely get them by default."""
     fault: str | None
     plant: Plant | None
-    probing: Probing
+    probing: ProbeSettings
     timeout: float
     repro_seconds: float = 0.0
     strategies: tuple[str, ...] = ()
@@ -130,15 +130,15 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
         for each in dtypes
     ]
     vet = functools.partial(refuse_if_hopeless, wanted)
-    subjects = tuple(make_subject(source, text, options, vet) for source in sources)
-    for subject in subjects:
+    workloads = tuple(make_workload(source, text, options, vet) for source in sources)
+    for workload in workloads:
         if fault and fault.place and fault.needs_the_model:
-            _check_projection(fault.place, subject)
+            _check_projection(fault.place, workload)
     strategies = _unique(options.strategy or ())
     if strategies:
-        devices = dict.fromkeys(named_devices(strategies, [each.model.version for each in subjects]), "rwkv")
+        devices = dict.fromkeys(named_devices(strategies, [each.model.version for each in workloads]), "rwkv")
     return Request(
-        subjects=subjects,
+        workloads=workloads,
         devices=devices,
         dtypes=dtypes,
         engines=engines,
@@ -150,7 +150,7 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
         ops_named=ops_named,
         fault=options.fault,
         plant=fault.plant if fault else None,
-        probing=Probing(
+        probing=ProbeSettings(
             _one_of("--probes", options.probes, GENERATED_CASES),
             load_known_bugs(options.known_bugs or ()),
             options.strict,
@@ -258,10 +258,10 @@ def _engines(
     return engines or (OURS if suits_all else ("torch",))
 
 
-def _check_projection(site: str, subject: Subject) -> None:
-    tensor = subject.model._tensors.get(f"{site}.weight")
+def _check_projection(site: str, workload: Workload) -> None:
+    tensor = workload.model.tensors.get(f"{site}.weight")
     if tensor is None or len(tensor.shape) != 2 or site == "emb":
         raise InputError(
-            f"{subject.info.name} has no projection {site} to plant the fault in. "
+            f"{workload.info.name} has no projection {site} to plant the fault in. "
             "Name one, as in --fault projection-gain:blocks.0.att.value."
         )

@@ -11,30 +11,30 @@ from harness.backends.base import Candidate
 from harness.backends.capacity import SHARING_MEMORY, host_bytes, host_room, require_room
 from harness.backends.journal import Journal
 from harness.checks import CHECKS
-from harness.checks.base import Outcome, Progress, Trial, status_of
+from harness.checks.base import CheckContext, CheckResult, Progress, status_of
 from harness.checks.layers.findings import spoils_logits
 from harness.checks.layers.quantisation import quantisation_cost
 from harness.checks.ops import Prober
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding, Run, Severity, Verdict
 from harness.numerics.quantised import as_quantised
-from harness.ops.verdicts import KINDS, Seen
+from harness.ops.verdicts import KINDS, OpVerdict
 from harness.process.pool import Pool
 from harness.process.worker import Worker
 from harness.runner.request import OPS, Request
-from harness.workloads.workload import Subject
+from harness.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
-class Case:
-    subject: Subject | None
+class PlannedRun:
+    workload: Workload | None
     """None for the op probes."""
     candidate: Candidate
     absent_because: str | None = None
 
     @property
     def label(self) -> tuple[str, str, str]:
-        name, candidate = self.subject.info.name if self.subject else OPS, self.candidate
+        name, candidate = self.workload.info.name if self.workload else OPS, self.candidate
         if candidate.strategy:
             return name, candidate.engine, candidate.strategy
         return name, candidate.device, candidate.dtype
@@ -42,7 +42,7 @@ class Case:
 
 def run_case(
     request: Request,
-    case: Case,
+    case: PlannedRun,
     pool: Pool,
     folder: Path,
     log: str,
@@ -55,8 +55,8 @@ def run_case(
         return replace(runner.run, verdict="unavailable", reason=case.absent_because)
     start = time.monotonic()
     try:
-        if case.subject:
-            runner.check_model(case.subject)
+        if case.workload:
+            runner.check_model(case.workload)
         else:
             runner.probe_ops()
     except EngineFailure as failure:
@@ -80,7 +80,7 @@ def run_case(
 
 class _Runner:
     def __init__(
-        self, request: Request, case: Case, pool: Pool, progress: Progress, log: str, journal: Journal
+        self, request: Request, case: PlannedRun, pool: Pool, progress: Progress, log: str, journal: Journal
     ) -> None:
         self.journal = journal
         self.request, self.case, self.pool, self.progress, self.log = request, case, pool, progress, log
@@ -89,24 +89,24 @@ class _Runner:
         self.checks_done = 0
         self.failures: list[tuple[Any, ...]] = []
         self.stopped: Verdict | None = None
-        candidate, subject = case.candidate, case.subject
+        candidate, workload = case.candidate, case.workload
         self.run = Run(
             candidate.engine,
             candidate.device,
             candidate.dtype,
-            candidate.mode if subject else "eager",
+            candidate.mode if workload else "eager",
             verdict="unavailable",
-            checks=dict.fromkeys(request.model_checks if subject else (OPS,), "unchecked"),
+            checks=dict.fromkeys(request.model_checks if workload else (OPS,), "unchecked"),
             fault=request.fault,
             seed=request.seed,
             strategy=candidate.strategy,
         )
-        if subject:
+        if workload:
             self.run = replace(
                 self.run,
-                model=subject.info,
-                prompt=subject.prompt_text,
-                prompt_tokens=len(subject.prompt),
+                model=workload.info,
+                prompt=workload.prompt_text,
+                prompt_tokens=len(workload.prompt),
                 tokens=request.tokens,
             )
         else:
@@ -145,26 +145,26 @@ class _Runner:
                 if output := worker.take_output():
                     self.files[self.log] = self.files.get(self.log, b"") + output
 
-    def check_model(self, subject: Subject) -> None:
+    def check_model(self, workload: Workload) -> None:
         request = self.request
         with self._started() as worker:
             self.enter("model loading")
             run = self.run
             shares = run.device.partition(":")[0] in SHARING_MEMORY or run.device_type == "CPU"
-            require_room(host_bytes(subject.model, self.case.candidate, shares), host_room(), "memory")
-            arithmetic = worker.call("load_from", subject.source, request.seed, request.plant)
+            require_room(host_bytes(workload.model, self.case.candidate, shares), host_room(), "memory")
+            arithmetic = worker.call("load_from", workload.source, request.seed, request.plant)
             engine = self.journal.wrap(worker.engine())
             self.run = replace(self.run, settings=engine.settings(), notes=arithmetic.notes)
-            model = as_quantised(subject.model, arithmetic)
-            if model is not subject.model:
-                cost = quantisation_cost(subject.model, model, subject.prompt)
+            model = as_quantised(workload.model, arithmetic)
+            if model is not workload.model:
+                cost = quantisation_cost(workload.model, model, workload.prompt)
                 self.run = replace(self.run, quantisation=cost)
-            decode = subject.tokenizer.decode if subject.tokenizer else None
-            trial = Trial(
+            decode = workload.tokenizer.decode if workload.tokenizer else None
+            context = CheckContext(
                 engine,
                 model,
                 arithmetic,
-                subject.prompt,
+                workload.prompt,
                 request.tokens,
                 request.seed,
                 request.sampling,
@@ -174,7 +174,7 @@ class _Runner:
             for name in request.model_checks:
                 known_wrong = any(map(spoils_logits, self.run.findings))
                 self.journal.check = name
-                outcome = CHECKS[name](replace(trial, known_wrong=known_wrong))
+                outcome = CHECKS[name](replace(context, known_wrong=known_wrong))
                 self._add(name, outcome)
                 if self.case.candidate.mode == "compile" and not outcome.failure:
                     self._add_graphs(name, *worker.call("graph_verdicts"))
@@ -185,7 +185,7 @@ class _Runner:
                     if outcome.failure.verdict != "unsupported":
                         return
 
-    def _add_graphs(self, check: str, judged: int, seen: Seen | None) -> None:
+    def _add_graphs(self, check: str, judged: int, seen: OpVerdict | None) -> None:
         self.run = run = replace(self.run, graph_calls_checked=judged)
         if seen and seen.wrong and not any(each.op == seen.op for each in run.findings):
             kind = KINDS.get(seen.wrong.code, "mismatch")
@@ -213,7 +213,7 @@ class _Runner:
         status = status_of(self.run.findings, decided)
         self.run = replace(self.run, checks={OPS: status})
 
-    def _add(self, name: str, outcome: Outcome) -> None:
+    def _add(self, name: str, outcome: CheckResult) -> None:
         run = self.run
         self.run = replace(
             run,

@@ -43,12 +43,12 @@ def watch(out: str | os.PathLike[str] | None = None, *, repro: bool = True) -> I
     """
     with our_reference():
         from harness.core.options import DEFAULT_REPRO_SECONDS
-        from harness.core.storage import FILE_NAME, output_folder
+        from harness.core.storage import RESULTS_FILE, output_folder
         from harness.ops.aten.mode import watching
         from harness.watch.finish import brief, finish
         from harness.watch.session import Session
 
-        folder = output_folder(out, FILE_NAME).absolute()
+        folder = output_folder(out, RESULTS_FILE).absolute()
     session = Session(folder)
     sys.modules["torch._dynamo"].reset()  # Graphs from a warm-up are compiled again, to be checked.
     complete = False

@@ -10,8 +10,8 @@ from harness.core.storage import load_results, save_results
 from harness.core.text import printable
 from harness.faults.catalogue import Plant
 from harness.ops.pending import last_call
-from harness.ops.verdicts import SUSPECT_FILE, TRAIL_FILE, Seen, Wrong
-from harness.repro.bundle import Job, with_repro
+from harness.ops.verdicts import FAILED_CALL_FILE, PENDING_CALL_FILE, OpError, OpVerdict
+from harness.repro.bundle import ReproJob, with_repro
 
 
 def finish(
@@ -21,36 +21,36 @@ def finish(
     # The system sends SIGKILL when memory runs out, which is not the fault of the op that was running.
     killed = ended_by is not None and ended_by.name == "SIGKILL"
     try:
-        saved = folder / SUSPECT_FILE
+        saved = folder / FAILED_CALL_FILE
         kept = pickle.loads(saved.read_bytes()) if saved.exists() else None
-        suspect = last_call(folder / TRAIL_FILE) if ended_by and not killed else None
+        op_call = last_call(folder / PENDING_CALL_FILE) if ended_by and not killed else None
     finally:
-        for name in (SUSPECT_FILE, TRAIL_FILE):
+        for name in (FAILED_CALL_FILE, PENDING_CALL_FILE):
             (folder / name).unlink(missing_ok=True)
     if ended_by:
         seen, message = None, f"The script was ended by {ended_by.name}."
         if killed:
             message += " The system does that when memory runs out, and watching takes more of it."
-        if suspect:
-            wrong = Wrong("crash", f"ended the process: it was ended by {ended_by.name}.")
-            seen = Seen(suspect.op, suspect.device, suspect.dtype, wrong)
+        if op_call:
+            wrong = OpError("crash", f"ended the process: it was ended by {ended_by.name}.")
+            seen = OpVerdict(op_call.op, op_call.device, op_call.dtype, wrong)
             message = f"{seen.op} in {seen.dtype} {wrong.text}"
         crash = Finding("crash", "error", message, op=seen.op if seen else None, check="ops")
         if seen and not any(run.errors for run in results.runs):
-            kept = (crash, seen, suspect)
+            kept = (crash, seen, op_call)
         save_results(results := _with_crash(results, seen, crash), folder)
     if kept and seconds:
-        finding, seen, suspect = kept
-        job = Job(folder, results.environment, seconds, plant)
+        finding, seen, op_call = kept
+        job = ReproJob(folder, results.environment, seconds, plant)
         runs = [
-            with_repro(run, finding, seen, suspect, job) if run.device == seen.device else run
+            with_repro(run, finding, seen, op_call, job) if run.device == seen.device else run
             for run in results.runs
         ]
         save_results(results := replace(results, runs=tuple(runs)), folder)
     return results
 
 
-def _with_crash(results: Results, seen: Seen | None, finding: Finding) -> Results:
+def _with_crash(results: Results, seen: OpVerdict | None, finding: Finding) -> Results:
     device = seen.device if seen else results.runs[-1].device if results.runs else "cpu"
     blank = Run("torch", device, seen.dtype if seen else "fp32", "eager", "crash", truth="torch fp64")
     run = next((run for run in results.runs if run.device == device), blank)
@@ -64,8 +64,8 @@ def _with_crash(results: Results, seen: Seen | None, finding: Finding) -> Result
 def brief(results: Results, folder: Path) -> str:
     """What `harness.watch` prints."""
     ops = [each for run in results.runs for each in run.ops]
-    unjudged = sum(each.cases for each in ops if each.status == "unchecked")
-    lines = [f"{sum(each.cases for each in ops) - unjudged:,} ops judged, and {unjudged:,} not."]
+    not_checked = sum(each.cases for each in ops if each.status == "unchecked")
+    lines = [f"{sum(each.cases for each in ops) - not_checked:,} ops judged, and {not_checked:,} not."]
     for run in results.runs:
         lines += [f"{run.device}: {run.verdict}{' (simulated)' * run.simulated}."]
         lines += [f"{each.kind} ({each.severity}): {each.message}" for each in run.findings[:1]]

@@ -12,12 +12,20 @@ from pathlib import Path
 import torch
 
 from harness.backends import simulated
-from harness.core.environment import describe
+from harness.core.environment import describe_environment
 from harness.core.results import SCHEMA_VERSION, Finding, OpResult, OpStatus, Results, Run, Severity, Verdict
 from harness.core.storage import save_results
-from harness.ops.op_call import Suspect
-from harness.ops.pending import Trail
-from harness.ops.verdicts import GRAPH, KINDS, NOT_THE_BACKENDS, SUSPECT_FILE, TRAIL_FILE, Seen, Wrong
+from harness.ops.op_call import OpCall
+from harness.ops.pending import PendingCall
+from harness.ops.verdicts import (
+    FAILED_CALL_FILE,
+    GRAPH,
+    KINDS,
+    NOT_BACKEND_ERRORS,
+    PENDING_CALL_FILE,
+    OpError,
+    OpVerdict,
+)
 from harness.watch import callsite
 
 _SAVE_SECONDS = 5.0
@@ -27,10 +35,10 @@ _FLOATS = ("fp32", "fp16", "bf16", "fp64")
 
 
 class Session:
-    def __init__(self, folder: Path, fault: str | None = None, trail: bool = False) -> None:
+    def __init__(self, folder: Path, fault: str | None = None, pending_call: bool = False) -> None:
         self._folder, self._fault = folder, fault
-        self._environment = describe({"torch": str(torch.__version__)}, None)
-        self._trail = Trail(folder / TRAIL_FILE) if trail else None
+        self._environment = describe_environment({"torch": str(torch.__version__)}, None)
+        self._pending_call = PendingCall(folder / PENDING_CALL_FILE) if pending_call else None
         self._counts: Counter[tuple[str, str, str, OpStatus, str | None]] = Counter()
         self._findings: dict[tuple[str, str, str], Finding] = {}
         self._overflows: dict[str, tuple[int, Finding]] = {}
@@ -39,27 +47,27 @@ class Session:
         self._lock = threading.RLock()
         self._saved = time.monotonic()
 
-    def begins(self, outline: Callable[[], Suspect]) -> None:
-        if self._trail:
-            self._trail.enter(outline)
+    def begins(self, outline: Callable[[], OpCall]) -> None:
+        if self._pending_call:
+            self._pending_call.enter(outline)
 
-    def saw(self, seen: Seen, suspect: Callable[[], Suspect] | None) -> None:
-        if self._trail:
-            self._trail.leave()
+    def saw(self, seen: OpVerdict, op_call: Callable[[], OpCall] | None) -> None:
+        if self._pending_call:
+            self._pending_call.leave()
         wrong = seen.wrong
-        status: OpStatus = "unchecked" if seen.unjudged else "right"
-        if wrong and wrong.code not in NOT_THE_BACKENDS:
+        status: OpStatus = "unchecked" if seen.not_checked else "right"
+        if wrong and wrong.code not in NOT_BACKEND_ERRORS:
             status = "unsupported" if wrong.code == "unsupported" else "wrong"
         note = "it overflowed" if wrong and wrong.code == "overflow" else None
         with self._lock:
-            self._counts[seen.device, seen.op, seen.dtype, status, seen.unjudged or note] += 1
-            if (wrong and self._note(seen, wrong, suspect)) or time.monotonic() - self._saved > _SAVE_SECONDS:
+            self._counts[seen.device, seen.op, seen.dtype, status, seen.not_checked or note] += 1
+            if (wrong and self._note(seen, wrong, op_call)) or time.monotonic() - self._saved > _SAVE_SECONDS:
                 with contextlib.suppress(OSError):  # The last save reports it.
                     self.save(complete=False)
 
-    def _note(self, seen: Seen, wrong: Wrong, suspect: Callable[[], Suspect] | None) -> bool:
+    def _note(self, seen: OpVerdict, wrong: OpError, op_call: Callable[[], OpCall] | None) -> bool:
         """Only the first of each code in each op is kept, and only the first NaN of all."""
-        inherited = wrong.code in NOT_THE_BACKENDS
+        inherited = wrong.code in NOT_BACKEND_ERRORS
         key = (seen.device, "" if inherited else f"{seen.op} {seen.dtype}", wrong.code)
         if key in self._findings:
             return False
@@ -92,10 +100,10 @@ class Session:
                 self._overflows[seen.device] = (self._counts.total(), finding)
             return False
         self._findings[key] = finding
-        if suspect and not inherited and self._kept not in ("error", severity):
+        if op_call and not inherited and self._kept not in ("error", severity):
             self._kept = severity
             with contextlib.suppress(Exception):  # Without it there is no repro, and the program goes on.
-                (self._folder / SUSPECT_FILE).write_bytes(pickle.dumps((finding, seen, suspect())))
+                (self._folder / FAILED_CALL_FILE).write_bytes(pickle.dumps((finding, seen, op_call())))
         return True
 
     def save(self, complete: bool) -> None:
@@ -129,7 +137,7 @@ class Session:
             tuple(findings),
             checks={"ops": "pass" if verdict == "pass" else "fail" if verdict == "fail" else "unsupported"},
             fault=self._fault,
-            simulated=device == simulated.NAME,
+            simulated=device == simulated.SIM_DEVICE,
             ops=ops,
             truth="torch fp64",
         )

@@ -59,7 +59,7 @@ class _Outlining(Steps):
         self._made: dict[int, tuple[str, Array]] = {}
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
-        matrix = self.model._tensors.get(f"{site}.weight") if op is ops.linear else None
+        matrix = self.model.tensors.get(f"{site}.weight") if op is ops.linear else None
         y = np.zeros((1, matrix.shape[0])) if matrix else np.array(op(*args))
         source = self._made.get(id(args[0])) if op in (ops.linear, ops.norm) else None
         self.sites[site] = Outline(y.shape[1:], source[0] if source else None)
@@ -68,4 +68,4 @@ class _Outlining(Steps):
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
         self.sites[self.name("att.state")] = Outline(state.shape, None)
-        return self("att.wkv", ops.copy, np.zeros((1, self.model._sizes["att"]))), state
+        return self("att.wkv", ops.copy, np.zeros((1, self.model.sizes["att"]))), state

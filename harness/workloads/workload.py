@@ -22,13 +22,13 @@ from reference.model import Model, fingerprint
 DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
 
-Source = str | Shape
+ModelSource = str | Shape
 """What a worker can load a model from, with no network: for a download, its path in the cache."""
 
 
 @dataclass(frozen=True)
-class Subject:
-    source: Source
+class Workload:
+    source: ModelSource
     model: Model
     info: ModelInfo
     prompt: tuple[int, ...]
@@ -37,24 +37,24 @@ class Subject:
     """None where the output cannot be shown as text."""
 
 
-def load_model(source: Source, seed: int) -> Model:
+def load_model(source: ModelSource, seed: int) -> Model:
     if isinstance(source, Shape):
         return assemble(f"rwkv{source.version}-{source.layers}x{source.width}", make_tensors(source, seed))
     return reference.load(source, seed=seed)
 
 
-def with_random_prompt(source: Source, seed: int, tokens: int) -> Subject:
+def with_random_prompt(source: ModelSource, seed: int, tokens: int) -> Workload:
     model = load_model(source, seed)
-    return _subject(source, model, _random_prompt(model, seed, tokens), None, None)
+    return _workload(source, model, _random_prompt(model, seed, tokens), None, None)
 
 
 def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
     return np.random.default_rng([seed, 0]).integers(model.vocab, size=tokens).tolist()
 
 
-def make_subject(
+def make_workload(
     source: str, text: str | None, options: Namespace, vet: Callable[[Model], None] = lambda model: None
-) -> Subject:
+) -> Workload:
     """`vet` may refuse the model before its weights are read."""
     location = None if is_preset(source) else locate(source)
     downloaded = location is not None and location.downloaded
@@ -87,21 +87,21 @@ def make_subject(
         raise InputError(
             f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
         )
-    return _subject(source, model, prompt, text, tokenizer, name)
+    return _workload(source, model, prompt, text, tokenizer, name)
 
 
-def _subject(
-    source: Source,
+def _workload(
+    source: ModelSource,
     model: Model,
     prompt: Sequence[int],
     text: str | None,
     tokenizer: Tokenizer | None,
     name: str | None = None,
-) -> Subject:
+) -> Workload:
     preset = isinstance(source, Shape) or is_preset(source)
     parameters = weights_in(model)
     name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
     info = ModelInfo(
         name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset
     )
-    return Subject(source, model, info, tuple(prompt), text, tokenizer)
+    return Workload(source, model, info, tuple(prompt), text, tokenizer)

@@ -109,8 +109,8 @@ def _equal(one: Stored, other: Stored) -> bool:
 def check_sizes(config: Config, model: Model) -> None:
     """transformers builds the model from the config, and drops the layers that it has no place for."""
     sizes = {"num_hidden_layers": model.layers, "hidden_size": model.width, "vocab_size": model.vocab}
-    if "head" in model._sizes:
-        sizes |= dict.fromkeys(("head_size", "head_dim"), model._sizes["head"])
+    if "head" in model.sizes:
+        sizes |= dict.fromkeys(("head_size", "head_dim"), model.sizes["head"])
     for key, size in sizes.items():
         if config.number(key) not in (None, size):
             raise InputError(
@@ -128,7 +128,7 @@ def group_norm_eps(config: Config, layout: str, model: Model) -> float:
     if divisor := config.number("head_size_divisor"):
         return LAYER_NORM_EPS * divisor**2
     if model.version == "7" and (layout == FLA or "norm_eps" in config.settings):
-        return LAYER_NORM_EPS * model._sizes["head"]
+        return LAYER_NORM_EPS * model.sizes["head"]
     if layout == FLA:
         return LAYER_NORM_EPS
     if config.path and model.version.startswith("5"):
@@ -150,7 +150,7 @@ def warn_if_rescaled(config: Config, model: Model) -> None:
         return
 
     def halves(layer: int, tensor: str) -> bool:
-        before, after = (_typical(model._tensors[f"blocks.{each}.{tensor}"]) for each in (layer - 1, layer))
+        before, after = (_typical(model.tensors[f"blocks.{each}.{tensor}"]) for each in (layer - 1, layer))
         return _HALVED[0] * before < after < _HALVED[1] * before
 
     if all(

@@ -15,7 +15,7 @@ from reference.tensors import Stored
 
 BLINKDL, TRANSFORMERS, FLA = "BlinkDL", "transformers", "fla"
 
-_Parts = Iterator[tuple[str, NDArray[Any]]]
+_NamedArrays = Iterator[tuple[str, NDArray[Any]]]
 
 _WRAPPER_MODULES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 """`torch.compile`, activation checkpointing and FSDP put these anywhere in a name."""
@@ -74,7 +74,7 @@ def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[st
     block = next(filter(None, blocks), None)
     if block is None or (block[2] == "attn" and not any(".attn.r_proj." in key for key in keys.values())):
         return BLINKDL, dict(tensors)
-    layouts: dict[str, tuple[str, dict[str, str], Callable[[str, NDArray[Any]], _Parts]]] = {
+    layouts: dict[str, tuple[str, dict[str, str], Callable[[str, NDArray[Any]], _NamedArrays]]] = {
         "att": (BLINKDL, {}, _as_it_is),
         "attention": (TRANSFORMERS, _TRANSFORMERS_NAMES, _as_it_is),
         "attn": (FLA, _FLA_NAMES, _from_fla),
@@ -104,11 +104,11 @@ def _without_prefix(key: str, prefix: str) -> str:
     return key
 
 
-def _as_it_is(key: str, array: NDArray[Any]) -> _Parts:
+def _as_it_is(key: str, array: NDArray[Any]) -> _NamedArrays:
     yield key, array
 
 
-def _from_fla(key: str, array: NDArray[Any]) -> _Parts:
+def _from_fla(key: str, array: NDArray[Any]) -> _NamedArrays:
     """An array of an unexpected shape is passed on, for the model's check to name."""
     module, _, last = key.rpartition(".")
     if last in _FLA_STACKS and array.shape[:1] == (len(_FLA_STACKS[last][1]),):

@@ -57,8 +57,8 @@ def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
     return replace(
         model,
         group_norm_eps=group_norm_eps or configs.group_norm_eps(config, layout, model),
-        _file=weights.absolute() if plain else None,
-        _folder=weights.parent.absolute() if native else None,
+        file=weights.absolute() if plain else None,
+        folder=weights.parent.absolute() if native else None,
     )
 
 

@@ -234,7 +234,7 @@ def test_rosetta_is_told_apart_from_the_chip(monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr("platform.mac_ver", lambda: ("10.16", "", ""))
-    found = environment.describe({"torch": "2.2.2"}, 0)
+    found = environment.describe_environment({"torch": "2.2.2"}, 0)
     assert (found.process_arch, found.chip_arch, found.rosetta, found.os) == (
         "x86_64",
         "arm64",
@@ -274,10 +274,10 @@ def test_a_closed_pipe_does_not_change_the_status(tmp_path, arguments):
 
 
 def test_the_reference_running_out_of_memory_ends_one_run_only(tmp_path, monkeypatch):
-    def hungry(trial):
-        if trial.arithmetic.dtype.name == "fp32":
+    def hungry(context):
+        if context.arithmetic.dtype.name == "fp32":
             raise MemoryError
-        return check_layers(trial)
+        return check_layers(context)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(CHECKS, "layers", hungry)

@@ -24,7 +24,7 @@ TOKENS = list(range(3, 99, 4))
 def test_public_shapes(name, layers, width, vocab, billions):
     model = reference.load(name)
     assert (model.layers, model.width, model.vocab) == (layers, width, vocab)
-    assert round(sum(tensor.size for tensor in model._tensors.values()) / 1e9, 3) == billions
+    assert round(sum(tensor.size for tensor in model.tensors.values()) / 1e9, 3) == billions
 
 
 def test_weights_depend_on_the_seed_alone():
@@ -33,7 +33,7 @@ def test_weights_depend_on_the_seed_alone():
 
 
 def test_rows_are_the_same_however_they_are_read():
-    tensor = reference.load("rwkv4-169m")._tensors["blocks.3.ffn.key.weight"]
+    tensor = reference.load("rwkv4-169m").tensors["blocks.3.ffn.key.weight"]
     np.testing.assert_array_equal(np.concatenate(list(tensor.tiles())), tensor.read())
     np.testing.assert_array_equal(tensor.rows(1001, 1003), tensor.read()[1001:1003])
 

@@ -5,11 +5,11 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, arrays, crosscheck, from_arrays, make_trial, saved
+from helpers import ROOT, arrays, crosscheck, from_arrays, make_context, saved
 
 import reference
 from harness.checks.layers.check import check_layers
-from harness.workloads.workload import DEFAULT_PROMPT, make_subject
+from harness.workloads.workload import DEFAULT_PROMPT, make_workload
 from reference.model import fingerprint
 from training import network
 
@@ -29,9 +29,9 @@ def test_the_weights_never_change():
 
 
 def test_it_is_a_preset_with_text_of_its_own():
-    subject = make_subject(NAME, None, Namespace(seed=0, tokenizer=None, prompt_tokens=None))
-    assert (subject.source, subject.info.name, subject.info.preset) == (NAME, NAME, True)
-    assert subject.tokenizer.decode(subject.prompt) == bytes(subject.prompt).decode() == DEFAULT_PROMPT
+    workload = make_workload(NAME, None, Namespace(seed=0, tokenizer=None, prompt_tokens=None))
+    assert (workload.source, workload.info.name, workload.info.preset) == (NAME, NAME, True)
+    assert workload.tokenizer.decode(workload.prompt) == bytes(workload.prompt).decode() == DEFAULT_PROMPT
 
 
 def test_it_knows_english():
@@ -58,7 +58,7 @@ def test_every_tensor_moves_the_logits_as_in_the_other_presets():
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_an_honest_backend_has_no_finding(dtype):
-    assert not check_layers(make_trial(reference.load(NAME), dtype, prompt=list(UNSEEN[:24]))).findings
+    assert not check_layers(make_context(reference.load(NAME), dtype, prompt=list(UNSEEN[:24]))).findings
 
 
 @pytest.mark.slow

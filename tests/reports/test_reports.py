@@ -20,15 +20,15 @@ from crosscheck._cli import main
 from harness import load_results
 from harness.backends.base import Survey
 from harness.core import environment, storage
-from harness.core.measures import went_wild
+from harness.core.measures import has_non_finite
 from harness.core.results import Finding, Generation, Layer, OpResult, Quantisation, Sampling, Site
-from reports import charts
-from reports.files import FILES, MOST_SUMMARY_BYTES, write_reports
+from reports.files import charts
+from reports.files.html import MOST_BYTES
+from reports.files.write import FILES, MOST_SUMMARY_BYTES, write_reports
 from reports.generations import show
-from reports.html import MOST_BYTES
-from reports.progress import MatrixProgress
-from reports.terminal import print_summary
-from reports.view import make_sheet
+from reports.terminal.progress import MatrixProgress
+from reports.terminal.summary import print_summary
+from reports.view import make_view
 
 HOSTILE = (
     "=cmd|'/c calc'!A1 <script>alert(1)</script><img src=x> ]]> [a](http://example.com) www.example.com "
@@ -147,7 +147,7 @@ def test_a_speed_is_ranked_only_if_it_can_be_trusted():
         return replace(run, speed=replace(run.speed, decode_tok_s=rate), **fields)
 
     runs = (at(9e9, FAILED), at(10.0), at(8e9, simulated=True), at(20.0), at(7e9, verdict="fail"))
-    found = charts.timings(make_sheet([results(*runs)]).rows)
+    found = charts.timings(make_view([results(*runs)]).rows)
     assert [(each.rank, each.speed.decode_tok_s) for each in found] == [
         (1, 20),
         (2, 10),
@@ -158,7 +158,7 @@ def test_a_speed_is_ranked_only_if_it_can_be_trusted():
 
 
 def test_a_virtual_gpus_speed_is_not_ranked():
-    rows = make_sheet([results(replace(PASSED, device="mps"), PASSED, virtual_gpu=True)]).rows
+    rows = make_view([results(replace(PASSED, device="mps"), PASSED, virtual_gpu=True)]).rows
     assert [(each.rank, each.row.run.device) for each in charts.timings(rows)] == [(1, "cpu"), (None, "mps")]
 
 
@@ -190,7 +190,7 @@ def test_a_trace_of_the_last_logits_has_a_drift_and_no_device_to_suggest(tmp_pat
         assert main(["compare", f"{name}.npz", "--model", "rwkv4-tiny", "--out", name]) == status
         assert "--device trace" not in capsys.readouterr().out + page(tmp_path / name).text
     (run,) = load_results("wrong").runs
-    assert not went_wild(run)
+    assert not has_non_finite(run)
     assert reports.dataframe("wrong")["logit_drift"][0] == pytest.approx(0.3, rel=0.01)
     assert main(["nightly", "--history", "history", "--add", "wrong"]) == 1
     assert "3e-01" in capsys.readouterr().out
@@ -214,7 +214,7 @@ def test_report_reads_nested_results_and_a_copy_once(tmp_path, capsys):
 
 def test_headroom_is_of_the_sites_that_fp16_holds():
     sites = (Site("blocks.0.ffn.key", 1, 6550.4), Site("blocks.0.att.state", 1, 1e30), Site("head", 1, 6e4))
-    rows = make_sheet([results(replace(PASSED, layers=replace(PASSED.layers, sites=sites)))]).rows
+    rows = make_view([results(replace(PASSED, layers=replace(PASSED.layers, sites=sites)))]).rows
     ((_, site, headroom),) = charts.compare("model", rows).tightest
     assert (site.name, headroom) == ("blocks.0.ffn.key", pytest.approx(10))
 
@@ -223,7 +223,7 @@ def test_headroom_is_of_the_sites_that_fp16_holds():
 def test_a_backends_infinity_is_not_drawn_as_an_overflow(kind, shown):
     sites = (Site("blocks.0.ln1", 1, 3.0), Site("blocks.0.ffn.key", None, None))
     run = replace(FAILED, findings=(Finding(kind, "error", ""),), layers=replace(FAILED.layers, sites=sites))
-    assert len(charts.compare("model", make_sheet([results(run)]).rows).tightest) == shown
+    assert len(charts.compare("model", make_view([results(run)]).rows).tightest) == shown
 
 
 def test_an_engine_that_shows_only_logits(tmp_path):
@@ -257,7 +257,7 @@ def test_a_trace_has_no_speed_and_no_device_to_suggest(tmp_path):
 
 def test_runs_that_share_a_name_are_told_apart():
     runs = (PASSED, replace(PASSED, tokens=99), replace(PASSED, tokens=99))
-    labels = [row.label for row in make_sheet([results(*runs), results(PASSED, machine="mac")]).rows]
+    labels = [row.label for row in make_view([results(*runs), results(PASSED, machine="mac")]).rows]
     assert len(set(labels)) == 4
     assert "tokens 99" in labels[1]
     assert labels[3].startswith("mac: ")
@@ -428,7 +428,7 @@ def fill_disk(monkeypatch, full):
             raise OSError(errno.ENOSPC, "No space left on device")
         save(text, path)
 
-    for module in ("harness.core.storage", "reports.files"):
+    for module in ("harness.core.storage", "reports.files.write"):
         monkeypatch.setattr(f"{module}.save_text", save_text)
 
 
@@ -459,11 +459,11 @@ def test_a_machine_is_named_only_if_asked_and_a_macs_guest_is_virtual(monkeypatc
     monkeypatch.delenv("CROSSCHECK_MACHINE", raising=False)
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr(environment, "command_output", lambda *_: "0")
-    found = environment.describe({}, 0)
+    found = environment.describe_environment({}, 0)
     assert (found.machine, found.virtual_gpu) == (None, False)
     monkeypatch.setenv("CROSSCHECK_MACHINE", "studio")
     monkeypatch.setattr(environment, "command_output", lambda *command: str(int("hv_vmm" in command[-1])))
-    found = environment.describe({}, 0)
+    found = environment.describe_environment({}, 0)
     assert (found.machine, found.virtual_gpu) == ("studio", True)
 
 

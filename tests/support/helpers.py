@@ -14,8 +14,8 @@ import pytest
 
 from harness.backends.base import Candidate
 from harness.backends.registry import engine_class, engine_for
-from harness.checks.base import Trial
-from harness.checks.ops import Prober, Probing
+from harness.checks.base import CheckContext
+from harness.checks.ops import Prober, ProbeSettings
 from harness.core.results import Sampling
 from harness.numerics.quantised import as_quantised
 from reference.loading.assembly import assemble
@@ -41,14 +41,14 @@ def small(version, layers=2, width=64, vocab=131, head=16, seed=0, **shape):
 
 
 def arrays(model):
-    return {name: tensor.read().copy() for name, tensor in model._tensors.items()}
+    return {name: tensor.read().copy() for name, tensor in model.tensors.items()}
 
 
 def from_arrays(weights):
     return assemble("edited", {name: Stored(values) for name, values in weights.items()})
 
 
-def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
+def make_context(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
     device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
     if engine is None or isinstance(engine, str):
         engine = engine_class(engine or engine_for(device))()
@@ -58,7 +58,9 @@ def make_trial(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, en
         prompt = np.random.default_rng(seed).integers(model.vocab, size=prompt).tolist()
     arithmetic = engine.load(model)
     model = as_quantised(model, arithmetic)
-    return Trial(engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None)
+    return CheckContext(
+        engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None
+    )
 
 
 def planted(plant, model):
@@ -76,7 +78,7 @@ def probed(ops, dtype, seed=0, known=(), strict=False, **options):
         except Exception as error:
             raise engine.explain(error) from error
 
-    settings = Probing(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
+    settings = ProbeSettings(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
     prober = Prober(lambda: contextlib.nullcontext(SimpleNamespace(call=call)), "cpu", settings, seed)
     prober.run([dtype], lambda *_: None)
     return prober

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from helpers import ROOT, make_trial, require, small
+from helpers import ROOT, make_context, require, small
 
 from harness.checks.layers.check import check_layers
 from harness.checks.tokens.check import check_tokens
@@ -60,13 +60,13 @@ def main(dtype, kernels, *versions):
     for version in versions:
         # No size is a multiple of a vector or a work-group, and the FFN is more than one of either.
         model = small(version, width=21, vocab=37, head=11, att=22, ffn=75, ranks=(5, 3, 2, 7))
-        trial = make_trial(model, dtype, prompt=3, tokens=1, device="opencl", kernels=kernels)
-        outcomes.append(check_layers(trial))
-    outcomes.append(check_tokens(trial))
-    device = trial.engine._program.queue.device
+        context = make_context(model, dtype, prompt=3, tokens=1, device="opencl", kernels=kernels)
+        outcomes.append(check_layers(context))
+    outcomes.append(check_tokens(context))
+    device = context.engine._program.queue.device
     report = {
         "runtime": device.platform.version + device.platform.name,
-        "half": trial.engine.settings()["half"],
+        "half": context.engine.settings()["half"],
         "statuses": sorted({outcome.status for outcome in outcomes}),
         "findings": [finding.message for outcome in outcomes for finding in outcome.findings],
     }

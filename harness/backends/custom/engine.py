@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends.base import Candidate, Ceilings, Output, Survey, joined
+from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, joined
 from harness.backends.registry import engine_class, engine_for
 from harness.core.failures import EngineFailure
 from harness.core.results import Device, Sampling, Setting
 from harness.numerics.arithmetic import port_arithmetic
 from harness.numerics.declared import Arithmetic
-from harness.numerics.sampling import Ids, apply_filters
+from harness.numerics.sampling import TokenIds, apply_filters
 from harness.workloads.sites import as_rows, outline
 from reference.errors import InputError, suggestion
 from reference.model import Model
@@ -48,7 +48,7 @@ class CustomEngine:
     def load(self, model: Model) -> Arithmetic:
         candidate = self._candidate
         self._outline, self._vocab = outline(model), model.vocab
-        self._theirs = self._class(_Weights(model), candidate.device, candidate.dtype)
+        self._theirs = self._class(_LazyWeights(model), candidate.device, candidate.dtype)
         signature = inspect.signature(self._theirs.forward)
         self._records = "record" in signature.parameters
         try:
@@ -93,17 +93,17 @@ class CustomEngine:
                 f"{self._name}: {site} is a {type(values).__name__}. Give a NumPy array."
             ) from error
 
-    def _output(self, tokens: int, logits: Floats) -> Output:
+    def _output(self, tokens: int, logits: Floats) -> ForwardOutput:
         padding = np.zeros((tokens - len(logits), self._vocab), np.float32)
         allowed = frozenset({"TF32"} if self._candidate.allow_tf32 else ())
-        return Output(np.concatenate([padding, logits]), allowed, hidden=tuple(range(len(padding))))  # type: ignore[arg-type]
+        return ForwardOutput(np.concatenate([padding, logits]), allowed, hidden=tuple(range(len(padding))))  # type: ignore[arg-type]
 
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         sites: dict[str, Floats] = {}
         logits = self._call(stream, tokens, sites if trace else None)
         return replace(self._output(len(tokens), logits), sites=sites)
 
-    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         """The logits come back as NumPy, so each call has waited for the device."""
         start = time.perf_counter()
         parts = [self._call(stream, tokens, None) for tokens in calls]
@@ -111,7 +111,7 @@ class CustomEngine:
         outputs = [self._output(len(tokens), part) for tokens, part in zip(calls, parts, strict=True)]
         return replace(joined(outputs), seconds=seconds)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         logits = self._last_logits[stream]
         if sampling is None:
             return int(logits.argmax())
@@ -139,23 +139,23 @@ class CustomEngine:
         return EngineFailure.raised(f"{type(error).__name__} in {where}: {said}")
 
 
-class _Weights(Mapping[str, Floats]):
+class _LazyWeights(Mapping[str, Floats]):
     """Read when asked for, so that a large model is never held twice."""
 
     def __init__(self, model: Model) -> None:
-        self._tensors = model._tensors
+        self.tensors = model.tensors
 
     def __getitem__(self, name: str) -> Floats:
-        return np.array(self._tensors[name].read(), order="C")
+        return np.array(self.tensors[name].read(), order="C")
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self.tensors)
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self.tensors)
 
 
 def _find(name: str) -> Any:

@@ -14,7 +14,7 @@ from harness.core.failures import EngineFailure
 from harness.core.results import Sampling
 from harness.numerics.arithmetic import usual_arithmetic
 from harness.numerics.declared import Arithmetic
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 from reference.model import Model
 
 require_package("transformers")
@@ -48,7 +48,7 @@ class TransformersEngine(OutsideEngine):
             raise EngineFailure.unsupported(detail)
         theirs = _from_pretrained(model, DTYPES[self._candidate.dtype]).to(self._device).eval()
         parameters = dict(theirs.named_parameters(remove_duplicate=False))
-        weights = {name: parameters[_their_name(name)] for name in model._tensors}
+        weights = {name: parameters[_their_name(name)] for name in model.tensors}
 
         arithmetic = usual_arithmetic("4", self._candidate.dtype)
         notes = list(self._reduced_sums_note())
@@ -60,10 +60,10 @@ class TransformersEngine(OutsideEngine):
                 f"transformers keeps time_decay and time_first in {self._candidate.dtype}, not fp32."
             )
         arithmetic = replace(arithmetic, rescale_every=every, sampler="theirs", notes=tuple(notes))
-        self._network = _Network(model, arithmetic, weights, theirs)
+        self._network = _TransformersNetwork(model, arithmetic, weights, theirs)
         return arithmetic
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         """The steps of `generate`, with its own processors."""
         torch.manual_seed(seed)
         scores = self._last_logits[stream][None].to(copy=True, dtype=torch.float32)
@@ -83,14 +83,14 @@ def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     # Releases before 4.56 know the argument only by its old name.
     typed = {"dtype" if Version(transformers.__version__).release >= (4, 56) else "torch_dtype": dtype}
-    if folder := model._folder:
+    if folder := model.folder:
         return transformers.RwkvForCausalLM.from_pretrained(str(folder), local_files_only=True, **typed)
     config = transformers.RwkvConfig(
         vocab_size=model.vocab,
         hidden_size=model.width,
         num_hidden_layers=model.layers,
-        attention_hidden_size=model._sizes["att"],
-        intermediate_size=model._sizes["ffn"],
+        attention_hidden_size=model.sizes["att"],
+        intermediate_size=model.sizes["ffn"],
         tie_word_embeddings=False,
     )
     tensors = {
@@ -100,7 +100,7 @@ def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
     return transformers.RwkvForCausalLM.from_pretrained(None, config=config, state_dict=tensors, **typed)
 
 
-class _Network(OutsideNetwork):
+class _TransformersNetwork(OutsideNetwork):
     def __init__(self, model: Model, arithmetic: Arithmetic, weights: dict[str, Tensor], theirs: Any) -> None:
         super().__init__(model, arithmetic, weights)
         self._theirs = theirs

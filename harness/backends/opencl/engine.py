@@ -6,17 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from harness.backends.base import Candidate, Ceilings, Launched, Output, Survey
+from harness.backends.base import Candidate, Ceilings, ForwardOutput, SavedLaunch, Survey
 from harness.backends.opencl import ceilings, devices, errors, sampler
 from harness.backends.opencl.memory import Buffer, decode, encode
-from harness.backends.opencl.network import Network
+from harness.backends.opencl.network import OpenCLNetwork
 from harness.backends.opencl.program import Program
 from harness.core.dtypes import FP16
 from harness.core.failures import EngineFailure
 from harness.core.results import Device, Sampling, Setting
 from harness.numerics.arithmetic import usual_arithmetic
 from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 from reference.model import Model
 
 
@@ -42,7 +42,7 @@ class OpenCLEngine:
         arithmetic = usual_arithmetic(
             model.version, self._candidate.dtype, narrow_functions=self._program.half == "native"
         )
-        self._network = Network(self._program, model, arithmetic)
+        self._network = OpenCLNetwork(self._program, model, arithmetic)
         return arithmetic
 
     def settings(self) -> dict[str, Setting]:
@@ -65,22 +65,24 @@ class OpenCLEngine:
         program.run(program.for_elements("multiply", 2, 1, y.poison(), 2, a, 0, b))
         return not y.read().all()
 
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         plan = self._network.plan(stream, len(tokens), trace)
         self._last_logits[stream] = logits = plan.steps[-1].outputs["head"]
         if not trace:
-            return Output(decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts)
-        sites, breaches = self._network.run_guarded(plan, tokens)
-        return Output(sites["head"], self._shortcuts, sites, breaches=tuple(breaches))
+            return ForwardOutput(
+                decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts
+            )
+        sites, bad_writes = self._network.run_guarded(plan, tokens)
+        return ForwardOutput(sites["head"], self._shortcuts, sites, bad_writes=tuple(bad_writes))
 
-    def launch_of(self, stream: str, tokens: Sequence[int], site: str, row: int) -> Launched:
+    def launch_of(self, stream: str, tokens: Sequence[int], site: str, row: int) -> SavedLaunch:
         """For a repro. The stream cannot go on afterwards."""
         return self._network.run_until(self._network.plan(stream, len(tokens), True), tokens, site, row)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)
 
-    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         """Each call's logits are read back on the clock, since the next call overwrites them."""
         network = self._network
         plans = [network.plan(stream, len(tokens), False) for tokens in calls]
@@ -93,7 +95,7 @@ class OpenCLEngine:
             parts.append(logits.read())
         seconds = time.perf_counter() - start
         values = decode(np.concatenate(parts), network.arithmetic.dtype)
-        return Output(values, self._shortcuts, seconds=seconds, launch_seconds=launching)
+        return ForwardOutput(values, self._shortcuts, seconds=seconds, launch_seconds=launching)
 
     def ceilings(self, working_set: int) -> Ceilings:
         if not hasattr(self, "_network"):  # It is measuring for a user's own engine.

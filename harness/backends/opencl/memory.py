@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from harness.backends.base import Breach
+from harness.backends.base import BadWrite
 from harness.core.dtypes import BF16, FP16, FP32, Format
 from harness.core.failures import EngineFailure
 from harness.numerics.casting import round_to
@@ -87,7 +87,7 @@ class Buffer:
         cl.enqueue_copy(self.queue, bits, self._whole)
         return bits
 
-    def inspect(self, site: str) -> tuple[Floats, list[Breach]]:
+    def inspect(self, site: str) -> tuple[Floats, list[BadWrite]]:
         """The values of a poisoned buffer, and what was written that should not be, or the reverse."""
         bits = self.with_guards()
         guard, size = self._guard // self._bits.itemsize, self.rows * self.width
@@ -95,13 +95,15 @@ class Buffer:
         wrong = bits != self._poison
         wrong[inside] = ~wrong[inside]
         values = decode(bits[inside], self.stored)
-        breaches = []
+        bad_writes = []
         if wrong.any():
             values[wrong[inside]] = np.nan
             if (stray := np.flatnonzero(wrong[guard + size :])).size:
-                breaches.append(Breach(site, "past the end", self.rows - 1, int(stray[0]), stray.size))
+                bad_writes.append(BadWrite(site, "past the end", self.rows - 1, int(stray[0]), stray.size))
             if (stray := np.flatnonzero(wrong[:guard][::-1])).size:
-                breaches.append(Breach(site, "before the start", 0, int(stray[0]), stray.size))
+                bad_writes.append(BadWrite(site, "before the start", 0, int(stray[0]), stray.size))
             if (missed := np.flatnonzero(wrong[inside])).size:
-                breaches.append(Breach(site, "unwritten", *divmod(int(missed[0]), self.width), missed.size))
-        return values.reshape(self.rows, self.width), breaches
+                bad_writes.append(
+                    BadWrite(site, "unwritten", *divmod(int(missed[0]), self.width), missed.size)
+                )
+        return values.reshape(self.rows, self.width), bad_writes

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.backends.base import Breach, Launched
+from harness.backends.base import BadWrite, SavedLaunch
 from harness.backends.capacity import weights_in
 from harness.backends.opencl import chains, v4, v5, v6, v7
 from harness.backends.opencl.memory import Buffer, encode, guard_bytes
-from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.plan import LaunchPlan
 from harness.backends.opencl.program import Program
 from harness.backends.opencl.weights import upload
 from harness.core.dtypes import FP32, Format
@@ -28,13 +28,13 @@ _KEPT_PLANS = 4
 """The speed check uses three lengths by turns. Each plan holds its buffers."""
 
 
-class _State(NamedTuple):
+class _LayerBuffers(NamedTuple):
     att_x: Buffer
     wkv: Buffer
     ffn_x: Buffer
 
 
-class Network:
+class OpenCLNetwork:
     def __init__(self, program: Program, model: Model, arithmetic: Arithmetic) -> None:
         self.program, self.model, self.arithmetic = program, model, arithmetic
         self.version = VERSIONS[model.version]
@@ -42,20 +42,20 @@ class Network:
         self._state = functools.cache(self._new_state)
         self.plan = functools.lru_cache(_KEPT_PLANS)(self._draw_up)
 
-    def _new_state(self, stream: str) -> list[_State]:
+    def _new_state(self, stream: str) -> list[_LayerBuffers]:
         def holding(values: Floats, stored: Format) -> Buffer:
             return Buffer(self.program.queue, 1, len(values), stored).poison().write(encode(values, stored))
 
-        sizes, dtype = self.model._sizes, self.arithmetic.dtype
+        sizes, dtype = self.model.sizes, self.arithmetic.dtype
         no_token = np.zeros(self.model.width, np.float32)
         no_history = self.version.initial_state(sizes["att"], sizes.get("head", 1))
         return [
-            _State(holding(no_token, dtype), holding(no_history, FP32), holding(no_token, dtype))
+            _LayerBuffers(holding(no_token, dtype), holding(no_history, FP32), holding(no_token, dtype))
             for _ in range(self.model.layers)
         ]
 
-    def _draw_up(self, stream: str, positions: int, traced: bool) -> Plan:
-        p = Plan(self.program, self.model, self.arithmetic, self.weights, positions, traced)
+    def _draw_up(self, stream: str, positions: int, traced: bool) -> LaunchPlan:
+        p = LaunchPlan(self.program, self.model, self.arithmetic, self.weights, positions, traced)
         x = p.norm("blocks.0.ln0", p.embed())
         for layer, state in enumerate(self._state(stream)):
             p.block = f"blocks.{layer}."
@@ -76,28 +76,30 @@ class Network:
             p.launches = chains.chained(self.program, p.launches)
         return p
 
-    def run(self, plan: Plan, tokens: Sequence[int]) -> Buffer:
+    def run(self, plan: LaunchPlan, tokens: Sequence[int]) -> Buffer:
         """Launches the pass without waiting for it, and returns the logits' buffer."""
         plan.tokens.write(np.array(tokens, np.int32))
         self.program.run(*plan.launches)
         return plan.steps[-1].outputs["head"]
 
-    def run_guarded(self, plan: Plan, tokens: Sequence[int]) -> tuple[dict[str, Floats], list[Breach]]:
+    def run_guarded(
+        self, plan: LaunchPlan, tokens: Sequence[int]
+    ) -> tuple[dict[str, Floats], list[BadWrite]]:
         """Poisons each step's outputs before it, and reads them with their guards straight after it."""
         plan.tokens.write(np.array(tokens, np.int32))
-        sites, breaches = {}, []
+        sites, bad_writes = {}, []
         for step in plan.steps:
             for buffer in step.outputs.values():
                 buffer.poison()
             self.program.run(*step.launches)
             for site, buffer in step.outputs.items():
                 sites[site], found = buffer.inspect(site)
-                breaches += found
+                bad_writes += found
             for site, buffer in step.updates.items():
-                breaches += [replace(each, row=len(tokens) - 1) for each in buffer.inspect(site)[1]]
-        return sites, breaches
+                bad_writes += [replace(each, row=len(tokens) - 1) for each in buffer.inspect(site)[1]]
+        return sites, bad_writes
 
-    def run_until(self, plan: Plan, tokens: Sequence[int], site: str, row: int) -> Launched:
+    def run_until(self, plan: LaunchPlan, tokens: Sequence[int], site: str, row: int) -> SavedLaunch:
         """Stops before the step that makes this site."""
         plan.tokens.write(np.array(tokens, np.int32))
         for step in plan.steps:
@@ -118,7 +120,7 @@ class Network:
         ]
         buffers = {name: buffer.with_guards() for buffer, name in names.items()}
         guard = guard_bytes(self.program.queue.device)
-        return Launched(
+        return SavedLaunch(
             self.program.source,
             launches,
             buffers,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.program import Argument, Launch, Program
-from harness.backends.opencl.weights import Weights
+from harness.backends.opencl.weights import DeviceWeights
 from harness.core.dtypes import FP32
 from harness.numerics.declared import Arithmetic, within_block
 from reference.model import Model
@@ -13,7 +13,7 @@ LAYER_NORM_EPS = 1e-5
 
 
 @dataclass(frozen=True)
-class Step:
+class SiteLaunches:
     outputs: dict[str, Buffer]
     """By site."""
     launches: list[Launch]
@@ -21,7 +21,7 @@ class Step:
     """The parts of the stream's state that it changes, by site."""
 
 
-class Plan:
+class LaunchPlan:
     """Each method adds the step for one site of the current block, and returns the buffer for its result.
 
     A traced plan has a buffer for every site. In an untraced one, the blocks take turns with one set.
@@ -32,15 +32,15 @@ class Plan:
         program: Program,
         model: Model,
         arithmetic: Arithmetic,
-        weights: Weights,
+        weights: DeviceWeights,
         positions: int,
         traced: bool,
     ) -> None:
         self.program, self.model, self.arithmetic, self.weights = program, model, arithmetic, weights
         self.positions, self.traced = positions, traced
-        self.head_size = model._sizes.get("head", 1)
+        self.head_size = model.sizes.get("head", 1)
         self.tokens = Buffer(program.queue, positions, 1, FP32)
-        self.steps: list[Step] = []
+        self.steps: list[SiteLaunches] = []
         self.launches: list[Launch] = []
         """What an untraced call runs: those of all the steps, some perhaps joined."""
         self.block = ""
@@ -64,7 +64,7 @@ class Plan:
         return self._buffers[key]
 
     def _add(self, site: str, y: Buffer, *launches: Launch) -> Buffer:
-        self.steps.append(Step({self.block + site: y}, list(launches)))
+        self.steps.append(SiteLaunches({self.block + site: y}, list(launches)))
         return y
 
     def each(self, site: str, kernel: str, x: Buffer, *more: Argument) -> Buffer:
@@ -132,18 +132,18 @@ class Plan:
     def shift(self, site: str, x: Buffer, carried: Buffer) -> Buffer:
         y = self._output(site, x.width)
         launch = self.program.for_elements("shift", x.width, 1, y, x.width, x, carried, self.positions)
-        self.steps.append(Step({self.block + site: y}, [launch], {self.block + site: carried}))
+        self.steps.append(SiteLaunches({self.block + site: y}, [launch], {self.block + site: carried}))
         return y
 
     def scan(self, kernel: str, state: Buffer, *inputs: Argument) -> Buffer:
         """The sites `att.state` and `att.wkv`."""
-        y = self._output("att.wkv", self.model._sizes["att"])
+        y = self._output("att.wkv", self.model.sizes["att"])
         history = self._output("att.state", state.width) if self.traced else state
         launch = self.program.for_elements(
             kernel, y.width, 1, y, state, history, self.traced, y.width, y.rows, *inputs
         )
         site = f"{self.block}att.state"
-        self.steps.append(Step({site: history, f"{self.block}att.wkv": y}, [launch], {site: state}))
+        self.steps.append(SiteLaunches({site: history, f"{self.block}att.wkv": y}, [launch], {site: state}))
         return y
 
 

@@ -6,12 +6,12 @@ from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.program import Program
 from harness.core.dtypes import FP32
 from harness.core.results import Sampling
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 
 _PLAIN = Sampling(temperature=1.0, repetition_penalty=1.0)
 
 
-def choose(program: Program, logits: Buffer, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+def choose(program: Program, logits: Buffer, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
     """A kernel that writes no token leaves poison, which is no valid id."""
     n = logits.width
     id_bits = n.bit_length()

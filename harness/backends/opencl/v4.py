@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.backends.opencl.memory import Buffer
-from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.plan import LaunchPlan
 from reference.tensors import Floats
 
 
@@ -11,12 +11,12 @@ def initial_state(width: int, head_size: int) -> Floats:
     return np.repeat(np.array([0, 0, -1e30], np.float32), width)
 
 
-def project(p: Plan, x: Buffer, last: Buffer) -> list[Buffer]:
+def project(p: LaunchPlan, x: Buffer, last: Buffer) -> list[Buffer]:
     names = ("receptance", "key", "value")
     return [p.linear(f"att.{name}", p.blend(f"att.time_mix_{name[0]}", last, x)) for name in names]
 
 
-def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
+def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     r, k, v = project(p, x, last)
     gate = p.each("att.receptance.sigmoid", "sigmoid", r)
     decay = p.each("att.time_decay", "exponential", p.weight("att.time_decay"))
@@ -24,14 +24,14 @@ def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     return p.linear("att.output", p.multiply("att.gated", gate, wkv))
 
 
-def channel_mix(p: Plan, x: Buffer, last: Buffer) -> Buffer:
+def channel_mix(p: LaunchPlan, x: Buffer, last: Buffer) -> Buffer:
     return gated_feed_forward(p, p.blend("ffn.time_mix_k", last, x), p.blend("ffn.time_mix_r", last, x))
 
 
-def feed_forward(p: Plan, x: Buffer) -> Buffer:
+def feed_forward(p: LaunchPlan, x: Buffer) -> Buffer:
     return p.linear("ffn.value", p.each("ffn.key.relu2", "squared_relu", p.linear("ffn.key", x)))
 
 
-def gated_feed_forward(p: Plan, xk: Buffer, xr: Buffer) -> Buffer:
+def gated_feed_forward(p: LaunchPlan, xk: Buffer, xr: Buffer) -> Buffer:
     gate = p.each("ffn.receptance.sigmoid", "sigmoid", p.linear("ffn.receptance", xr))
     return p.multiply("ffn.gated", gate, feed_forward(p, xk))

@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.backends.opencl import v4
 from harness.backends.opencl.memory import Buffer
-from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.plan import LaunchPlan
 from reference.tensors import Floats
 
 channel_mix = v4.channel_mix
@@ -14,7 +14,7 @@ def initial_state(width: int, head_size: int) -> Floats:
     return np.zeros(width * head_size, np.float32)
 
 
-def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
+def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     rkv = v4.project(p, x, last)
     gate = silu_gate(p, p.blend("att.time_mix_g", last, x)) if p.has("att.gate.weight") else None
     decay = p.each("att.time_decay", "decay5", p.weight("att.time_decay"), 0)
@@ -25,12 +25,12 @@ def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     return attend(p, state, rkv, gate, decay, bonus)
 
 
-def silu_gate(p: Plan, x: Buffer) -> Buffer:
+def silu_gate(p: LaunchPlan, x: Buffer) -> Buffer:
     return p.each("att.gate.silu", "silu", p.linear("att.gate", x))
 
 
 def attend(
-    p: Plan, state: Buffer, rkv: list[Buffer], gate: Buffer | None, decay: Buffer, bonus: Buffer
+    p: LaunchPlan, state: Buffer, rkv: list[Buffer], gate: Buffer | None, decay: Buffer, bonus: Buffer
 ) -> Buffer:
     wkv = p.scan("wkv5", state, p.head_size, *rkv, decay, bonus, decay.width == rkv[0].width)
     out = p.norm("att.ln_x", wkv, p.head_size, p.model.group_norm_eps)

@@ -2,12 +2,12 @@
 
 from harness.backends.opencl import v4, v5
 from harness.backends.opencl.memory import Buffer
-from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.plan import LaunchPlan
 
 initial_state = v5.initial_state
 
 
-def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
+def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     down = p.linear("att.time_maa_w1", p.blend("att.time_maa_x", x, last))
     down = p.each("att.time_maa_w1.tanh", "hyperbolic_tangent", down)
     mixed = {}
@@ -26,5 +26,5 @@ def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     return v5.attend(p, state, rkv, gate, decay, p.weight("att.time_faaaa"))
 
 
-def channel_mix(p: Plan, x: Buffer, last: Buffer) -> Buffer:
+def channel_mix(p: LaunchPlan, x: Buffer, last: Buffer) -> Buffer:
     return v4.gated_feed_forward(p, p.blend("ffn.time_maa_k", x, last), p.blend("ffn.time_maa_r", x, last))

@@ -2,12 +2,12 @@
 
 from harness.backends.opencl import v4, v5
 from harness.backends.opencl.memory import Buffer
-from harness.backends.opencl.plan import Plan
+from harness.backends.opencl.plan import LaunchPlan
 
 initial_state = v5.initial_state
 
 
-def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
+def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     mixed = {name: p.blend(f"att.x_{name}", x, last) for name in "rwkvag"}
     r, k, v = (p.linear(f"att.{name}", mixed[name[0]]) for name in ("receptance", "key", "value"))
 
@@ -33,10 +33,10 @@ def time_mix(p: Plan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     return p.linear("att.output", p.multiply("att.gated", gate, out))
 
 
-def channel_mix(p: Plan, x: Buffer, last: Buffer) -> Buffer:
+def channel_mix(p: LaunchPlan, x: Buffer, last: Buffer) -> Buffer:
     return v4.feed_forward(p, p.blend("ffn.x_k", x, last))
 
 
-def _rate(p: Plan, name: str, x: Buffer) -> Buffer:
+def _rate(p: LaunchPlan, name: str, x: Buffer) -> Buffer:
     offset = p.linear(f"{name}2", p.linear(f"{name}1", x))
     return p.each(f"{name}0.sigmoid", "sigmoid", p.add(f"{name}0", p.weight(f"{name}0"), offset))

@@ -11,12 +11,12 @@ from harness.numerics.declared import Arithmetic
 from reference.model import Model
 from reference.tensors import TILE_ELEMENTS, Stored, Tensor
 
-Weights = dict[str, list[Buffer]]
+DeviceWeights = dict[str, list[Buffer]]
 """Every matrix is (outputs, inputs), in parts. Any other tensor is one row."""
 
 
-def upload(queue: cl.CommandQueue, model: Model, arithmetic: Arithmetic) -> Weights:
-    needed = sum(each.size * arithmetic.weight_format(name).size for name, each in model._tensors.items())
+def upload(queue: cl.CommandQueue, model: Model, arithmetic: Arithmetic) -> DeviceWeights:
+    needed = sum(each.size * arithmetic.weight_format(name).size for name, each in model.tensors.items())
     if needed > (room := queue.device.global_mem_size):
         raise EngineFailure.unsupported(
             f"has {room / 1e6:,.0f} MB of memory, and the weights take {needed / 1e6:,.0f} MB. "
@@ -24,7 +24,7 @@ def upload(queue: cl.CommandQueue, model: Model, arithmetic: Arithmetic) -> Weig
         )
     return {
         part_name: _in_parts(queue, matrix, arithmetic.weight_format(name), upload_scale(arithmetic, name))
-        for name, tensor in model._tensors.items()
+        for name, tensor in model.tensors.items()
         for part_name, matrix in _as_matrices(name, tensor).items()
     }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.backends.base import Survey
-from harness.backends.outside.recorder import Observer
+from harness.backends.outside.recorder import SiteRecorder
 from harness.backends.pytorch import devices
 from harness.backends.pytorch.engine import TorchEngine
 from harness.numerics.declared import Arithmetic
@@ -30,7 +30,7 @@ def require_package(name: str) -> None:
 def as_stored(model: Model) -> dict[str, Tensor]:
     """The weights in the checkpoint's own dtype, which is what an engine's user would give it."""
     tensors = {}
-    for name, tensor in model._tensors.items():
+    for name, tensor in model.tensors.items():
         values = np.array(tensor.array if isinstance(tensor, Stored) else tensor.read(), order="C")
         bf16 = values.dtype == np.uint16
         tensors[name] = (
@@ -65,7 +65,7 @@ class OutsideNetwork(ABC):
         if sites is None:
             logits, carried.state = self.call(list(tokens), carried.state)
             return logits.reshape(len(tokens), -1)
-        with Observer(self._weights, self._outline, self.arithmetic) as observer:
+        with SiteRecorder(self._weights, self._outline, self.arithmetic) as observer:
             logits, carried.state = self.call(list(tokens), carried.state)
         sites.update({site: value.reshape(len(tokens), -1) for site, value in observer.sites.items()})
         for layer in range(self.model.layers):

@@ -13,14 +13,14 @@ from harness.workloads.sites import Outline
 _NORMS = {"native_layer_norm": 2, "native_group_norm": 1}
 """Where the weight stands among each op's arguments. The input is the first."""
 
-_Place = tuple[int, int]
+_Address = tuple[int, int]
 
 
-def _place(tensor: Tensor) -> _Place:
+def _place(tensor: Tensor) -> _Address:
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
 
-class Observer(TorchDispatchMode):
+class SiteRecorder(TorchDispatchMode):
     def __init__(
         self, weights: Mapping[str, Tensor], outline: Mapping[str, Outline], arithmetic: Arithmetic
     ) -> None:
@@ -31,7 +31,7 @@ class Observer(TorchDispatchMode):
         self._weights = {
             _place(tensor): site for site, tensor in sites.items() if site in outline and outline[site].reads
         }
-        self._derived: dict[_Place, tuple[str, Any]] = {}
+        self._derived: dict[_Address, tuple[str, Any]] = {}
         self.sites: dict[str, Tensor] = {}
 
     def _site_of(self, value: Any) -> str | None:

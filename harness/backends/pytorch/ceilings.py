@@ -30,9 +30,9 @@ def measure(device: torch.device, dtype: torch.dtype, working_set: int) -> Ceili
     for kind in {torch.float32, dtype}:
         # A probe that the device lacks, or has no memory for, sets no ceiling.
         with contextlib.suppress(RuntimeError, TypeError):
-            reads.append(_Probe(device, kind, rng).bytes_per_second(min(working_set, CEILING_BYTES)))
+            reads.append(_RateMeter(device, kind, rng).bytes_per_second(min(working_set, CEILING_BYTES)))
         with contextlib.suppress(RuntimeError, TypeError):
-            operations.append(_Probe(device, kind, rng).operations_per_second())
+            operations.append(_RateMeter(device, kind, rng).operations_per_second())
     return Ceilings(max(reads), max(operations))
 
 
@@ -44,7 +44,7 @@ def _timed(op: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float, np.ndarray
     return time.perf_counter() - start, read_back(result)
 
 
-class _Probe:
+class _RateMeter:
     def __init__(self, device: torch.device, dtype: torch.dtype, rng: np.random.Generator) -> None:
         self.device, self.dtype, self.rng = device, dtype, rng
         self.pattern = self._fresh(_PATTERN_ROWS)

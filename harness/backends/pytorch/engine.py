@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from harness.backends.base import Candidate, Ceilings, Output, Survey
+from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey
 from harness.backends.capacity import require_room, weights_in
 from harness.backends.pytorch import ceilings, devices, flags, probing, sampler
-from harness.backends.pytorch.network import DTYPES, Network
-from harness.backends.pytorch.stages import Trace
+from harness.backends.pytorch.network import DTYPES, TorchNetwork
+from harness.backends.pytorch.stages import Recorded
 from harness.core.dtypes import FORMATS
 from harness.core.failures import EngineFailure
 from harness.core.results import Device, Sampling, Setting
 from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 from harness.ops import torch_errors
 from harness.ops.probes.calls import Answer, Call
 from reference.model import Model
@@ -31,7 +31,7 @@ class _Network(Protocol):
 
     def new_state(self) -> Any: ...
 
-    def forward(self, tokens: Sequence[int], state: Any, sites: Trace = None, /) -> torch.Tensor: ...
+    def forward(self, tokens: Sequence[int], state: Any, sites: Recorded = None, /) -> torch.Tensor: ...
 
 
 class TorchEngine:
@@ -54,7 +54,7 @@ class TorchEngine:
         if self._device.type == "cuda":
             needed = weights_in(model) * FORMATS[self._candidate.dtype].size
             require_room(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
-        self._network = Network(model, self._device, self._candidate.dtype, self._candidate.mode)
+        self._network = TorchNetwork(model, self._device, self._candidate.dtype, self._candidate.mode)
         return self._network.arithmetic
 
     def settings(self) -> dict[str, Setting]:
@@ -74,21 +74,21 @@ class TorchEngine:
         allowed = flags.shortcuts(self._device, self._candidate.dtype)
         return allowed | {"fp16 flushing"} if self._flushes else allowed
 
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         sites: dict[str, torch.Tensor] = {}
         logits = self._network.forward(tokens, self._state(stream), sites if trace else None)
         self._last_logits[stream] = logits[-1]
-        return Output(
+        return ForwardOutput(
             devices.read_back(logits),
             self._shortcuts(),
             {site: devices.read_back(value) for site, value in sites.items()},
         )
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         torch.manual_seed(seed)
         return sampler.choose(self._last_logits[stream], sampling, seen)
 
-    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> Output:
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         state = self._state(stream)
         devices.wait_for(torch.ones(1).to(self._device) + 1)
         logits, launching, late = [], 0.0, 0.0
@@ -102,7 +102,9 @@ class TorchEngine:
         # The device is idle now, so this is what a read costs by itself.
         late -= len(calls) * devices.wait_for(logits[-1])
         values = np.concatenate([devices.read_back(part) for part in logits])
-        return Output(values, self._shortcuts(), seconds=seconds, launch_seconds=launching, late_seconds=late)
+        return ForwardOutput(
+            values, self._shortcuts(), seconds=seconds, launch_seconds=launching, late_seconds=late
+        )
 
     def version(self) -> str:
         return str(torch.__version__)

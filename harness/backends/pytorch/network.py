@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.backends.pytorch import stages, v4, v5, v6, v7
 from harness.backends.pytorch.modes import Stage, prepare
-from harness.backends.pytorch.stages import Passed, Trace, Weights
+from harness.backends.pytorch.stages import Passed, Recorded, Weights
 from harness.numerics.arithmetic import upload_scale, usual_arithmetic
 from harness.numerics.declared import layer_of, within_block
 from reference.model import Model
@@ -23,22 +23,22 @@ _LARGE = 512
 
 
 @dataclass
-class Memory:
+class LayerTensors:
     att_x: Tensor
     wkv: list[Tensor]
     ffn_x: Tensor
 
 
-class Network:
+class TorchNetwork:
     def __init__(self, model: Model, device: torch.device, dtype: str, mode: str) -> None:
         self.model, self.device, self.dtype = model, device, DTYPES[dtype]
         self.version = VERSIONS[model.version]
-        self.heads = model._sizes.get("heads", 1)
+        self.heads = model.sizes.get("heads", 1)
         self.arithmetic = usual_arithmetic(model.version, dtype, fused=mode != "eager")
 
         self.ends: Weights = {}
         self.blocks: list[Weights] = [{} for _ in range(model.layers)]
-        for name in model._tensors:
+        for name in model.tensors:
             layer = layer_of(name)
             if layer is None or ".ln0." in name:
                 self.ends[name] = self._upload(name)
@@ -53,7 +53,7 @@ class Network:
 
     def _upload(self, name: str) -> Tensor:
         """Rounds on the host, and only then moves."""
-        tensor, scale = self.model._tensors[name], upload_scale(self.arithmetic, name)
+        tensor, scale = self.model.tensors[name], upload_scale(self.arithmetic, name)
         rounded = torch.empty(tensor.shape, dtype=DTYPES[self.arithmetic.weight_format(name).name])
         if self._by_column(name):
             rounded = rounded.view(tensor.shape[::-1]).t()
@@ -67,22 +67,22 @@ class Network:
 
     def _by_column(self, name: str) -> bool:
         """A CPU's large fp32 products are a fifth faster this way, and its 16-bit ones ten times slower."""
-        shape = self.model._tensors[name].shape
+        shape = self.model.tensors[name].shape
         product = name.endswith(".weight") and len(shape) == 2 and name != "emb.weight"
         return product and min(shape) >= _LARGE and self.device.type == "cpu" and self.dtype == torch.float32
 
-    def new_state(self) -> list[Memory]:
+    def new_state(self) -> list[LayerTensors]:
         def no_token() -> Tensor:
             return torch.zeros(1, self.model.width, dtype=self.dtype).to(self.device)
 
         def no_history() -> list[Tensor]:
-            parts = self.version.initial_state(self.model._sizes["att"], self.heads)
+            parts = self.version.initial_state(self.model.sizes["att"], self.heads)
             return [part.to(self.device) for part in parts]
 
-        return [Memory(no_token(), no_history(), no_token()) for _ in self.blocks]
+        return [LayerTensors(no_token(), no_history(), no_token()) for _ in self.blocks]
 
     @torch.no_grad()
-    def forward(self, tokens: Sequence[int], state: list[Memory], sites: Trace = None) -> Tensor:
+    def forward(self, tokens: Sequence[int], state: list[LayerTensors], sites: Recorded = None) -> Tensor:
         """Updates `state`, and fills `sites` if given. Nothing is read back, so nothing synchronises."""
 
         def call(stage: Stage, prefix: str, *args: Any) -> Any:
@@ -105,7 +105,7 @@ class Network:
                 x = stages.keep(block + "rescale", x / 2, sites)
         return call(self.head, "", x, self.ends)[0]
 
-    def _scan(self, inputs: list[Tensor], memory: Memory, t: Trace) -> Passed:
+    def _scan(self, inputs: list[Tensor], memory: LayerTensors, t: Recorded) -> Passed:
         outputs, states = [], []
         for row in zip(*(part.unbind() for part in inputs), strict=True):
             output, memory.wkv = self.step(list(row), memory.wkv)

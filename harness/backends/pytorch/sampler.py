@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from harness.core.results import Sampling
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 
 
-def penalised(logits: Tensor, sampling: Sampling, seen: Ids) -> Tensor:
+def penalised(logits: Tensor, sampling: Sampling, seen: TokenIds) -> Tensor:
     scores, penalty = logits.float(), sampling.repetition_penalty
     if penalty == 1 or not len(seen):
         return scores
@@ -16,7 +16,7 @@ def penalised(logits: Tensor, sampling: Sampling, seen: Ids) -> Tensor:
     return scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
 
 
-def choose(logits: Tensor, sampling: Sampling | None, seen: Ids) -> int:
+def choose(logits: Tensor, sampling: Sampling | None, seen: TokenIds) -> int:
     if sampling is None:
         return int(torch.argmax(logits).cpu())
     scores = penalised(logits, sampling, seen) / sampling.temperature

@@ -14,27 +14,27 @@ from torch import Tensor
 
 # TorchScript in torch 2.0 follows an alias only if it is spelt the old way.
 Weights = Dict[str, Tensor]  # noqa: UP006
-Trace = Optional[Weights]  # noqa: UP045
-Passed = Tuple[Tensor, Trace]  # noqa: UP006
-Projected = Tuple[Tensor, List[Tensor], List[Tensor], Tensor, Trace]  # noqa: UP006
+Recorded = Optional[Weights]  # noqa: UP045
+Passed = Tuple[Tensor, Recorded]  # noqa: UP006
+Projected = Tuple[Tensor, List[Tensor], List[Tensor], Tensor, Recorded]  # noqa: UP006
 """The next token shift, the recurrence's inputs, what `attend` needs, the first layer's value, and `t`."""
 
 
-def keep(site: str, value: Tensor, t: Trace) -> Tensor:
+def keep(site: str, value: Tensor, t: Recorded) -> Tensor:
     if t is not None:
         t[site] = value
     return value
 
 
-def linear(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+def linear(site: str, x: Tensor, w: Weights, t: Recorded) -> Tensor:
     return keep(site, F.linear(x, w[site + ".weight"]), t)
 
 
-def low_rank(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+def low_rank(site: str, x: Tensor, w: Weights, t: Recorded) -> Tensor:
     return keep(site, x @ w[site], t)
 
 
-def layer_norm(site: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+def layer_norm(site: str, x: Tensor, w: Weights, t: Recorded) -> Tensor:
     return keep(site, F.layer_norm(x, [x.size(1)], w[site + ".weight"], w[site + ".bias"], 1e-5), t)
 
 
@@ -43,37 +43,37 @@ def group_norm(x: Tensor, heads: int, eps: float, w: Weights) -> Tensor:
     return torch.group_norm(x, heads, w["att.ln_x.weight"], w["att.ln_x.bias"], eps)
 
 
-def shift(site: str, x: Tensor, carried: Tensor, t: Trace) -> Tensor:
+def shift(site: str, x: Tensor, carried: Tensor, t: Recorded) -> Tensor:
     return keep(site, carried if x.size(0) == 1 else torch.cat([carried, x[:-1]]), t)
 
 
-def blend(site: str, x: Tensor, last: Tensor, w: Weights, t: Trace) -> Tensor:
+def blend(site: str, x: Tensor, last: Tensor, w: Weights, t: Recorded) -> Tensor:
     """RWKV-4 and 5 store the share of the present token."""
     return keep(site, x * w[site] + last * (1 - w[site]), t)
 
 
-def nudge(site: str, x: Tensor, change: Tensor, w: Weights, t: Trace) -> Tensor:
+def nudge(site: str, x: Tensor, change: Tensor, w: Weights, t: Recorded) -> Tensor:
     """RWKV-6 and 7 store the share of the previous one."""
     return keep(site, x + change * w[site], t)
 
 
-def feed_forward(x: Tensor, w: Weights, t: Trace) -> Tensor:
+def feed_forward(x: Tensor, w: Weights, t: Recorded) -> Tensor:
     hidden = torch.relu(linear("ffn.key", x, w, t)) ** 2
     return linear("ffn.value", keep("ffn.key.relu2", hidden, t), w, t)
 
 
-def gated_feed_forward(xk: Tensor, xr: Tensor, w: Weights, t: Trace) -> Tensor:
+def gated_feed_forward(xk: Tensor, xr: Tensor, w: Weights, t: Recorded) -> Tensor:
     gate = keep("ffn.receptance.sigmoid", torch.sigmoid(linear("ffn.receptance", xr, w, t)), t)
     return keep("ffn.gated", gate * feed_forward(xk, w, t), t)
 
 
-def add_attention(x: Tensor, attended: Tensor, w: Weights, t: Trace) -> Passed:
+def add_attention(x: Tensor, attended: Tensor, w: Weights, t: Recorded) -> Passed:
     return keep("att.residual", x + linear("att.output", attended, w, t), t), t
 
 
-def embed(tokens: Tensor, w: Weights, t: Trace) -> Passed:
+def embed(tokens: Tensor, w: Weights, t: Recorded) -> Passed:
     return layer_norm("blocks.0.ln0", keep("emb", F.embedding(tokens, w["emb.weight"]), t), w, t), t
 
 
-def head(x: Tensor, w: Weights, t: Trace) -> Passed:
+def head(x: Tensor, w: Weights, t: Recorded) -> Passed:
     return linear("head", layer_norm("ln_out", x, w, t), w, t), t

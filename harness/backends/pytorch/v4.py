@@ -6,7 +6,7 @@ from torch import Tensor
 from harness.backends.pytorch.stages import (
     Passed,
     Projected,
-    Trace,
+    Recorded,
     Weights,
     add_attention,
     blend,
@@ -22,7 +22,7 @@ def initial_state(width: int, heads: int) -> list[Tensor]:
     return [torch.zeros(width), torch.zeros(width), torch.full((width,), -1e30)]
 
 
-def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
+def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
     x = layer_norm("ln1", x, w, t)
     last = shift("att.shift", x, carried, t)
     r = linear("att.receptance", blend("att.time_mix_r", x, last, w, t), w, t)
@@ -46,12 +46,12 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def attend(
-    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
+    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Recorded
 ) -> Passed:
     return add_attention(x, keep("att.gated", kept[0] * keep("att.wkv", wkv.to(x.dtype), t), t), w, t)
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Recorded) -> tuple[Tensor, Tensor, Recorded]:
     normed = layer_norm("ln2", x, w, t)
     last = shift("ffn.shift", normed, carried, t)
     xk = blend("ffn.time_mix_k", normed, last, w, t)

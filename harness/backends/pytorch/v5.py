@@ -8,7 +8,7 @@ from harness.backends.pytorch import v4
 from harness.backends.pytorch.stages import (
     Passed,
     Projected,
-    Trace,
+    Recorded,
     Weights,
     add_attention,
     blend,
@@ -30,7 +30,7 @@ def each_position(constant: Tensor, x: Tensor) -> Tensor:
     return constant.expand([x.size(0)] + list(constant.shape))  # noqa: RUF005 - TorchScript has no *.
 
 
-def silu_gate(x: Tensor, w: Weights, t: Trace) -> Tensor:
+def silu_gate(x: Tensor, w: Weights, t: Recorded) -> Tensor:
     return keep("att.gate.silu", F.silu(linear("att.gate", x, w, t)), t)
 
 
@@ -41,7 +41,7 @@ def recurrence_inputs(
     return rows + [part.float().reshape(r.size(0), heads, -1, 1) for part in [k, decay, bonus]]
 
 
-def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
+def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
     x = layer_norm("ln1", x, w, t)
     last = shift("att.shift", x, carried, t)
     r = linear("att.receptance", blend("att.time_mix_r", x, last, w, t), w, t)
@@ -65,7 +65,7 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def attend(
-    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
+    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Recorded
 ) -> Passed:
     out = keep("att.ln_x", group_norm(keep("att.wkv", wkv, t), heads, eps, w).to(x.dtype), t)
     if len(kept) > 0:

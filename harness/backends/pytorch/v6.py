@@ -6,7 +6,7 @@ from torch import Tensor
 from harness.backends.pytorch import v5
 from harness.backends.pytorch.stages import (
     Projected,
-    Trace,
+    Recorded,
     Weights,
     gated_feed_forward,
     keep,
@@ -23,7 +23,7 @@ step = v5.step
 attend = v5.attend
 
 
-def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
+def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
     x = layer_norm("ln1", x, w, t)
     change = shift("att.shift", x, carried, t) - x
     down = low_rank("att.time_maa_w1", nudge("att.time_maa_x", x, change, w, t), w, t)
@@ -54,7 +54,7 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
     )
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Recorded) -> tuple[Tensor, Tensor, Recorded]:
     normed = layer_norm("ln2", x, w, t)
     change = shift("ffn.shift", normed, carried, t) - normed
     xk = nudge("ffn.time_maa_k", normed, change, w, t)

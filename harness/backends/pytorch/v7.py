@@ -10,7 +10,7 @@ from harness.backends.pytorch import v5
 from harness.backends.pytorch.stages import (
     Passed,
     Projected,
-    Trace,
+    Recorded,
     Weights,
     add_attention,
     feed_forward,
@@ -26,12 +26,12 @@ from harness.backends.pytorch.stages import (
 initial_state = v5.initial_state
 
 
-def rate(name: str, x: Tensor, w: Weights, t: Trace) -> Tensor:
+def rate(name: str, x: Tensor, w: Weights, t: Recorded) -> Tensor:
     total = keep(name + "0", w[name + "0"] + low_rank(name + "2", low_rank(name + "1", x, w, t), w, t), t)
     return keep(name + "0.sigmoid", torch.sigmoid(total), t)
 
 
-def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Trace) -> Projected:
+def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
     x = layer_norm("ln1", x, w, t)
     change = shift("att.shift", x, carried, t) - x
     sites = ["att.x_r", "att.x_w", "att.x_k", "att.x_v", "att.x_a", "att.x_g"]
@@ -69,7 +69,7 @@ def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def attend(
-    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Trace
+    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Recorded
 ) -> Passed:
     gate, r, k, v = kept
     out = keep("att.ln_x", group_norm(keep("att.wkv", wkv.to(x.dtype), t), heads, eps, w), t)
@@ -78,7 +78,7 @@ def attend(
     return add_attention(x, keep("att.gated", gate * out, t), w, t)
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Trace) -> tuple[Tensor, Tensor, Trace]:
+def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Recorded) -> tuple[Tensor, Tensor, Recorded]:
     normed = layer_norm("ln2", x, w, t)
     change = shift("ffn.shift", normed, carried, t) - normed
     out = feed_forward(nudge("ffn.x_k", normed, change, w, t), w, t)

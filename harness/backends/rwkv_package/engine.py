@@ -32,7 +32,7 @@ from harness.core.results import Device, Sampling, Setting
 from harness.numerics.arithmetic import usual_arithmetic
 from harness.numerics.casting import stored_format
 from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import Ids
+from harness.numerics.sampling import TokenIds
 from reference.errors import InputError
 from reference.loading.torch_import import release
 from reference.model import GROUP_NORM_EPS, Model
@@ -72,7 +72,7 @@ class PackageEngine(OutsideEngine):
             theirs = module.RWKV(str(path.with_suffix("")) if model.version == "7" else str(path), text)
         arithmetic = _arithmetic(model, theirs, candidate)
         notes = (*strategy.notes, *_quirks(model, theirs, len(strategy.stages)), *self._reduced_sums_note())
-        self._network = _Network(model, replace(arithmetic, notes=notes), theirs)
+        self._network = _PackageNetwork(model, replace(arithmetic, notes=notes), theirs)
         self._pipeline = importlib.import_module("rwkv.utils").PIPELINE
         return self._network.arithmetic
 
@@ -86,7 +86,7 @@ class PackageEngine(OutsideEngine):
             return frozenset(taken if self._candidate.allow_tf32 else taken - {"TF32"})
         return frozenset(taken | {"fast-math"} if _cuda_kernels() else taken)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: Ids, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
         torch.manual_seed(seed)
         np.random.seed(seed)
         logits = self._last_logits[stream]
@@ -115,7 +115,7 @@ class PackageEngine(OutsideEngine):
         return super().explain(error)
 
 
-class _Network(OutsideNetwork):
+class _PackageNetwork(OutsideNetwork):
     def __init__(self, model: Model, arithmetic: Arithmetic, theirs: Any) -> None:
         super().__init__(model, arithmetic, theirs.z if model.version == "7" else theirs.w)
         self._theirs = theirs
@@ -161,12 +161,12 @@ def _import(v7: bool, jit: bool) -> ModuleType:
 @contextlib.contextmanager
 def _checkpoint(model: Model) -> Iterator[Path]:
     """The user's own file if the package can read it, and otherwise a copy in its format."""
-    if model._file:
-        yield model._file
+    if model.file:
+        yield model.file
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.pth")
-        size = weights_in(model) * stored_format(model._tensors["emb.weight"]).size
+        size = weights_in(model) * stored_format(model.tensors["emb.weight"]).size
         require_room(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
         # It works out the version as it goes through the names, so those that tell it must come first.
         ordered = sorted(
@@ -199,7 +199,7 @@ def _arithmetic(model: Model, theirs: Any, candidate: Candidate) -> Arithmetic:
         rescale_every=max(0, theirs.RESCALE_LAYER),
         stages=stages,
         quantised=frozenset(n for n, stage in enumerate(theirs.strategy) if stage.wtype == torch.uint8),
-        stored=stored_format(model._tensors["emb.weight"]),
+        stored=stored_format(model.tensors["emb.weight"]),
     )
 
 

@@ -1,3 +1,3 @@
 """`sim`: a torch device that is not the CPU, for exercising what a GPU would. It uses private torch API."""
 
-NAME = "sim"
+SIM_DEVICE = "sim"

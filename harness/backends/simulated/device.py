@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from harness.backends.simulated import NAME
+from harness.backends.simulated import SIM_DEVICE
 from harness.backends.simulated.clock import CLOCK
 
 _FACTORIES = ("empty.memory_format", "empty_strided")
 
 
-class Backend:
+class SimModule:
     """What `torch.sim` is."""
 
     def synchronize(self, device: Any = None) -> None:
@@ -45,10 +45,10 @@ class Backend:
 
 def why_impossible(mode: str) -> str | None:
     if mode == "compile":
-        return f"torch.compile has no compiler for {NAME}. Use --mode eager or jit."
+        return f"torch.compile has no compiler for {SIM_DEVICE}. Use --mode eager or jit."
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
         return f"torch {torch.__version__} cannot host a device written in Python. Install torch 2.13."
-    if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", NAME):
+    if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", SIM_DEVICE):
         return f"The {taken} backend has taken torch's one slot for an added device. Check {taken} itself."
     return None
 
@@ -58,7 +58,7 @@ def install() -> "torch.library.Library":
     """Torch cannot undo this. The library is returned only to be kept alive."""
     from harness.backends.simulated.tensor import SimTensor, run
 
-    backend_registration._setup_privateuseone_for_python_backend(NAME, Backend())
+    backend_registration._setup_privateuseone_for_python_backend(SIM_DEVICE, SimModule())
     library = torch.library.Library("aten", "IMPL")
     for name in _FACTORIES:
         packet, _, overload = name.partition(".")

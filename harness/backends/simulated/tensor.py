@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.backends.simulated import NAME
+from harness.backends.simulated import SIM_DEVICE
 from harness.backends.simulated.clock import CLOCK
 
 aten = torch.ops.aten
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 _COPIES = (aten.copy_, aten._to_copy)
 _TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _READ_FEW_ROWS = (aten.embedding, aten.index_select, aten.index)
-_NO_FP64 = f"Cannot convert a tensor to float64, as the {NAME} device doesn't support float64."
+_NO_FP64 = f"Cannot convert a tensor to float64, as the {SIM_DEVICE} device doesn't support float64."
 
 
 class SimTensor(Tensor):
@@ -30,7 +30,7 @@ class SimTensor(Tensor):
             host.stride(),
             host.storage_offset(),
             dtype=host.dtype,
-            device=torch.device(NAME, 0),
+            device=torch.device(SIM_DEVICE, 0),
         )
         self.host = host
         return self
@@ -60,7 +60,7 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     operands: list[Tensor] = []
     target = kwargs.get("device")
     if target is not None:
-        kwargs["device"] = torch.device("cpu") if target.type == NAME else target
+        kwargs["device"] = torch.device("cpu") if target.type == SIM_DEVICE else target
 
     plain = _unwrap(args, operands)
     plain_keywords = {key: _unwrap(value, operands) for key, value in kwargs.items()}
@@ -70,9 +70,11 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         and op not in _COPIES
         and not (op in _TAKE_HOST_INDICES and isinstance(args[0], SimTensor))
     ):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu.")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found {SIM_DEVICE}:0 and cpu."
+        )
     result = func(*plain, **plain_keywords)
-    leaves = (target is not None and target.type != NAME) or (
+    leaves = (target is not None and target.type != SIM_DEVICE) or (
         op is aten.copy_ and not isinstance(args[0], SimTensor)
     )
     if leaves or not isinstance(result, (Tensor, list, tuple, type(None))):

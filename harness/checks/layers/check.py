@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.backends.base import Output, joined
-from harness.checks.base import Outcome, Trial, chunks, status_of, windows
-from harness.checks.layers.bad_writes import Breaches
+from harness.backends.base import ForwardOutput, joined
+from harness.checks.base import CheckContext, CheckResult, chunks, status_of, windows
+from harness.checks.layers.bad_writes import BadWrites
 from harness.checks.layers.findings import site_findings, spoils_logits
 from harness.checks.layers.tracing import TraceJudge, window_size
-from harness.checks.layers.window import Traced, gather
-from harness.checks.logits.judge import Judgement, distances
+from harness.checks.layers.window import TracedCall, gather
+from harness.checks.logits.judge import LogitVerdict, distances
 from harness.core.failures import EngineFailure
 from harness.core.results import Finding
 
@@ -20,30 +20,30 @@ _RACE = "Two runs on the same tokens differ by more than rounding: suspect a rac
 _HIDDEN = "The traced run was right, so watching hides the fault: suspect fusion, views or timing."
 
 
-def check_layers(trial: Trial) -> Outcome:
-    return _LayerCheck(trial).run()
+def check_layers(context: CheckContext) -> CheckResult:
+    return _LayerCheck(context).run()
 
 
 class _LayerCheck:
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.positions = len(trial.prompt) + trial.tokens
-        self.window_size = window_size(trial.model)
-        self.trace = TraceJudge(trial.model, trial.arithmetic, self.positions, _FIRST)
+    def __init__(self, context: CheckContext) -> None:
+        self.context = context
+        self.positions = len(context.prompt) + context.tokens
+        self.window_size = window_size(context.model)
+        self.trace = TraceJudge(context.model, context.arithmetic, self.positions, _FIRST)
         self.judge = self.trace.logits
-        self.breaches = Breaches()
+        self.bad_writes = BadWrites()
         self.first_difference: int | None = None
         self.done = 0
         self.failure: EngineFailure | None = None
 
-    def run(self) -> Outcome:
+    def run(self) -> CheckResult:
         for calls in windows(self._traced_calls(), self.window_size):
             self._judge(calls)
         replay = self.trace.replay
-        faults = self.breaches.among(replay.faults.values(), list(replay.own_error))
-        findings = site_findings(faults, self.trial.arithmetic, len(self.trial.prompt))
+        faults = self.bad_writes.among(replay.faults.values(), list(replay.own_error))
+        findings = site_findings(faults, self.context.arithmetic, len(self.context.prompt))
         if self.failure:
-            return Outcome(status_of(findings, decided=False), tuple(findings), self.failure)
+            return CheckResult(status_of(findings, decided=False), tuple(findings), self.failure)
 
         if not self.trace.shows_sites and (first := self.judge.judge(_FIRST)).right is False:
             findings += [first.finding] if first.finding else []
@@ -55,30 +55,30 @@ class _LayerCheck:
         # Own error can decide every step where logits alone cannot be judged; a warning then says so.
         decided = self.trace.decides() or untraced.right is not None
         report = self.trace.report(untraced, self.first_difference is None)
-        return Outcome(
+        return CheckResult(
             status_of(findings, decided), tuple(findings), layers=report, coverage=self.trace.coverage()
         )
 
-    def _forward(self, run: str, tokens: Sequence[int], position: int) -> Output | None:
+    def _forward(self, run: str, tokens: Sequence[int], position: int) -> ForwardOutput | None:
         """None once the engine has failed. What it did before that is still judged."""
         if self.failure:
             return None
-        part = "prefill" if position < len(self.trial.prompt) else "decode"
-        self.trial.progress(f"{run} {part} at token {position}", self.done / (4 * self.positions))
+        part = "prefill" if position < len(self.context.prompt) else "decode"
+        self.context.progress(f"{run} {part} at token {position}", self.done / (4 * self.positions))
         self.done += len(tokens)
         try:
-            return self.trial.engine.forward(run, tokens, run == "traced")
+            return self.context.engine.forward(run, tokens, run == "traced")
         except EngineFailure as failure:
             self.failure = failure
             return None
 
-    def _traced_calls(self) -> Iterator[Traced]:
+    def _traced_calls(self) -> Iterator[TracedCall]:
         """The prompt goes in at least two calls, so that prefill also starts from a state."""
-        trial = self.trial
-        prefill = chunks(trial.prompt, min(self.window_size, -(-2 * len(trial.prompt) // 3)))
-        rng = np.random.default_rng([trial.seed, 1])
+        context = self.context
+        prefill = chunks(context.prompt, min(self.window_size, -(-2 * len(context.prompt) // 3)))
+        rng = np.random.default_rng([context.seed, 1])
         position, logits = 0, np.zeros(1, np.float32)
-        for number in range(len(prefill) + trial.tokens):
+        for number in range(len(prefill) + context.tokens):
             if number < len(prefill):
                 tokens = prefill[number]
             else:
@@ -86,12 +86,12 @@ class _LayerCheck:
                 tokens = [int((np.nan_to_num(logits) + rng.gumbel(size=len(logits))).argmax())]
             if (output := self._forward("traced", tokens, position)) is None:
                 return
-            self.breaches.add(output.breaches, number, position)
+            self.bad_writes.add(output.bad_writes, number, position)
             logits = output.logits[-1]
             position += len(tokens)
-            yield Traced(number, tokens, output)
+            yield TracedCall(number, tokens, output)
 
-    def _judge(self, calls: list[Traced]) -> None:
+    def _judge(self, calls: list[TracedCall]) -> None:
         start = self.trace.drift.positions
         window = gather(calls)
         self.trace.judge_steps(window)
@@ -110,13 +110,13 @@ class _LayerCheck:
         if self.first_difference is None and differs.any():
             self.first_difference = start + int(differs.argmax())
 
-    def _untraced_calls(self, run: str, calls: list[Traced], position: int) -> Iterator[Output]:
+    def _untraced_calls(self, run: str, calls: list[TracedCall], position: int) -> Iterator[ForwardOutput]:
         for call in calls:
             if output := self._forward(run, call.tokens, position):
                 yield output
             position += len(call.tokens)
 
-    def _untraced_findings(self, untraced: Judgement) -> list[Finding]:
+    def _untraced_findings(self, untraced: LogitVerdict) -> list[Finding]:
         repeat = self.judge.judge(_REPEAT)
         for judgement in (untraced, repeat):
             if judgement.right is False and judgement.finding:

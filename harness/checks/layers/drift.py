@@ -7,14 +7,14 @@ import numpy as np
 
 from harness.checks.layers.series import Worst
 from harness.checks.layers.window import Window
-from harness.checks.logits.steps import Truth, residual_scale
+from harness.checks.logits.steps import ExactSteps, residual_scale
 from harness.numerics.declared import Arithmetic
 from reference.model import Model
 from reference.steps import Op, Recurrence
 from reference.tensors import Array
 
 
-class Drift(Truth):
+class Drift(ExactSteps):
     """The true reference, which compares itself with `window` as it runs. Drift is relative, in RMS."""
 
     window: Window

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from harness.backends.base import Breach
-from harness.checks.layers.replay import Fault
+from harness.backends.base import BadWrite
+from harness.checks.layers.replay import SiteError
 from harness.checks.layers.series import figure
 from harness.checks.logits.judge import FLUSH_ADVICE, WIDER_RANGE
 from harness.core.codes import Code
@@ -18,8 +18,8 @@ _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite",
 _CODES: dict[Cause, Code] = {"checkpoint_dtype": "ln0_in_checkpoint_dtype", "fp16 flushing": "fp16_flushing"}
 
 
-def site_findings(faults: Iterable[Fault], arithmetic: Arithmetic, prompt_length: int) -> list[Finding]:
-    def minor(fault: Fault) -> bool:
+def site_findings(faults: Iterable[SiteError], arithmetic: Arithmetic, prompt_length: int) -> list[Finding]:
+    def minor(fault: SiteError) -> bool:
         return fault.excess.allowed or fault.excess.cause == "checkpoint_dtype"
 
     ordered = sorted(
@@ -28,11 +28,11 @@ def site_findings(faults: Iterable[Fault], arithmetic: Arithmetic, prompt_length
     errors = [fault for fault in ordered if not minor(fault)]
 
     # Cheaper arithmetic is one cause however many sites it touches; any other fault stands alone.
-    groups: dict[tuple[Cause, bool, str, Breach | None], list[Fault]] = {}
+    groups: dict[tuple[Cause, bool, str, BadWrite | None], list[SiteError]] = {}
     for fault in ordered:
         cause = fault.excess.cause
         if not _inherits(fault, errors):
-            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "", fault.breach)
+            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "", fault.bad_write)
             groups.setdefault(key, []).append(fault)
     return [
         _finding(
@@ -42,28 +42,28 @@ def site_findings(faults: Iterable[Fault], arithmetic: Arithmetic, prompt_length
     ]
 
 
-def _inherits(fault: Fault, errors: list[Fault]) -> bool:
+def _inherits(fault: SiteError, errors: list[SiteError]) -> bool:
     """An earlier error can push a value out of range. And the recurrence's output is made along with the
     state, so where a state was stored wrongly, there is no telling which value the output was made from."""
     if fault.excess.cause == "overflow":
         return _follows_an_error(fault, errors)
     state = fault.site.removesuffix("wkv") + "state"
-    return not fault.breach and any(
+    return not fault.bad_write and any(
         (other.site, other.position) == (state, fault.position) for other in errors
     )
 
 
-def _follows_an_error(fault: Fault, errors: list[Fault]) -> bool:
+def _follows_an_error(fault: SiteError, errors: list[SiteError]) -> bool:
     """Whether a wrong value could have reached this step."""
     return any(other.order < fault.order and other.position <= fault.position for other in errors)
 
 
 def _finding(
-    fault: Fault, other_sites: int, arithmetic: Arithmetic, prompt_length: int, first: bool
+    fault: SiteError, other_sites: int, arithmetic: Arithmetic, prompt_length: int, first: bool
 ) -> Finding:
     excess = fault.excess
     phase = "prefill" if fault.position < prompt_length else "decode"
-    what = _describe_breach(fault.breach) if fault.breach else _describe(fault, arithmetic, first)
+    what = _describe_bad_write(fault.bad_write) if fault.bad_write else _describe(fault, arithmetic, first)
     message = f"{fault.site}, token {fault.position}: {what}"
     if other_sites:
         message += f" The same goes for {other_sites} more sites."
@@ -77,20 +77,20 @@ def _finding(
         phase=phase,
         own_error=figure(excess.own_error),
         code=_CODES.get(excess.cause),
-        element=None if fault.breach else excess.element,
+        element=None if fault.bad_write else excess.element,
         expected=excess.exact if math.isfinite(excess.exact) else None,
         tolerance=figure(OWN_ERROR_LIMIT * abs(excess.got - excess.exact) / excess.own_error),
     )
 
 
-def _describe_breach(breach: Breach) -> str:
-    elements = f"{breach.count:,} element{'s' if breach.count > 1 else ''}"
-    if breach.how == "unwritten":
-        return f"the step left {elements} unwritten, from element {breach.element}. Suspect its grid."
-    return f"the step wrote {elements} {breach.how} of its buffer. Suspect a missing bounds check."
+def _describe_bad_write(bad_write: BadWrite) -> str:
+    elements = f"{bad_write.count:,} element{'s' if bad_write.count > 1 else ''}"
+    if bad_write.how == "unwritten":
+        return f"the step left {elements} unwritten, from element {bad_write.element}. Suspect its grid."
+    return f"the step wrote {elements} {bad_write.how} of its buffer. Suspect a missing bounds check."
 
 
-def _describe(fault: Fault, arithmetic: Arithmetic, first: bool) -> str:
+def _describe(fault: SiteError, arithmetic: Arithmetic, first: bool) -> str:
     excess, dtype = fault.excess, arithmetic.site_format(fault.site)
     element = f"element {excess.element} is {excess.got:.7g} and should be {excess.exact:.7g}"
     inputs = (

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends.base import Breach
+from harness.backends.base import BadWrite
 from harness.checks.layers.series import Worst
-from harness.checks.layers.unseen import Bridge
-from harness.checks.layers.window import Following, Window
+from harness.checks.layers.unseen import UnseenSteps
+from harness.checks.layers.window import StepsFromTrace, Window
 from harness.numerics.declared import Arithmetic, layer_of
-from harness.numerics.diagnosis import Cause, Excess, Step, diagnose
+from harness.numerics.diagnosis import Cause, OutOfTolerance, StepValues, diagnose
 from harness.numerics.thresholds import DECISIVE_SHARE, OWN_ERROR_LIMIT, WILD_VALUE
-from harness.numerics.tolerances import allowance, with_allowance
+from harness.numerics.tolerances import tolerance, with_tolerance
 from harness.workloads.sites import outline
 from reference.model import Model, largest_weight
 from reference.rwkv import State, run
@@ -22,21 +22,21 @@ from reference.tensors import Array
 
 
 @dataclass(frozen=True)
-class Fault:
+class SiteError:
     site: str
     order: int
     """The site's place in the forward pass."""
     call: int
     position: int
-    excess: Excess
-    breach: Breach | None = None
+    excess: OutOfTolerance
+    bad_write: BadWrite | None = None
     """If given, it is the cause, and `excess` says only that this is a mismatch."""
 
 
-class Replay(Following):
+class LayerReplay(StepsFromTrace):
     def __init__(self, model: Model, arithmetic: Arithmetic, positions: int) -> None:
         super().__init__(model, arithmetic)
-        self.faults: dict[tuple[str, Cause, bool], Fault] = {}
+        self.faults: dict[tuple[str, Cause, bool], SiteError] = {}
         self.own_error: dict[str, float] = {}
         self.largest: dict[str, float] = {}
         self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
@@ -48,12 +48,12 @@ class Replay(Following):
         self._start = 0
         self._wrecked_from: dict[str, int] = {}
         self._sites = list(outline(model))
-        self._bridge: Bridge | None = None
+        self._bridge: UnseenSteps | None = None
 
     def judge(self, window: Window) -> None:
         self.unseen |= {site for site in self._sites if not window.whole(site)}
         if self.unseen and not self._bridge:
-            self._bridge = Bridge(self.model, self.arithmetic, self._state)
+            self._bridge = UnseenSteps(self.model, self.arithmetic, self._state)
         self._inherited = self._bridge.inherited(window) if self._bridge else {}
         self.window = window
         self._order = 0
@@ -72,7 +72,7 @@ class Replay(Following):
             self._overflowed |= sizes > self.arithmetic.site_format(site).largest
             self._order += 1
             return exact
-        exact, allowed = with_allowance(self.rounding(site), op, *args)
+        exact, allowed = with_tolerance(self.rounding(site), op, *args)
         got = self.window.filled(site, exact)
         self._judge(site, op, args, exact, allowed, got, got)
         return got
@@ -83,7 +83,7 @@ class Replay(Following):
             args = (before, *inputs)
             following = recurrence.update(*args)
             exact, got = (recurrence.comparable(each, following) for each in (following, after))
-            allowed = allowance(self.rounding(site), recurrence.update, exact, *args)
+            allowed = tolerance(self.rounding(site), recurrence.update, exact, *args)
             self._judge(site, recurrence.update, args, exact, allowed, got, after)
         wkv = self("att.wkv", recurrence.read, before, after, *inputs)
         return wkv.reshape(len(wkv), -1), after[-1].copy()
@@ -96,7 +96,7 @@ class Replay(Following):
         self._sound_until = min(self._sound_until, self._wrecked_from.get(site, np.inf))
         sizes = np.abs(raw).reshape(len(raw), -1).max(-1)
         rounding, shown, inherited = self.rounding(site), self.window.shown(site), self._inherited.get(site)
-        step = Step(
+        step = StepValues(
             rounding, op, args, exact, got, allowed, np.isfinite(sizes), inherited, self.as_stored(site)
         )
         overflowed = self._overflowed | (largest_weight(self.model, site) > rounding.out.largest)
@@ -113,7 +113,7 @@ class Replay(Following):
             excesses = [replace(each, count=1) for each in excesses if each.row <= row]
         for excess in excesses:
             self._add(
-                Fault(site, self._order, self.window.calls[excess.row], self._start + excess.row, excess)
+                SiteError(site, self._order, self.window.calls[excess.row], self._start + excess.row, excess)
             )
 
         judged = int((~np.isnan(own)).sum())
@@ -124,7 +124,7 @@ class Replay(Following):
         self.by_layer[layer_of(site), site.endswith("att.state")].add(self._start, own)
         self._order += 1
 
-    def _add(self, fault: Fault) -> None:
+    def _add(self, fault: SiteError) -> None:
         key = (fault.site, fault.excess.cause, fault.excess.allowed)
         if first := self.faults.get(key):
             fault = replace(

@@ -4,10 +4,10 @@ import numpy as np
 
 from harness.checks.base import LONGEST_CALL
 from harness.checks.layers.drift import Drift
-from harness.checks.layers.replay import Replay
+from harness.checks.layers.replay import LayerReplay
 from harness.checks.layers.series import bucket_size, figure
 from harness.checks.layers.window import Window
-from harness.checks.logits.judge import Judgement, LogitJudge, distances
+from harness.checks.logits.judge import LogitJudge, LogitVerdict, distances
 from harness.core.results import Layer, LayerReport, Site
 from harness.numerics.declared import Arithmetic, Shortcut, layer_of
 from harness.numerics.thresholds import OWN_ERROR_LIMIT
@@ -20,7 +20,7 @@ TRACE_BYTES = 1 << 29
 
 
 def window_size(model: Model) -> int:
-    per_layer = 32 * model.width + 2 * model._sizes["ffn"] + initial_state(model)[0].wkv.size
+    per_layer = 32 * model.width + 2 * model.sizes["ffn"] + initial_state(model)[0].wkv.size
     return int(np.clip(TRACE_BYTES // (4 * (model.layers * per_layer + 4 * model.vocab)), 8, LONGEST_CALL))
 
 
@@ -28,7 +28,7 @@ class TraceJudge:
     def __init__(self, model: Model, arithmetic: Arithmetic, positions: int, name: str) -> None:
         """`name` is that of the traced run's own logits in `logits`."""
         self._model, self._positions, self._name = model, positions, name
-        self.replay = Replay(model, arithmetic, positions)
+        self.replay = LayerReplay(model, arithmetic, positions)
         self.drift = Drift(model, arithmetic, positions)
         self.logits = LogitJudge(model, arithmetic, self.drift)
         self.shows_sites: bool | None = None
@@ -74,7 +74,7 @@ class TraceJudge:
             words += f" Logits were compared at {compared:,} of {self._positions:,} positions."
         return words
 
-    def report(self, logits: Judgement, repeat_identical: bool) -> LayerReport:
+    def report(self, logits: LogitVerdict, repeat_identical: bool) -> LayerReport:
         replay, drift = self.replay, self.drift
         judged = {site: error for site, error in replay.own_error.items() if not np.isnan(error)}
         worst = max(judged, key=judged.__getitem__, default=None)

@@ -10,24 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.layers.window import Following, Window
+from harness.checks.layers.window import StepsFromTrace, Window
 from harness.numerics.declared import Arithmetic
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import BRIDGE_DRAWS
-from harness.numerics.tolerances import allowance, taking_all, with_allowance
+from harness.numerics.tolerances import taking_all, tolerance, with_tolerance
 from reference import ops
 from reference.model import Model
 from reference.rwkv import State, run
 from reference.steps import Op, Recurrence
 from reference.tensors import Array
 
-_Report = Callable[[str, Array, Recurrence | None], None]
+_SiteCallback = Callable[[str, Array, Recurrence | None], None]
 
 
-class Bridge:
+class UnseenSteps:
     def __init__(self, model: Model, arithmetic: Arithmetic, state: State | None) -> None:
-        self._exact = _Pass(model, arithmetic, state, None)
-        self._draws = [_Pass(model, arithmetic, state, draw) for draw in range(BRIDGE_DRAWS)]
+        self._exact = _NoisyPass(model, arithmetic, state, None)
+        self._draws = [_NoisyPass(model, arithmetic, state, draw) for draw in range(BRIDGE_DRAWS)]
 
     def inherited(self, window: Window) -> dict[str, Array]:
         """For each shown site and position, the largest error that unseen steps may pass on to it."""
@@ -48,7 +48,7 @@ class Bridge:
         return {site: np.maximum(each, np.median(each[window.shown(site)])) for site, each in worst.items()}
 
 
-class _Pass(Following):
+class _NoisyPass(StepsFromTrace):
     def __init__(self, model: Model, arithmetic: Arithmetic, state: State | None, draw: int | None) -> None:
         super().__init__(model, arithmetic)
         self._rng = None if draw is None else np.random.default_rng([draw, 4])
@@ -56,7 +56,7 @@ class _Pass(Following):
         self._state = state
         self._recorded: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
-    def follow(self, window: Window, report: _Report) -> None:
+    def follow(self, window: Window, report: _SiteCallback) -> None:
         """Reports what each shown site's step gives, before the recorded value takes its place."""
         self.window, self._report = window, report
         self._shortcuts = frozenset().union(*window.flags)
@@ -69,7 +69,7 @@ class _Pass(Following):
             # It inherits nothing, and products are what costs time.
             return self._remembered(window.recorded(site, (len(args[0]), -1)))
         noisy = self._rng and op is not ops.copy and not window.whole(site)
-        y, allowed = with_allowance(self._rounding(site, op), op, *args) if noisy else (op(*args), None)
+        y, allowed = with_tolerance(self._rounding(site, op), op, *args) if noisy else (op(*args), None)
         if site in window.sites:
             self._report(site, y, None)
         if window.whole(site):
@@ -94,7 +94,7 @@ class _Pass(Following):
         if self._rng:
             y = recurrence.comparable(following, following)
             site, op = self.name("att.state"), recurrence.update
-            allowed = allowance(self._rounding(site, op), op, y, state, *inputs)
+            allowed = tolerance(self._rounding(site, op), op, y, state, *inputs)
             following[: len(y)] += allowed * self._noise_at(site, y.shape)
         return following
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.backends.base import Output
-from harness.checks.logits.steps import AsCandidate
+from harness.backends.base import ForwardOutput
+from harness.checks.logits.steps import RoundedWeights
 from harness.numerics.declared import Shortcut
 from harness.numerics.diagnosis import Mask
 from reference.steps import Recurrence
@@ -44,13 +44,13 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedCall:
     number: int
     tokens: Sequence[int]
-    output: Output
+    output: ForwardOutput
 
 
-def gather(calls: Sequence[Traced]) -> Window:
+def gather(calls: Sequence[TracedCall]) -> Window:
     """Takes the sites out of the calls. One that has a single row stands for its call's last position."""
     for call in calls:
         logits = call.output.logits
@@ -77,7 +77,7 @@ def gather(calls: Sequence[Traced]) -> Window:
     )
 
 
-class Following(AsCandidate):
+class StepsFromTrace(RoundedWeights):
     """The equations, put back on the candidate's own values wherever `window` shows them."""
 
     window: Window

@@ -16,7 +16,7 @@ _kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
 def shared(model: Model, key: Hashable, compute: Callable[[], T], size: int) -> T:
     """`key` must hold all else that the result depends on, and nobody may change the result."""
-    key = (model._contents[0], model.group_norm_eps, key)
+    key = (model.contents[0], model.group_norm_eps, key)
     if key in _kept:
         _kept.move_to_end(key)
         return _kept[key][0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.checks.logits.cache import shared
 from harness.checks.logits.simulation import Simulation
-from harness.checks.logits.steps import Truth
+from harness.checks.logits.steps import ExactSteps
 from harness.core.results import Finding
 from harness.numerics.declared import Arithmetic, Shortcut, layer_of
 from harness.numerics.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
@@ -22,7 +22,7 @@ FLUSH_ADVICE = "This backend flushes fp16 subnormals to zero. If small values ma
 
 
 @dataclass(frozen=True)
-class Judgement:
+class LogitVerdict:
     right: bool | None
     """None if rounding alone moves the logits too far to tell."""
     ratio: float
@@ -44,9 +44,9 @@ def distances(logits: Array | Floats, exact: Array | Floats, hidden: Sequence[in
 class LogitJudge:
     """Follows one sequence of tokens, a window at a time, for any number of named runs on it."""
 
-    def __init__(self, model: Model, arithmetic: Arithmetic, exact: Truth | None = None) -> None:
+    def __init__(self, model: Model, arithmetic: Arithmetic, exact: ExactSteps | None = None) -> None:
         self._model, self._arithmetic = model, arithmetic
-        self._exact = exact or Truth(model, arithmetic)
+        self._exact = exact or ExactSteps(model, arithmetic)
         self._watched = exact is not None
         self._state: State | None = None
         self._simulation = Simulation(model, arithmetic, draw=0)
@@ -86,7 +86,7 @@ class LogitJudge:
         """Takes the `distances` of the latest window."""
         self._distances[name].append(apart)
 
-    def judge(self, name: str, thorough: bool = True) -> Judgement:
+    def judge(self, name: str, thorough: bool = True) -> LogitVerdict:
         """`name` starts the finding's message. A run that is known to be wrong needs no `thorough` look."""
         apart = np.concatenate(self._distances[name])
         simulated = np.concatenate(self._simulated)
@@ -102,20 +102,20 @@ class LogitJudge:
 
         if worst > DRIFT_LIMIT:
             position = int((ratios > DRIFT_LIMIT).argmax())
-            return Judgement(False, worst, self._wrong(name, position, float(ratios[position])))
+            return LogitVerdict(False, worst, self._wrong(name, position, float(ratios[position])))
         allowed = DRIFT_LIMIT * _pooled(simulated)[:, 0]
         if np.median(allowed - DECISIVE_SHARE * np.concatenate(self._spreads)) > 0:
-            return Judgement(None, worst, self._undecided())
+            return LogitVerdict(None, worst, self._undecided())
         flushes = any("fp16 flushing" in shortcuts for _, shortcuts in self._windows)
         warning = Finding("precision", "warning", FLUSH_ADVICE, code="fp16_flushing")
-        return Judgement(True, worst, warning if flushes else None)
+        return LogitVerdict(True, worst, warning if flushes else None)
 
     def _simulate_again(self) -> Array:
         simulation = Simulation(self._model, self._arithmetic, self._draws)
         self._draws += 1
         state, parts = None, []
         for tokens, shortcuts in self._windows:
-            exact, state = run(Truth(self._model, self._arithmetic), tokens, state)
+            exact, state = run(ExactSteps(self._model, self._arithmetic), tokens, state)
             parts.append(distances(simulation.advance(tokens, shortcuts), exact))
         return np.concatenate(parts)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.logits.steps import AsCandidate
+from harness.checks.logits.steps import RoundedWeights
 from harness.core.dtypes import FP16
 from harness.numerics.casting import round_to
 from harness.numerics.declared import Arithmetic, Shortcut
@@ -20,7 +20,7 @@ from reference.steps import Op, Recurrence
 from reference.tensors import Array, Floats
 
 
-class Simulation(AsCandidate):
+class Simulation(RoundedWeights):
     """Rounds every site as the candidate does, and adds noise for the roundings inside each step."""
 
     def __init__(self, model: Model, arithmetic: Arithmetic, draw: int) -> None:

@@ -28,7 +28,7 @@ class Rescaled(Steps):
         return x
 
 
-class Truth(Rescaled):
+class ExactSteps(Rescaled):
     """The free-running reference. It rescales only beside a run that does so in fp32: LayerNorm's eps makes
     that inexact by far more than fp32 rounding, and allowing for it would hide faults."""
 
@@ -42,12 +42,12 @@ class Truth(Rescaled):
         return super().widen(tensor, values if scale == 1 else values * np.float32(scale))
 
 
-class AsCandidate(Rescaled):
+class RoundedWeights(Rescaled):
     """Uses the checkpoint's weights rounded here. Reading them back would hide a bad upload."""
 
     def rounding(self, site: str) -> Rounding:
         arithmetic, out = self.arithmetic, self.arithmetic.site_format(site)
-        dtype, matrix = arithmetic.dtype_at(site), self.model._tensors.get(f"{site}.weight")
+        dtype, matrix = arithmetic.dtype_at(site), self.model.tensors.get(f"{site}.weight")
         return Rounding(
             out,
             dtype,
@@ -65,7 +65,7 @@ class AsCandidate(Rescaled):
         return None
 
     def widen(self, tensor: str, values: Floats) -> Array:
-        arithmetic, quantised = self.arithmetic, isinstance(self.model._tensors[tensor], Quantised)
+        arithmetic, quantised = self.arithmetic, isinstance(self.model.tensors[tensor], Quantised)
         if (scale := upload_scale(arithmetic, tensor)) != 1:
             values = values * np.float32(scale)
             if arithmetic.stored == FP16 and not quantised:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.backends.base import Output, joined
-from harness.checks.base import LONGEST_CALL, Outcome, Trial, chunks, status_of, windows
+from harness.backends.base import ForwardOutput, joined
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, status_of, windows
 from harness.checks.logits.judge import LogitJudge, distances
 from harness.checks.tokens.stuck import StuckSampler
 from harness.checks.tokens.texts import pieces, written_by_reference
@@ -19,50 +19,50 @@ from reference.tensors import Array
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ForwardCall:
     tokens: Sequence[int]
-    output: Output
+    output: ForwardOutput
     chosen: int | None = None
     """The valid token that the device picked from this call's last logits."""
 
 
-def check_tokens(trial: Trial) -> Outcome:
+def check_tokens(context: CheckContext) -> CheckResult:
     findings: list[Finding] = []
     generations = []
     failure, decided, wrong = None, True, False
-    for sampling in (None, trial.sampling):
-        writer = _Writer(trial, sampling)
+    for sampling in (None, context.sampling):
+        writer = _Generator(context, sampling)
         writer.run()
         failure = writer.failure
-        findings += writer.findings(known_wrong=trial.known_wrong or wrong)
+        findings += writer.findings(known_wrong=context.known_wrong or wrong)
         generations.append(writer.generation())
         decided &= writer.logits_right is not None and not failure
         wrong |= writer.logits_right is False
         if failure:
             break
-    return Outcome(
+    return CheckResult(
         "fail" if wrong else status_of(findings, decided), tuple(findings), failure, None, tuple(generations)
     )
 
 
-class _Writer:
+class _Generator:
     """One generation. Positions count from the start of the prompt."""
 
-    def __init__(self, trial: Trial, sampling: Sampling | None) -> None:
-        self.trial, self.sampling = trial, sampling
+    def __init__(self, context: CheckContext, sampling: Sampling | None) -> None:
+        self.context, self.sampling = context, sampling
         self.name = "sampled" if sampling else "greedy"
-        self.judge = LogitJudge(trial.model, trial.arithmetic)
+        self.judge = LogitJudge(context.model, context.arithmetic)
         self.plausibility = Plausibility()
         self.written: list[int] = []
         self.judged = 0
-        self.judged_tokens = np.zeros(trial.model.vocab, bool)
+        self.judged_tokens = np.zeros(context.model.vocab, bool)
         self.invalid: tuple[int, str] | None = None
         self.logits_finite = True
         self.implausible_at: int | None = None
         self.logits_right: bool | None = None
         self.failure: EngineFailure | None = None
-        self.top_p_first = trial.arithmetic.sampler == "top-p first"
-        self.stuck = StuckSampler(trial, self.name, sampling) if sampling else None
+        self.top_p_first = context.arithmetic.sampler == "top-p first"
+        self.stuck = StuckSampler(context, self.name, sampling) if sampling else None
         self.bad: list[int] = []
         self.truth: list[int] = []
         """The reference's own greedy tokens, as far as the first that differs."""
@@ -71,56 +71,56 @@ class _Writer:
         for calls in windows(self._until_failure(), LONGEST_CALL):
             self._judge(calls)
 
-    def _until_failure(self) -> Iterator[_Call]:
+    def _until_failure(self) -> Iterator[_ForwardCall]:
         try:
             yield from self._calls()
         except EngineFailure as failure:
             self.failure = failure
 
     def _phase(self, doing: str) -> None:
-        share = (bool(self.sampling) + len(self.written) / self.trial.tokens) / 2
-        self.trial.progress(
-            f"{self.name} {doing} at token {len(self.trial.prompt) + len(self.written)}", share
+        share = (bool(self.sampling) + len(self.written) / self.context.tokens) / 2
+        self.context.progress(
+            f"{self.name} {doing} at token {len(self.context.prompt) + len(self.written)}", share
         )
 
-    def _calls(self) -> Iterator[_Call]:
-        trial, engine = self.trial, self.trial.engine
-        *earlier, tokens = chunks(trial.prompt, LONGEST_CALL)
+    def _calls(self) -> Iterator[_ForwardCall]:
+        context, engine = self.context, self.context.engine
+        *earlier, tokens = chunks(context.prompt, LONGEST_CALL)
         for chunk in earlier:
             self._phase("prefill")
-            yield _Call(chunk, engine.forward(self.name, chunk, False))
+            yield _ForwardCall(chunk, engine.forward(self.name, chunk, False))
 
-        seeds = np.random.default_rng([trial.seed, 2])
-        met = np.zeros(trial.model.vocab, bool)
-        met[list(trial.prompt)] = True
-        while len(self.written) < trial.tokens:
+        seeds = np.random.default_rng([context.seed, 2])
+        met = np.zeros(context.model.vocab, bool)
+        met[list(context.prompt)] = True
+        while len(self.written) < context.tokens:
             self._phase("decode" if self.written else "prefill")
             output = engine.forward(self.name, tokens, False)
             logits = output.logits[-1]
             self.logits_finite = bool(np.isfinite(logits).all())
             if self.sampling and not self.logits_finite:
                 # `multinomial` would raise or abort, and hide the cause behind a crash.
-                yield _Call(tokens, output)
+                yield _ForwardCall(tokens, output)
                 return
             self._phase("choice")
             seen = np.flatnonzero(met)
             try:
                 token = engine.choose(self.name, self.sampling, seen, int(seeds.integers(1 << 31)))
             except EngineFailure:
-                yield _Call(tokens, output)
+                yield _ForwardCall(tokens, output)
                 raise
             if reason := objection(token, logits, self.sampling, seen, self.top_p_first):
                 self.invalid = (token, reason)
-                yield _Call(tokens, output)
+                yield _ForwardCall(tokens, output)
                 return
             self.written.append(token)
-            yield _Call(tokens, output, token)
+            yield _ForwardCall(tokens, output, token)
             if self.stuck:
-                self.stuck.ask_again(logits, seen, len(trial.prompt) + len(self.written) - 1)
+                self.stuck.ask_again(logits, seen, len(context.prompt) + len(self.written) - 1)
             tokens = [token]
             met[token] = True
 
-    def _judge(self, calls: list[_Call]) -> None:
+    def _judge(self, calls: list[_ForwardCall]) -> None:
         output = joined([call.output for call in calls])
         logits = output.logits
         exact, leeway = self.judge.advance(
@@ -152,7 +152,7 @@ class _Writer:
                 self.plausibility.add(token, filtered)
                 self.implausible_at = None if self.plausibility.plausible else position
         if not allowed:
-            self.bad.append(position - len(self.trial.prompt))
+            self.bad.append(position - len(self.context.prompt))
 
     @property
     def _title(self) -> str:
@@ -168,13 +168,15 @@ class _Writer:
 
         if self.invalid and (self.logits_finite or not inherited):
             token, reason = self.invalid
-            position = len(self.trial.prompt) + len(self.written)
+            position = len(self.context.prompt) + len(self.written)
             blame = " The logits were right, so the sampler's ops are at fault." if judgement.right else ""
             message = f"{self._title}, token {position}: id {token} {reason}. It was not fed back.{blame}"
             findings.append(Finding("invalid_token", "error", message, position=position))
         stuck = self.stuck.findings if self.stuck else []
         findings += stuck
-        explained = (self.trial.known_wrong and inherited) or any(each.severity == "error" for each in stuck)
+        explained = (self.context.known_wrong and inherited) or any(
+            each.severity == "error" for each in stuck
+        )
         if self.implausible_at is not None and not explained:
             blame = " The logits were right, so the sampler is biased." if judgement.right else ""
             message = (
@@ -185,10 +187,10 @@ class _Writer:
         return findings
 
     def generation(self) -> Generation:
-        trial, decode = self.trial, self.trial.decode
+        context, decode = self.context, self.context.decode
         truth = self.truth
         if decode and truth != self.written:
-            truth = written_by_reference(trial.model, trial.prompt, truth, trial.tokens)
+            truth = written_by_reference(context.model, context.prompt, truth, context.tokens)
         return Generation(
             sampling=self.sampling,
             tokens=tuple(self.written),

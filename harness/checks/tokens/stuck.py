@@ -8,26 +8,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.checks.base import Trial
+from harness.checks.base import CheckContext
 from harness.core.results import Finding, Sampling, Severity
-from harness.numerics.sampling import Ids, apply_filters
+from harness.numerics.sampling import TokenIds, apply_filters
 from harness.numerics.thresholds import DRAW_ALARM_RATE, STUCK_POSITIONS, SUREST_TOKEN
 from reference.tensors import Floats
 
 
 class StuckSampler:
-    def __init__(self, trial: Trial, stream: str, sampling: Sampling) -> None:
-        self._trial, self._stream = trial, stream
-        self._seeds = np.random.default_rng([trial.seed, 5])
+    def __init__(self, context: CheckContext, stream: str, sampling: Sampling) -> None:
+        self._context, self._stream = context, stream
+        self._seeds = np.random.default_rng([context.seed, 5])
         self._settings: dict[Sampling, Severity] = {sampling: "error"}
         # An outside sampler is also tried at the edge of top-p. The user's settings do not meet that.
-        if trial.arithmetic.sampler in ("theirs", "top-p first"):
+        if context.arithmetic.sampler in ("theirs", "top-p first"):
             self._settings.setdefault(replace(sampling, top_p=1.0), "warning")
         self._asked = dict.fromkeys(self._settings, 0)
         self.findings: list[Finding] = []
 
-    def ask_again(self, logits: Floats, seen: Ids, position: int) -> None:
-        top_p_first = self._trial.arithmetic.sampler == "top-p first"
+    def ask_again(self, logits: Floats, seen: TokenIds, position: int) -> None:
+        top_p_first = self._context.arithmetic.sampler == "top-p first"
         for sampling, severity in self._settings.items():
             if self._asked[sampling] >= STUCK_POSITIONS:
                 continue
@@ -38,7 +38,7 @@ class StuckSampler:
             self._asked[sampling] += 1
             draws = math.ceil(math.log(DRAW_ALARM_RATE / STUCK_POSITIONS) / math.log(chance))
             seeds = self._seeds.integers(1 << 31, size=draws).tolist()
-            if all(self._trial.engine.choose(self._stream, sampling, seen, seed) == top for seed in seeds):
+            if all(self._context.engine.choose(self._stream, sampling, seen, seed) == top for seed in seeds):
                 self._asked[sampling] = STUCK_POSITIONS
                 self.findings.append(_finding(sampling, severity, position, draws, chance))
 

@@ -22,7 +22,7 @@ WITH_FUNCTIONS = (ops.norm, ops.normalize, ops.sigmoid, ops.silu, ops.tanh, ops.
 """The steps that use `exp`, `rsqrt` or a division, which fast-math may only estimate."""
 
 
-def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
+def tolerance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
     error = _ON_THE_WAY[op](r, y, *args)
     if r.fast_math:
         # Every fp32 rounding in the step grows as that of its `exp` or `rsqrt` does.
@@ -31,13 +31,13 @@ def allowance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
     return common.stored(r, y, error)
 
 
-def with_allowance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
+def with_tolerance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
     """The step's exact result too."""
     if op is ops.linear and not r.fast_math:
         y, error = products.product_with_error(r, *args)
         return y, common.stored(r, y, error)
     y = op(*args)
-    return y, allowance(r, op, y, *args)
+    return y, tolerance(r, op, y, *args)
 
 
 def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:

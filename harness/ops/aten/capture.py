@@ -1,4 +1,4 @@
-"""Turns live tensors and arguments into a `Suspect`, which is plain data."""
+"""Turns live tensors and arguments into a `OpCall`, which is plain data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.ops.aten.replay import mapped
-from harness.ops.op_call import Input, Memory, Node, Source, Suspect
+from harness.ops.op_call import Input, Node, OpCall, Storage, Verbatim
 
 _SPARE = 64
 _FAR = 4096
@@ -18,9 +18,9 @@ _FAR = 4096
 def as_source(value: Any) -> Any:
     """An argument that is not a tensor."""
     if isinstance(value, torch.device):
-        return "cpu" if value.type == "cpu" else Source("device")
+        return "cpu" if value.type == "cpu" else Verbatim("device")
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
-        return Source(str(value))
+        return Verbatim(str(value))
     return None if isinstance(value, torch.Generator) else value
 
 
@@ -49,12 +49,12 @@ def inputs_of(tensors: Sequence[Tensor], values: Sequence[Tensor] | None, device
         }
         end = max(Input.end_of(*view) for view in views.values())
         size = max(end, min(first.untyped_storage().nbytes() // first.element_size() - skipped, end + _SPARE))
-        memory = Memory(str(first.dtype), size, on_host=first.device.type == "cpu" != device)
+        memory = Storage(str(first.dtype), size, on_host=first.device.type == "cpu" != device)
         if values is not None:
             flat = torch.ones(
                 size, dtype=torch.float32 if first.dtype == torch.bfloat16 else first.dtype
             ).numpy()
-            memory = Memory(memory.dtype, size, memory.on_host, flat)
+            memory = Storage(memory.dtype, size, memory.on_host, flat)
         for n, view in views.items():
             inputs[n] = Input(memory, *view)
             if values is not None:
@@ -65,10 +65,10 @@ def inputs_of(tensors: Sequence[Tensor], values: Sequence[Tensor] | None, device
 
 def one_call(
     func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], values: Sequence[Tensor] | None
-) -> Suspect:
+) -> OpCall:
     names = iter(range(len(tensors)))
     plain = mapped(
-        [args, kwargs], lambda x: Source(f"x{next(names)}") if isinstance(x, Tensor) else as_source(x)
+        [args, kwargs], lambda x: Verbatim(f"x{next(names)}") if isinstance(x, Tensor) else as_source(x)
     )
     device = device_of(tensors, kwargs)
-    return Suspect(device, inputs_of(tensors, values, device), (Node("result", str(func), *plain),))
+    return OpCall(device, inputs_of(tensors, values, device), (Node("result", str(func), *plain),))

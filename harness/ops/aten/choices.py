@@ -7,39 +7,39 @@ from torch import Tensor
 
 from harness.numerics.thresholds import DRAW_ALARM_RATE
 from harness.ops.aten.compare import is_right, own_errors, wrong_values
-from harness.ops.aten.replay import Replay
+from harness.ops.aten.replay import OpReplay
 from harness.ops.aten.tolerances import roundoff
-from harness.ops.verdicts import Evidence, Unjudged, Wrong
+from harness.ops.verdicts import NotChecked, OpError, ScriptCheck
 
 _EXACT = 1e-300
 
 
-def _differs(got: Tensor, exact: Tensor, source: str) -> Wrong | None:
+def _differs(got: Tensor, exact: Tensor, source: str) -> OpError | None:
     ratios = own_errors(got, exact, _EXACT)
     if is_right(ratios):
         return None
     return wrong_values(got, exact, 0.0, ratios.masked_fill(ratios > 0, torch.inf), source)
 
 
-def _impossible(bad: Tensor, text: str, source: str) -> Wrong | None:
+def _impossible(bad: Tensor, text: str, source: str) -> OpError | None:
     """`source` is the expression for `bad` in a script, which expects none."""
     if not (count := int(bad.sum())):
         return None
-    return Wrong(
+    return OpError(
         "impossible_result",
         f"{text} ({count:,} of {bad.numel():,}).",
         None,
-        Evidence(f"({source}).sum()", (0,)),
+        ScriptCheck(f"({source}).sum()", (0,)),
     )
 
 
-def _outside(ids: Tensor, size: int, source: str) -> Wrong | None:
+def _outside(ids: Tensor, size: int, source: str) -> OpError | None:
     bad = (ids < 0) | (ids >= size)
     text = f"gave the index {int(ids[bad][0])}, for a size of {size:,}" if bad.any() else ""
     return _impossible(bad, text, f"(host({source}) < 0) | (host({source}) >= {size})")
 
 
-def judge_selection(replay: Replay, got: list[Tensor]) -> Wrong | None:
+def judge_selection(replay: OpReplay, got: list[Tensor]) -> OpError | None:
     """Values must be exact. An index is right if it points at the right value."""
     x, named, exact = replay.args[0], replay.named, replay.exact()
     only_indices = replay.name.startswith("arg")
@@ -54,7 +54,7 @@ def judge_selection(replay: Replay, got: list[Tensor]) -> Wrong | None:
         return None
     if x.is_floating_point() and x.isnan().any():
         if only_indices:
-            raise Unjudged("its input holds NaN")
+            raise NotChecked("its input holds NaN")
         return None
 
     source, axis = "result" if only_indices else "result[1]", named.get("dim")
@@ -81,7 +81,7 @@ def judge_selection(replay: Replay, got: list[Tensor]) -> Wrong | None:
     return _differs(pointed, expected, picked)
 
 
-def judge_draw(replay: Replay, got: list[Tensor]) -> Wrong | None:
+def judge_draw(replay: OpReplay, got: list[Tensor]) -> OpError | None:
     """By range and support. The replay draws nothing, so the program's random stream is left alone."""
     name, named, y = replay.name.removesuffix("_like"), replay.named, got[0]
     if name == "multinomial":
@@ -101,7 +101,7 @@ def judge_draw(replay: Replay, got: list[Tensor]) -> Wrong | None:
         x = replay.args[0].double()
         kept = x / (1 - named["p"]) if named["train"] is not False and named["p"] < 1 else x
         bad = (y != 0) & ((y - kept).abs() > 4 * roundoff(y.dtype) * kept.abs() + torch.finfo(y.dtype).tiny)
-        return Wrong("impossible_result", "neither dropped nor scaled an element.") if bad.any() else None
+        return OpError("impossible_result", "neither dropped nor scaled an element.") if bad.any() else None
     if name == "randint" or (name == "random" and named.get("to") is not None):
         low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to", 0)) - 1
     elif name in ("rand", "uniform"):
@@ -112,14 +112,14 @@ def judge_draw(replay: Replay, got: list[Tensor]) -> Wrong | None:
         high = torch.finfo(y.dtype).max
         low = 0 if name == "exponential" else -high
     else:
-        raise Unjudged("its range is not known")
+        raise NotChecked("its range is not known")
     if y.is_floating_point():  # The bounds themselves are rounded.
         low, high = torch.tensor([low, high], dtype=torch.float64).to(y.dtype).tolist()
     source = f"~((host(result) >= {low}) & (host(result) <= {high}))"
     return _impossible(~((y >= low) & (y <= high)), f"drew outside {low:g} to {high:g}", source)
 
 
-def _multinomial(replay: Replay, ids: Tensor) -> Wrong | None:
+def _multinomial(replay: OpReplay, ids: Tensor) -> OpError | None:
     weights = replay.args[0]
     if wrong := _outside(ids, weights.shape[-1], "result"):
         return wrong
@@ -127,7 +127,7 @@ def _multinomial(replay: Replay, ids: Tensor) -> Wrong | None:
     if not replay.named["replacement"]:
         # Once the tokens of positive weight are used up, the rest must have none.
         if ids.shape[-1] > 1 and ((weights > 0).sum(-1) < ids.shape[-1]).any():
-            raise Unjudged("it draws more tokens than have any weight")
+            raise NotChecked("it draws more tokens than have any weight")
         if ids.shape[-1] > 1 or ids.numel() < 100:
             return _impossible(drawn <= 0, "picked a token of probability zero", f"{source} <= 0")
     if wrong := _impossible(drawn <= 0, "picked a token of probability zero", f"{source} <= 0"):
@@ -142,4 +142,4 @@ def _multinomial(replay: Replay, ids: Tensor) -> Wrong | None:
         return None
     text = f"is biased: its {ids.numel():,} draws have a mean probability of {mean:.4g}, not {expected:.4g}."
     observed = f"({source} / host(x0).sum(-1, keepdims=True)).mean()"
-    return Wrong("biased_draws", text, None, Evidence(observed, (expected,), limit))
+    return OpError("biased_draws", text, None, ScriptCheck(observed, (expected,), limit))

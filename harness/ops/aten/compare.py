@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.numerics.thresholds import OWN_ERROR_LIMIT
-from harness.ops.verdicts import Evidence, Wrong
+from harness.ops.verdicts import OpError, ScriptCheck
 
 _SHOWN = 4
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
@@ -40,7 +40,7 @@ def is_right(ratios: Tensor) -> bool:
     return not ratios.numel() or bool(ratios.max() <= OWN_ERROR_LIMIT)
 
 
-def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Tensor, source: str) -> Wrong:
+def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Tensor, source: str) -> OpError:
     """`source` is the expression for `got` in a script."""
     flat = ratios.reshape(-1)
     count = int((flat > OWN_ERROR_LIMIT).sum())
@@ -55,15 +55,15 @@ def wrong_values(got: Tensor, exact: Tensor, allowed: Tensor | float, ratios: Te
     tolerance = OWN_ERROR_LIMIT * float(room[0])
     kept = [n for n in range(len(worst)) if room[n] <= room[0]]
     indices = [int(worst[n]) for n in kept]
-    evidence = Evidence(f"host({source}).ravel()[{indices}]", tuple(expected[n] for n in kept), tolerance)
+    evidence = ScriptCheck(f"host({source}).ravel()[{indices}]", tuple(expected[n] for n in kept), tolerance)
 
     own = float(flat[worst[0]])
     shown = [f"{each[0]:.9g}" if got.is_floating_point() else str(each[0]) for each in (observed, expected)]
     detail = f"{count:,} of {flat.numel():,} elements are off; "
     detail += f"element {indices[0]} is {shown[0]} and should be {shown[1]}."
     if got.is_floating_point() and not got.reshape(-1)[flat > OWN_ERROR_LIMIT].isfinite().any():
-        return Wrong("not_finite", f"gave NaN or infinity where it should not. {detail}", None, evidence)
+        return OpError("not_finite", f"gave NaN or infinity where it should not. {detail}", None, evidence)
     if own == torch.inf:
-        return Wrong("wrong_values", f"gave wrong values. {detail}", None, evidence)
+        return OpError("wrong_values", f"gave wrong values. {detail}", None, evidence)
     text = f"is off by {own:,.0f} × what {dtype_name(got.dtype)} rounding allows. {detail}"
-    return Wrong("wrong_values", text, own, evidence)
+    return OpError("wrong_values", text, own, evidence)

@@ -18,14 +18,14 @@ from harness.numerics.thresholds import SIMULATIONS
 from harness.ops.aten import capture, interpreter, tolerances
 from harness.ops.aten.compare import dtype_name, is_right, own_errors, wrong_values
 from harness.ops.aten.replay import to_host
-from harness.ops.op_call import Suspect
-from harness.ops.verdicts import GRAPH, Seen, Unjudged, Wrong
+from harness.ops.op_call import OpCall
+from harness.ops.verdicts import GRAPH, NotChecked, OpError, OpVerdict
 
-Report = Callable[[Seen, Callable[[], Suspect] | None], None]
+OnVerdict = Callable[[OpVerdict, Callable[[], OpCall] | None], None]
 
 _KEPT_TRACES = 16
 _thread = threading.local()
-_listeners: list[Report] = []
+_listeners: list[OnVerdict] = []
 
 
 def is_running() -> bool:
@@ -34,7 +34,7 @@ def is_running() -> bool:
 
 
 @contextlib.contextmanager
-def checking(report: Report) -> Iterator[None]:
+def checking(report: OnVerdict) -> Iterator[None]:
     """Graphs compiled in this block are checked whenever they are called in such a block."""
     compile_graph = OutputGraph.call_user_compiler
 
@@ -54,9 +54,9 @@ def checking(report: Report) -> Iterator[None]:
 
 
 def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    traces: dict[Any, interpreter.Traced] = {}
+    traces: dict[Any, interpreter.TracedGraph] = {}
 
-    def trace(args: Sequence[Any]) -> interpreter.Traced:
+    def trace(args: Sequence[Any]) -> interpreter.TracedGraph:
         key = tuple(
             (each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each for each in args
         )
@@ -81,20 +81,20 @@ def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
 def _call_and_judge(
     compiled: Callable[..., Any],
     args: Sequence[Any],
-    trace: Callable[..., interpreter.Traced],
-    report: Report,
+    trace: Callable[..., interpreter.TracedGraph],
+    report: OnVerdict,
 ) -> Any:
     tensors = [each for each in args if isinstance(each, Tensor)]
     floats = [each.dtype for each in tensors if each.is_floating_point()]
-    seen = Seen(GRAPH, capture.device_of(tensors, {}), dtype_name(floats[0]) if floats else "")
+    seen = OpVerdict(GRAPH, capture.device_of(tensors, {}), dtype_name(floats[0]) if floats else "")
 
     def attempt(step: Callable[[], Any]) -> Any:
         nonlocal seen
         try:
             with _disable_current_modes(), torch.no_grad():
-                return None if seen.unjudged else step()
+                return None if seen.not_checked else step()
         except Exception as error:  # Nothing that goes wrong in judging may change the program.
-            seen = replace(seen, unjudged=str(Unjudged.from_error(error)))
+            seen = replace(seen, not_checked=str(NotChecked.from_error(error)))
             return None
 
     traced = attempt(functools.partial(trace, args))
@@ -103,24 +103,24 @@ def _call_and_judge(
     outputs = compiled(*args)
     wrong = attempt(lambda: _judge(traced, tensors, before, outputs))
 
-    def suspect() -> Suspect:
+    def op_call() -> OpCall:
         inputs = capture.inputs_of(tensors, before, seen.device)
-        return Suspect(seen.device, inputs, traced.nodes, returned=traced.returned)
+        return OpCall(seen.device, inputs, traced.nodes, returned=traced.returned)
 
-    report(replace(seen, wrong=wrong), suspect)
+    report(replace(seen, wrong=wrong), op_call)
     return outputs
 
 
 def _judge(
-    traced: interpreter.Traced, tensors: list[Tensor], before: list[Tensor], outputs: Any
-) -> Wrong | None:
+    traced: interpreter.TracedGraph, tensors: list[Tensor], before: list[Tensor], outputs: Any
+) -> OpError | None:
     """The outputs, and then every input, which must have been changed just as eager mode changes it."""
     if traced.writes and len({each.untyped_storage()._cdata for each in tensors}) < len(tensors):
-        raise Unjudged("it writes, and its inputs share memory")
+        raise NotChecked("it writes, and its inputs share memory")
     got = [to_host(each) for each in [*(each for each in outputs if isinstance(each, Tensor)), *tensors]]
     exact = interpreter.in_fp64(traced, before, draw=None)
     if [each.shape for each in got] != [each.shape for each in exact]:
-        return Wrong("wrong_shape", "gave other shapes than eager mode does.")
+        return OpError("wrong_shape", "gave other shapes than eager mode does.")
 
     moved = [torch.zeros(each.shape, dtype=torch.float64) for each in exact]
     for draw in range(SIMULATIONS + 1):
@@ -138,7 +138,7 @@ def _judge(
     return wrong
 
 
-def _compare(got: Tensor, exact: Tensor, moved: Tensor, number: int, outputs: int) -> Wrong | None:
+def _compare(got: Tensor, exact: Tensor, moved: Tensor, number: int, outputs: int) -> OpError | None:
     """`moved` is how far simulated rounding has taken each element."""
     allowed: Tensor | float = 0.0
     if got.is_floating_point():

@@ -13,13 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from harness.ops.aten import tolerances
 from harness.ops.aten.capture import as_source
 from harness.ops.aten.kinds import base_name, is_attention, kind_of
-from harness.ops.aten.replay import Replay, mapped, tensors_in, to_host
-from harness.ops.op_call import GETITEM, Node, Source
-from harness.ops.verdicts import Unjudged
+from harness.ops.aten.replay import OpReplay, mapped, tensors_in, to_host
+from harness.ops.op_call import GETITEM, Node, Verbatim
+from harness.ops.verdicts import NotChecked
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedGraph:
     nodes: tuple[Node, ...]
     returned: tuple[str, ...]
     constants: list[Tensor]
@@ -32,7 +32,7 @@ def function_of(node: Node) -> Any:
     return operator.getitem if node.op == GETITEM else operator.attrgetter(node.op)(torch.ops)
 
 
-def trace(graph: Any, args: Sequence[Any]) -> Traced:
+def trace(graph: Any, args: Sequence[Any]) -> TracedGraph:
     """On fake tensors, so nothing is computed or drawn. Sizes that were symbolic become plain numbers."""
 
     def with_tensors(*tensors: Tensor) -> list[Tensor]:
@@ -49,7 +49,7 @@ def trace(graph: Any, args: Sequence[Any]) -> Traced:
     returned: tuple[str, ...] = ()
 
     def plain(value: Any) -> Any:
-        return Source(names[value]) if isinstance(value, torch.fx.Node) else as_source(value)
+        return Verbatim(names[value]) if isinstance(value, torch.fx.Node) else as_source(value)
 
     for node in module.graph.nodes:
         if node.op == "placeholder":
@@ -62,16 +62,16 @@ def trace(graph: Any, args: Sequence[Any]) -> Traced:
         else:
             if node.target is not operator.getitem:
                 if not isinstance(node.target, torch._ops.OpOverload):
-                    raise Unjudged("it has control flow, or sizes that depend on values")
+                    raise NotChecked("it has control flow, or sizes that depend on values")
                 if kind_of(node.target) == "random":
-                    raise Unjudged("it draws random numbers")
+                    raise NotChecked("it draws random numbers")
             names[node] = name = f"t{len(nodes)}"
             op = GETITEM if node.target is operator.getitem else str(node.target)
             nodes.append(Node(name, op, *mapped([node.args, dict(node.kwargs)], plain)))
             if results := tensors_in(node.meta.get("val")):
                 dtypes[name] = results[0].dtype
     writes = any(node.op != GETITEM and function_of(node)._schema.is_mutable for node in nodes)
-    return Traced(tuple(nodes), returned, constants, dtypes, writes)
+    return TracedGraph(tuple(nodes), returned, constants, dtypes, writes)
 
 
 def run(
@@ -81,7 +81,7 @@ def run(
     values: dict[str, Any] = {f"x{number}": each for number, each in enumerate(inputs)}
 
     def live(value: Any) -> Any:
-        if not isinstance(value, Source):
+        if not isinstance(value, Verbatim):
             return torch.device(value) if value == "cpu" else value
         if value.text.startswith("torch."):
             return getattr(torch, value.text.removeprefix("torch."))
@@ -92,7 +92,7 @@ def run(
     return values
 
 
-def in_fp64(traced: Traced, before: Sequence[Tensor], draw: int | None) -> list[Tensor]:
+def in_fp64(traced: TracedGraph, before: Sequence[Tensor], draw: int | None) -> list[Tensor]:
     """The outputs, and then the inputs. With a `draw`, each op errs as its dtype's rounding might."""
     generator = torch.Generator().manual_seed(draw or 0)
 
@@ -100,7 +100,7 @@ def in_fp64(traced: Traced, before: Sequence[Tensor], draw: int | None) -> list[
         if func is operator.getitem or (kind_of(func) == "passive" and "empty" not in node.op):
             return None if "_assert" in node.op else func(*args, **kwargs)
         dtype = traced.dtypes.get(node.name, torch.int64)
-        replay = Replay(func, args, kwargs, tensors_in([args, kwargs]))
+        replay = OpReplay(func, args, kwargs, tensors_in([args, kwargs]))
         if func._schema.is_mutable:
             results = tensors_in(func(*args, **kwargs))
         else:
@@ -128,7 +128,7 @@ def in_fp64(traced: Traced, before: Sequence[Tensor], draw: int | None) -> list[
     return [to_host(values[name]) for name in traced.returned] + inputs
 
 
-def _noise(replay: Replay, y: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def _noise(replay: OpReplay, y: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Twice what rounding does, so that a choice which rounding could turn is likely to be seen turning."""
     size, kind = 2 * (tolerances.stored(y, dtype) + tolerances.A * y.abs()), kind_of(replay.func)
     if kind in ("product", "sum"):

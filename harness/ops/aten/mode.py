@@ -17,8 +17,8 @@ from harness.ops.aten.compare import dtype_name
 from harness.ops.aten.kinds import kind_of
 from harness.ops.aten.observation import Observation
 from harness.ops.aten.replay import switched_off, tensors_in
-from harness.ops.op_call import Suspect
-from harness.ops.verdicts import GRAPH, Seen, Unjudged, Wrong
+from harness.ops.op_call import OpCall
+from harness.ops.verdicts import GRAPH, NotChecked, OpError, OpVerdict
 
 _BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -28,17 +28,17 @@ if hasattr(os, "register_at_fork"):  # A forked child would write over its paren
     os.register_at_fork(after_in_child=lambda: list(map(threading.Event.set, _under_way)))
 
 
-class Observer(Protocol):
-    def begins(self, outline: Callable[[], Suspect]) -> None:
+class OpObserver(Protocol):
+    def begins(self, outline: Callable[[], OpCall]) -> None:
         """Told of each call before it is made, in case it never returns."""
 
-    def saw(self, seen: Seen, suspect: Callable[[], Suspect] | None) -> None: ...
+    def saw(self, seen: OpVerdict, op_call: Callable[[], OpCall] | None) -> None: ...
 
 
 class _Watching(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, over: threading.Event) -> None:
+    def __init__(self, observer: OpObserver, over: threading.Event) -> None:
         super().__init__()
         self._observer, self._over = observer, over
 
@@ -54,7 +54,10 @@ class _Watching(TorchDispatchMode):
         tensors = tensors_in([args, kwargs])
         if not isinstance(func, torch._ops.OpOverload):
             self._observer.saw(
-                Seen(str(func), capture.device_of(tensors, {}), "", unjudged="it runs code of its own"), None
+                OpVerdict(
+                    str(func), capture.device_of(tensors, {}), "", not_checked="it runs code of its own"
+                ),
+                None,
             )
             return func(*args, **kwargs)
         device = capture.device_of(tensors, kwargs)
@@ -66,7 +69,7 @@ class _Watching(TorchDispatchMode):
             return func(*args, **kwargs)
         if device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
             self._observer.saw(
-                Seen(_name(func), device, "", unjudged="it was captured into a CUDA graph"), None
+                OpVerdict(_name(func), device, "", not_checked="it was captured into a CUDA graph"), None
             )
             return func(*args, **kwargs)
         return self._judged(func, args, kwargs, tensors, device)
@@ -74,15 +77,15 @@ class _Watching(TorchDispatchMode):
     def _judged(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], device: str) -> Any:
         observation = Observation(func, args, kwargs)
 
-        def report(verdict: Callable[[], Wrong | None], results: Any, refused: bool) -> None:
-            wrong, unjudged = None, None
+        def report(verdict: Callable[[], OpError | None], results: Any, refused: bool) -> None:
+            wrong, not_checked = None, None
             try:
                 with switched_off("Autocast"):
                     wrong = verdict()
             except Exception as error:  # Nothing that goes wrong in judging may change the program.
-                unjudged = str(Unjudged.from_error(error))
+                not_checked = str(NotChecked.from_error(error))
             if refused and not wrong:
-                unjudged = unjudged or "the call itself was invalid"
+                not_checked = not_checked or "the call itself was invalid"
             typed = (
                 [each for each in tensors + tensors_in(results) if each.is_floating_point()]
                 or tensors
@@ -90,7 +93,7 @@ class _Watching(TorchDispatchMode):
             )
             dtype = dtype_name(typed[0].dtype) if typed else ""
             self._observer.saw(
-                Seen(_name(func), device, dtype, wrong, unjudged),
+                OpVerdict(_name(func), device, dtype, wrong, not_checked),
                 lambda: capture.one_call(func, args, kwargs, tensors, observation.operands),
             )
 
@@ -121,12 +124,14 @@ def _is_made_of_others(func: Any, device: str) -> bool:
         return False
 
 
-def _noting_eager_compiles(observer: Observer) -> contextlib.AbstractContextManager[Any]:
+def _noting_eager_compiles(observer: OpObserver) -> contextlib.AbstractContextManager[Any]:
     if hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return contextlib.nullcontext()
 
     def uncompiled(model: Any = None, **_: Any) -> Any:
-        observer.saw(Seen(GRAPH, "cpu", "", unjudged="this torch cannot compile while it is watched"), None)
+        observer.saw(
+            OpVerdict(GRAPH, "cpu", "", not_checked="this torch cannot compile while it is watched"), None
+        )
         return model if model is not None else lambda function: function
 
     return mock.patch.object(torch, "compile", uncompiled)
@@ -153,7 +158,8 @@ def in_every_thread(make: Callable[[], contextlib.AbstractContextManager[Any]]) 
 
 @contextlib.contextmanager
 def watching(
-    observer: Observer, beneath: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    observer: OpObserver,
+    beneath: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Iterator[None]:
     """`beneath` is entered first in each thread."""
     over = threading.Event()

@@ -10,8 +10,8 @@ from harness.ops import torch_errors
 from harness.ops.aten import judge, tolerances
 from harness.ops.aten.compare import dtype_name
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
-from harness.ops.aten.replay import Replay, switched_off, tensors_in, to_host
-from harness.ops.verdicts import Evidence, Unjudged, Wrong
+from harness.ops.aten.replay import OpReplay, switched_off, tensors_in, to_host
+from harness.ops.verdicts import NotChecked, OpError, ScriptCheck
 
 _MARGIN = 256
 """Elements on each side of a written view that must stay as they were."""
@@ -28,19 +28,19 @@ class Observation:
         self.tensors = tensors_in([args, kwargs])
         self._operands: list[Tensor] | None = None
         self._surroundings: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._unjudged: Unjudged | None = None
+        self._not_checked: NotChecked | None = None
         self._shapes = [each.shape for each in self.tensors if not each.is_nested]
         if func._schema.is_mutable and kind_of(func) != "unknown":
             try:
                 self._operands = [to_host(each, copy=True) for each in self.tensors]
                 self._surroundings = self._look_around()
             except Exception as error:  # Nothing that goes wrong in judging may change the program.
-                self._unjudged = Unjudged.from_error(error)
+                self._not_checked = NotChecked.from_error(error)
 
     @property
     def operands(self) -> list[Tensor]:
-        if self._unjudged:
-            raise self._unjudged
+        if self._not_checked:
+            raise self._not_checked
         if self._operands is None:
             self._operands = [to_host(each) for each in self.tensors]
         return self._operands
@@ -61,10 +61,10 @@ class Observation:
         ]
         return [(target, zone, to_host(zone, copy=True)) for zone in zones]
 
-    def judge(self, result: Any) -> Wrong | None:
-        """Raises `Unjudged`."""
+    def judge(self, result: Any) -> OpError | None:
+        """Raises `NotChecked`."""
         if kind_of(self.func) == "unknown":
-            raise Unjudged("Crosscheck has no error model for it")
+            raise NotChecked("Crosscheck has no error model for it")
         got = [torch.tensor(result)] if isinstance(result, bool) else tensors_in(result)
         sources = (
             [f"result[{number}]" for number in range(len(got))]
@@ -83,17 +83,17 @@ class Observation:
         got, operands = [to_host(each) for each in got], self.operands
         zones = [(target, zone, before, to_host(zone)) for target, zone, before in self._surroundings]
         with switched_off("TorchDispatch"):
-            replay = Replay(self.func, self.args, self.kwargs, operands)
+            replay = OpReplay(self.func, self.args, self.kwargs, operands)
             return judge.judge(replay, got, sources, self._shortcut()) or self._stray_write(zones)
 
-    def refusal(self, error: Exception) -> Wrong | None:
+    def refusal(self, error: Exception) -> OpError | None:
         """None if the program is at fault: the CPU would refuse the call too."""
         failure, operands = torch_errors.explain(error), self.operands
         lacks = failure.verdict == "unsupported"
         if not lacks and len({each.device for each in self.tensors if each.dim()}) > 1:
             return None
         with switched_off("TorchDispatch"), torch.random.fork_rng(devices=[]):
-            replay = Replay(
+            replay = OpReplay(
                 self.func,
                 self.args,
                 {key: value for key, value in self.kwargs.items() if key != "generator"},
@@ -103,7 +103,7 @@ class Observation:
                 replay.exact() if lacks else replay.as_it_was()
             except Exception:
                 return None
-        return Wrong(
+        return OpError(
             "unsupported" if lacks else "raised",
             f"was refused: the device {failure.detail}",
             cause="out_of_memory" if failure.cause == "out_of_memory" else None,
@@ -134,7 +134,7 @@ class Observation:
         except RuntimeError:  # Torch raises this once its newer switches have been used to allow it.
             return True
 
-    def _stray_write(self, zones: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> Wrong | None:
+    def _stray_write(self, zones: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> OpError | None:
         for target, zone, before, after in zones:
             changed = (before != after) & ~(before.isnan() & after.isnan())
             if changed.any():
@@ -142,5 +142,5 @@ class Observation:
                 number = next(n for n, each in enumerate(self.tensors) if each is target)
                 observed = f"host(memory{number})[{int(zone.storage_offset()) + first}]"
                 text = f"changed {int(changed.sum()):,} elements next to the view that it was to write."
-                return Wrong("stray_write", text, None, Evidence(observed, (before[first].item(),)))
+                return OpError("stray_write", text, None, ScriptCheck(observed, (before[first].item(),)))
         return None

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
-from harness.ops.verdicts import Unjudged
+from harness.ops.verdicts import NotChecked
 
-Change = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 _LARGE = 1 << 20
 _TILE = 1 << 18
@@ -47,12 +47,12 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def to_host(tensor: Tensor, copy: bool = False) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_complex():
-        raise Unjudged("its tensors are sparse, nested, quantised or complex")
+        raise NotChecked("its tensors are sparse, nested, quantised or complex")
     if tensor.is_floating_point() and tensor.element_size() == 1:
-        raise Unjudged("its floats have 8 bits")
+        raise NotChecked("its floats have 8 bits")
     host = tensor.detach().cpu()
     if type(host) is not Tensor:
-        raise Unjudged(f"it takes a {type(tensor).__name__}")
+        raise NotChecked(f"it takes a {type(tensor).__name__}")
     if not copy or tensor.device.type != "cpu":
         return host
     with switched_off("TorchDispatch"):  # The copy must not pass through what is being judged.
@@ -66,7 +66,7 @@ def widened(value: Any) -> Any:
     return _CPU if isinstance(value, torch.device) else value
 
 
-class Replay:
+class OpReplay:
     """Its methods must be called with torch's Python dispatch switched off."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
@@ -106,7 +106,7 @@ class Replay:
         return self.func(*mapped(self.args, copy), **mapped(self.kwargs, copy))
 
     def exact(
-        self, change: Change = lambda x: x, scalars: Callable[[float], float] = float, floats: bool = False
+        self, change: Transform = lambda x: x, scalars: Callable[[float], float] = float, floats: bool = False
     ) -> list[Tensor]:
         """`change` is applied to each widened float tensor. `floats` says that the result is one."""
         mutable = self.func._schema.is_mutable
@@ -151,7 +151,7 @@ class Replay:
         return self.func(*args, **kwargs)
 
 
-def _tiled_product(x: Tensor, w: Tensor, widen: Change) -> Tensor:
+def _tiled_product(x: Tensor, w: Tensor, widen: Transform) -> Tensor:
     if w.stride(0) < w.stride(1):
         return torch.cat([x @ widen(tile) for tile in w.split(max(1, _TILE // w.shape[0]), 1)], 1)
     rows = max(1, _TILE // w.shape[1])
@@ -165,7 +165,7 @@ def _attention(given: dict[str, Any], name: str) -> Tensor:
     """Each backend has attention ops of its own, which the CPU lacks."""
     query, key, value = given["query"], given["key"], given["value"]
     if given.get("dropout_p"):
-        raise Unjudged("it has dropout")
+        raise NotChecked("it has dropout")
     if query.dim() > 2 and (groups := query.shape[-3] // key.shape[-3]) > 1:
         key, value = key.repeat_interleave(groups, -3), value.repeat_interleave(groups, -3)
     scale = given.get("scale")
@@ -174,7 +174,7 @@ def _attention(given: dict[str, Any], name: str) -> Tensor:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     if given.get("is_causal"):
         if name == "_scaled_dot_product_flash_attention" and query.shape[-2] != key.shape[-2]:
-            raise Unjudged("backends align a causal mask that is not square differently")
+            raise NotChecked("backends align a causal mask that is not square differently")
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
     # A row that may attend to nothing gives zeros.
     return F.softmax(scores, -1).masked_fill((scores == -torch.inf).all(-1, keepdim=True), 0) @ value

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.numerics.thresholds import EXP_ULPS, TRUNCATING_ADDS
 from harness.ops.aten.kinds import kind_of
-from harness.ops.aten.replay import Replay
+from harness.ops.aten.replay import OpReplay
 
 A = 2.0**-24
 """The roundoff of an accumulator."""
@@ -38,7 +38,7 @@ def row_rms(values: Tensor) -> Tensor:
     return (squares.mean(-1, keepdim=True) if values.dim() else squares).sqrt()
 
 
-def terms(replay: Replay, exact: Tensor) -> int:
+def terms(replay: OpReplay, exact: Tensor) -> int:
     """How many numbers go into one element of the result."""
     first, last = replay.args[0], replay.args[-1]
     if "convolution" in replay.name:
@@ -53,8 +53,8 @@ def terms(replay: Replay, exact: Tensor) -> int:
     return max(4, first.numel() // max(1, exact.numel()))
 
 
-def at_a_glance(replay: Replay, exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Needs no further replay. What is within it is right, and the rest is held to `allowance`."""
+def at_a_glance(replay: OpReplay, exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Needs no further replay. What is within it is right, and the rest is held to `tolerance`."""
     allowed = stored(exact, dtype)
     if kind_of(replay.func) == "product":
         allowed += A * math.sqrt(terms(replay, exact)) * row_rms(exact) / 2
@@ -63,7 +63,7 @@ def at_a_glance(replay: Replay, exact: Tensor, dtype: torch.dtype) -> Tensor:
     return allowed
 
 
-def allowance(replay: Replay, exact: Tensor, dtype: torch.dtype, operand_error: float = 0.0) -> Tensor:
+def tolerance(replay: OpReplay, exact: Tensor, dtype: torch.dtype, operand_error: float = 0.0) -> Tensor:
     """`operand_error` is how far a product's operands may be cut, as by TF32."""
     kind = kind_of(replay.func)
     u = max(roundoff(each) for each in (dtype, *(operand.dtype for operand in replay.read if operand.dim())))
@@ -95,7 +95,7 @@ def _flushed(x: Tensor) -> Tensor:
     return x.masked_fill(x.abs() < 2**-14, 0)
 
 
-def _product(replay: Replay, exact: Tensor, u: float, operand_error: float) -> Tensor:
+def _product(replay: OpReplay, exact: Tensor, u: float, operand_error: float) -> Tensor:
     n = terms(replay, exact)
     spread = replay.exact(torch.square, lambda scalar: scalar**2)[0].abs().sqrt()
     relative = operand_error + A * (math.sqrt(n) + (n / TRUNCATING_ADDS if u > A or operand_error else 0))
@@ -107,7 +107,7 @@ def _product(replay: Replay, exact: Tensor, u: float, operand_error: float) -> T
     return error
 
 
-def _pointwise(replay: Replay, exact: Tensor, u: float) -> Tensor:
+def _pointwise(replay: OpReplay, exact: Tensor, u: float) -> Tensor:
     """Each operand and constant may be off by a rounding, either way. That also covers a jump."""
     error = exact.abs() * (u + EXP_ULPS * A)
     if replay.name in _ROUNDED_ONCE and not replay.kwargs.get("rounding_mode"):
@@ -137,7 +137,7 @@ def _pointwise(replay: Replay, exact: Tensor, u: float) -> Tensor:
     return error
 
 
-def _composite(replay: Replay, exact: Tensor, u: float) -> Tensor:
+def _composite(replay: OpReplay, exact: Tensor, u: float) -> Tensor:
     """Norms, softmax and attention may round every intermediate. Disturbing the operands shows the cost."""
     longest = max((each.shape[-1] for each in replay.read if each.dim()), default=1)
     if replay.read:

@@ -8,11 +8,11 @@ import numpy as np
 
 from harness.numerics.rounding import A
 from harness.numerics.thresholds import OWN_ERROR_LIMIT
-from harness.numerics.tolerances import allowance, shortcuts_in
+from harness.numerics.tolerances import shortcuts_in, tolerance
 from harness.numerics.tolerances.common import exp_error, stored
 from harness.ops.probes.calls import Call, Operand
-from harness.ops.probes.operands import Maker
-from harness.ops.probes.task import ANY, FINITE, Failure, Probe, Task, compare, giving
+from harness.ops.probes.operands import OperandMaker
+from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, giving
 from reference import ops
 from reference.matrix import Matrix
 from reference.steps import Op
@@ -24,12 +24,12 @@ _DIVISION_ULPS = 2.5
 """OpenCL's limit, and Metal's under fast-math."""
 
 
-def _rounded(m: Maker, exact: Array, call: Call, error: Array | float = 0.0) -> Task:
+def _rounded(m: OperandMaker, exact: Array, call: Call, error: Array | float = 0.0) -> Task:
     return giving(exact, m.dtype, call, 0.0 if m.dtype == "int64" else stored(m.rounding, exact, error))
 
 
 def _binary(name: str, function: Callable[[Any, Any], Any]) -> Probe:
-    def make(m: Maker) -> Task:
+    def make(m: OperandMaker) -> Task:
         a = m.tensor()
         # A product of two large integers would overflow.
         values = "ordinary" if name == "div" or (name, m.dtype) == ("mul", "int64") else None
@@ -42,11 +42,11 @@ def _binary(name: str, function: Callable[[Any, Any], Any]) -> Probe:
     return Probe(name, make, ANY[:-1] if name == "div" else ANY, _BOTH)
 
 
-def _step(function: str, op: Op, *more: Any) -> Callable[[Maker], Task]:
-    def make(m: Maker) -> Task:
+def _step(function: str, op: Op, *more: Any) -> Callable[[OperandMaker], Task]:
+    def make(m: OperandMaker) -> Task:
         x = m.tensor()
         exact = op(x.values)
-        allowed = allowance(m.rounding, op, exact, x.values)
+        allowed = tolerance(m.rounding, op, exact, x.values)
         return giving(
             exact, m.dtype, Call(function, (x, *more)), np.fmax(allowed, stored(m.rounding, exact, 0.0))
         )
@@ -54,26 +54,26 @@ def _step(function: str, op: Op, *more: Any) -> Callable[[Maker], Task]:
     return make
 
 
-def _square(m: Maker) -> Task:
+def _square(m: OperandMaker) -> Task:
     x = m.tensor()
     exact = x.values**2
     return _rounded(m, exact, Call("pow", (x, 2)), exact * exp_error(np.log(exact)))
 
 
-def _sizes(m: Maker) -> tuple[int, int]:
+def _sizes(m: OperandMaker) -> tuple[int, int]:
     """A product's inner and outer size. The other is short where the width is long."""
     other = m.case.width if m.case.width <= 64 else 3 if m.case.width > 4097 else 33
     return (m.case.width, other) if m.case.other_axis else (other, m.case.width)
 
 
-def _product(m: Maker, call: Call, x: Array, w: Array) -> Task:
+def _product(m: OperandMaker, call: Call, x: Array, w: Array) -> Task:
     """`x` and `w` are batches of (rows, inner) and (outputs, inner)."""
     exact = x @ w.swapaxes(-1, -2)
     r = m.rounding
     for shortcut in shortcuts_in(r, ops.linear):
         r = r.taking(shortcut) if shortcut in m.shortcuts else r
     allowed = np.stack(
-        [allowance(r, ops.linear, y, a, Matrix.of(b)) for y, a, b in zip(exact, x, w, strict=True)]
+        [tolerance(r, ops.linear, y, a, Matrix.of(b)) for y, a, b in zip(exact, x, w, strict=True)]
     )
     if call.function == "bmm":
         # A row times itself has only positive terms.
@@ -83,25 +83,25 @@ def _product(m: Maker, call: Call, x: Array, w: Array) -> Task:
     return giving(exact[part], m.dtype, call, allowed[part])
 
 
-def _mm(m: Maker) -> Task:
+def _mm(m: OperandMaker) -> Task:
     inner, outer = _sizes(m)
     x, w = m.tensor(m.case.rows, inner), m.tensor(inner, outer)
     return _product(m, Call("mm", (x, w)), x.values[None], w.values.T[None])
 
 
-def _linear(m: Maker) -> Task:
+def _linear(m: OperandMaker) -> Task:
     inner, outer = _sizes(m)
     x, w = m.tensor(m.case.rows, inner), m.tensor(outer, inner)
     return _product(m, Call(_F + "linear", (x, w)), x.values[None], w.values[None])
 
 
-def _mv(m: Maker) -> Task:
+def _mv(m: OperandMaker) -> Task:
     inner, outer = _sizes(m)
     w, x = m.tensor(outer, inner), m.tensor(inner)
     return _product(m, Call("mv", (w, x)), x.values[None, None], w.values[None])
 
 
-def _bmm(m: Maker) -> Task:
+def _bmm(m: OperandMaker) -> Task:
     inner, outer = _sizes(m)
     x = m.tensor(2, m.case.rows, inner)
     if m.case.other_axis:  # A tensor times its own transpose.
@@ -111,14 +111,14 @@ def _bmm(m: Maker) -> Task:
     return _product(m, Call("bmm", (x, w)), x.values, w.values.swapaxes(1, 2))
 
 
-def _norm(m: Maker, x: Operand, groups: int, call: Call, weight: Operand, bias: Operand) -> Task:
+def _norm(m: OperandMaker, x: Operand, groups: int, call: Call, weight: Operand, bias: Operand) -> Task:
     args = (x.values, weight.values, bias.values, groups, ops.LAYER_NORM_EPS)
     exact = ops.norm(*args)
-    return giving(exact, m.dtype, call, allowance(m.rounding, ops.norm, exact, *args))
+    return giving(exact, m.dtype, call, tolerance(m.rounding, ops.norm, exact, *args))
 
 
-def _layer_norm(weights_dtype: str | None = None) -> Callable[[Maker], Task]:
-    def make(m: Maker) -> Task:
+def _layer_norm(weights_dtype: str | None = None) -> Callable[[OperandMaker], Task]:
+    def make(m: OperandMaker) -> Task:
         x = m.tensor()
         weight, bias = (m.tensor(m.case.width, values="ordinary", dtype=weights_dtype) for _ in range(2))
         return _norm(m, x, 1, Call(_F + "layer_norm", (x, [m.case.width], weight, bias)), weight, bias)
@@ -126,7 +126,7 @@ def _layer_norm(weights_dtype: str | None = None) -> Callable[[Maker], Task]:
     return make
 
 
-def _group_norm(m: Maker) -> Task:
+def _group_norm(m: OperandMaker) -> Task:
     size = min(m.case.width, 127)
     groups = m.case.width // size + 1
     x = m.tensor(m.case.rows, groups * size)
@@ -134,24 +134,24 @@ def _group_norm(m: Maker) -> Task:
     return _norm(m, x, groups, Call("group_norm", (x, groups, weight, bias)), weight, bias)
 
 
-def _normalize(m: Maker) -> Task:
+def _normalize(m: OperandMaker) -> Task:
     x = m.tensor()
     exact = ops.normalize(x.values, 1)
-    allowed = allowance(m.rounding, ops.normalize, exact, x.values, 1)
+    allowed = tolerance(m.rounding, ops.normalize, exact, x.values, 1)
     zero = np.abs(x.values).max(-1) == 0
 
-    def judge(got: Array) -> Failure | None:
+    def judge(got: Array) -> ProbeFailure | None:
         if not (zero.any() and np.isnan(got[zero]).all()):
             return compare(got, exact, allowed, m.dtype)
         others = compare(np.where(zero[:, None], 0, got), exact, allowed, m.dtype)
-        return others or Failure(
+        return others or ProbeFailure(
             "zero_vector_nan", "a zero vector gives NaN, and should stay zero", "non_finite"
         )
 
     return Task(Call(_F + "normalize", (x,)), judge, ((exact.shape, m.dtype),))
 
 
-def _softmax(m: Maker) -> Task:
+def _softmax(m: OperandMaker) -> Task:
     x = m.tensor()
     shifted = x.values - x.values.max(-1, keepdims=True)
     exact = np.exp(shifted) / np.exp(shifted).sum(-1, keepdims=True)
@@ -164,10 +164,10 @@ def _softmax(m: Maker) -> Task:
     tiny = (exact < m.rounding.out.smallest_normal) * np.maximum(exact, m.rounding.out.underflow)
     in_sum = m.rounding.u + _serial(m.case.width) + tiny.sum(-1) / OWN_ERROR_LIMIT
 
-    def judge(got: Array) -> Failure | None:
+    def judge(got: Array) -> ProbeFailure | None:
         sums = got.sum(-1, dtype=np.float64)
         off = np.abs(sums - 1) > OWN_ERROR_LIMIT * in_sum
-        failure = Failure("wrong_values", f"a row sums to {sums[off][0]:.6g}") if off.any() else None
+        failure = ProbeFailure("wrong_values", f"a row sums to {sums[off][0]:.6g}") if off.any() else None
         return compare(got, exact, allowed, m.dtype) or failure
 
     return Task(Call("softmax", (x, -1)), judge, ((exact.shape, m.dtype),))
@@ -178,14 +178,14 @@ def _serial(terms: int) -> float:
     return A * terms / 4
 
 
-def _sum(m: Maker) -> Task:
+def _sum(m: OperandMaker) -> Task:
     x, axis = m.tensor(), int(not m.case.other_axis)
     exact = x.values.sum(axis)
     spread = np.sqrt(np.square(x.values, dtype=np.float64).sum(axis))
     return _rounded(m, exact, Call("sum", (x, axis)), A * np.sqrt(x.shape[axis]) * (spread + np.abs(exact)))
 
 
-def _cumsum(m: Maker) -> Task:
+def _cumsum(m: OperandMaker) -> Task:
     x, axis = m.tensor(), int(not m.case.other_axis)
     exact = x.values.cumsum(axis)
     if m.dtype == "int64":

@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Case:
+class ProbeCase:
     """A probe that has no use for some kind of values, or some form, takes the first in its place."""
 
     rows: int
@@ -48,7 +48,7 @@ class CallFacts:
     """Whether a call with the same shapes came just before."""
 
     @staticmethod
-    def of(call: Call, case: Case, later: bool) -> "CallFacts":
+    def of(call: Call, case: ProbeCase, later: bool) -> "CallFacts":
         operands = call.operands()
         shapes = ", ".join("×".join(map(str, operand.shape)) for operand in operands)
         layouts = tuple(dict.fromkeys(case.layouts[: len(operands)]))
@@ -62,22 +62,22 @@ class CallFacts:
 
 
 SWEEP = (
-    Case(3, 7),
-    Case(3, 7, ("offset",), form="in place"),
-    Case(5, 33, ("transposed", "contiguous", "offset"), "large", "out="),
-    Case(2, 64, ("every second row",), "non-finite", other_axis=True),
-    Case(17, 17, ("contiguous", "every second column", "transposed"), "ties", "in place"),
-    Case(1, 127, ("every second column", "broadcast"), "masked", "out=", other_axis=True),
-    Case(3, 517, ("contiguous", "every second row"), "zero rows"),
-    Case(65, 1025, ("offset", "transposed"), "large", other_axis=True),
-    Case(1, 2**15 + 1),
-    Case(1, 50277, ("offset", "contiguous"), "masked", "out=", other_axis=True),
-    Case(2, 2**16 + 1, values="ties"),
+    ProbeCase(3, 7),
+    ProbeCase(3, 7, ("offset",), form="in place"),
+    ProbeCase(5, 33, ("transposed", "contiguous", "offset"), "large", "out="),
+    ProbeCase(2, 64, ("every second row",), "non-finite", other_axis=True),
+    ProbeCase(17, 17, ("contiguous", "every second column", "transposed"), "ties", "in place"),
+    ProbeCase(1, 127, ("every second column", "broadcast"), "masked", "out=", other_axis=True),
+    ProbeCase(3, 517, ("contiguous", "every second row"), "zero rows"),
+    ProbeCase(65, 1025, ("offset", "transposed"), "large", other_axis=True),
+    ProbeCase(1, 2**15 + 1),
+    ProbeCase(1, 50277, ("offset", "contiguous"), "masked", "out=", other_axis=True),
+    ProbeCase(2, 2**16 + 1, values="ties"),
 )
 """Run before the generated cases, so that every layout, form and kind of values is met on every seed."""
 
 
-def generated(count: int, seed: int) -> list[Case]:
+def generated(count: int, seed: int) -> list[ProbeCase]:
     import hypothesis
     from hypothesis import configuration
     from hypothesis import strategies as st
@@ -102,7 +102,7 @@ def generated(count: int, seed: int) -> list[Case]:
         st.booleans(),
     )
     def collect(rows: int, width: int, layouts: tuple[str, ...], values: str, form: str, axis: bool) -> None:
-        cases.append(Case(min(rows, _MOST_ELEMENTS // width), width, layouts, values, form, axis))
+        cases.append(ProbeCase(min(rows, _MOST_ELEMENTS // width), width, layouts, values, form, axis))
 
     # Otherwise Hypothesis leaves a folder of its own in the user's.
     with tempfile.TemporaryDirectory() as folder:

@@ -6,45 +6,45 @@ import numpy as np
 
 from harness.core.dtypes import FORMATS
 from harness.ops.probes.calls import Call, Named, Operand
-from harness.ops.probes.cases import Case
-from harness.ops.probes.operands import Maker
-from harness.ops.probes.task import ANY, FINITE, Failure, Probe, Task, giving
+from harness.ops.probes.cases import ProbeCase
+from harness.ops.probes.operands import OperandMaker
+from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, giving
 
 _EMBEDDING = "nn.functional.embedding"
 
 
-def _lookup(m: Maker) -> tuple[Operand, Operand]:
+def _lookup(m: OperandMaker) -> tuple[Operand, Operand]:
     table = m.tensor(*(m.shape if m.case.other_axis else m.shape[::-1]))
     return table, m.indices(table.shape[0], 3)
 
 
-def _embedding(m: Maker) -> Task:
+def _embedding(m: OperandMaker) -> Task:
     table, ids = _lookup(m)
     return giving(table.values[ids.values], m.dtype, Call(_EMBEDDING, (ids, table)))
 
 
-def _embedding_of_a_bad_id(m: Maker) -> Task:
+def _embedding_of_a_bad_id(m: OperandMaker) -> Task:
     call = Call(_EMBEDDING, (m.holding(np.array([0, m.case.rows]), "int64"), m.tensor()), must_refuse=True)
     text = "an id beyond the table gave a row and no error, so a bad token would go unnoticed"
-    return Task(call, lambda _: Failure("bad_index_accepted", text), ())
+    return Task(call, lambda _: ProbeFailure("bad_index_accepted", text), ())
 
 
-def _index_select(m: Maker) -> Task:
+def _index_select(m: OperandMaker) -> Task:
     table, ids = _lookup(m)
     return giving(table.values[ids.values], m.dtype, Call("index_select", (table, 0, ids)))
 
 
-def _index(m: Maker) -> Task:
+def _index(m: OperandMaker) -> Task:
     table, ids = _lookup(m)
     return giving(table.values[ids.values], m.dtype, Call("Tensor.__getitem__", (table, ids)))
 
 
-def _gather(m: Maker) -> Task:
+def _gather(m: OperandMaker) -> Task:
     x, ids = m.tensor(), m.indices(m.case.width, m.case.rows, 9)
     return giving(np.take_along_axis(x.values, ids.values, 1), m.dtype, Call("gather", (x, 1, ids)))
 
 
-def _scatter(m: Maker) -> Task:
+def _scatter(m: OperandMaker) -> Task:
     """No index comes twice, since which write wins is unspecified."""
     x = m.tensor()
     order = m.rng.permuted(np.broadcast_to(np.arange(m.case.width), m.shape), axis=1)
@@ -54,7 +54,7 @@ def _scatter(m: Maker) -> Task:
     return giving(exact, m.dtype, Call("scatter", (x, 1, ids, source)))
 
 
-def _repeat_interleave(m: Maker) -> Task:
+def _repeat_interleave(m: OperandMaker) -> Task:
     x = m.tensor()
     if m.case.other_axis:
         return giving(x.values.repeat(2, 0), m.dtype, Call("repeat_interleave", (x, 2, 0)))
@@ -62,27 +62,27 @@ def _repeat_interleave(m: Maker) -> Task:
     return giving(x.values.repeat(counts.values, 1), m.dtype, Call("repeat_interleave", (x, counts, 1)))
 
 
-def _cat(m: Maker) -> Task:
+def _cat(m: OperandMaker) -> Task:
     parts, axis = [m.tensor(), m.tensor()], int(m.case.other_axis)
     return giving(np.concatenate([each.values for each in parts], axis), m.dtype, Call("cat", (parts, axis)))
 
 
-def _stack(m: Maker) -> Task:
+def _stack(m: OperandMaker) -> Task:
     parts, axis = [m.tensor(), m.tensor()], int(m.case.other_axis)
     return giving(np.stack([each.values for each in parts], axis), m.dtype, Call("stack", (parts, axis)))
 
 
-def _clone(m: Maker) -> Task:
+def _clone(m: OperandMaker) -> Task:
     x = m.tensor()
     return giving(x.values, m.dtype, Call("Tensor.contiguous" if m.case.other_axis else "clone", (x,)))
 
 
-def _copy(m: Maker) -> Task:
+def _copy(m: OperandMaker) -> Task:
     target, source = m.target(), m.tensor()
     return replace(giving(source.values, m.dtype, Call("Tensor.copy_", (target, source))), targets=(target,))
 
 
-def _fill(m: Maker) -> Task:
+def _fill(m: OperandMaker) -> Task:
     target = m.target()
     value = 3 if m.case.other_axis else 0
     call = (
@@ -93,7 +93,7 @@ def _fill(m: Maker) -> Task:
     return replace(giving(np.full_like(target.values, value), m.dtype, call), targets=(target,))
 
 
-def _cast(m: Maker, *device: str, to: str) -> Task:
+def _cast(m: OperandMaker, *device: str, to: str) -> Task:
     x = m.tensor()
     exact = np.trunc(x.values).astype(np.int64) if to == "int64" else x.values.astype(np.float64)
     # A cast that narrows may truncate.
@@ -105,11 +105,11 @@ def _cast(m: Maker, *device: str, to: str) -> Task:
     return giving(exact, to, Call("Tensor.to", (x, *device, Named(to))), allowed)
 
 
-def _other_float(m: Maker) -> str:
+def _other_float(m: OperandMaker) -> str:
     return "fp16" if m.dtype == "fp32" else "fp32"
 
 
-def _upload(m: Maker) -> Task:
+def _upload(m: OperandMaker) -> Task:
     x = replace(m.tensor(), on_host=True)
     return giving(
         x.values, m.dtype, Call("Tensor.to", (x, Named("device")), {"non_blocking": not m.case.other_axis})
@@ -136,5 +136,5 @@ PROBES = (
     Probe("to the host as fp64", lambda m: _cast(m, "cpu", to="fp64")),
     Probe("to the device", _upload, ANY),
     # Last, since on CUDA the right answer is an assert that ends the worker.
-    Probe("embedding", _embedding_of_a_bad_id, only=(Case(3, 7),)),
+    Probe("embedding", _embedding_of_a_bad_id, only=(ProbeCase(3, 7),)),
 )

@@ -12,7 +12,7 @@ from harness.numerics.casting import round_to
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import Rounding
 from harness.ops.probes.calls import Operand
-from harness.ops.probes.cases import Case
+from harness.ops.probes.cases import ProbeCase
 
 _MARGIN = 64
 _OFFSET = 301
@@ -24,8 +24,8 @@ _SMALLEST = 2.0**-6
 """Keeps subnormals out of operands and their products: the layer check looks for flushing."""
 
 
-class Maker:
-    def __init__(self, case: Case, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> None:
+class OperandMaker:
+    def __init__(self, case: ProbeCase, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> None:
         self.case, self.dtype, self.shortcuts = case, dtype, shortcuts
         self.rng = np.random.default_rng(seed)
         self.shape = (case.rows, case.width)

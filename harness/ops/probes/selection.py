@@ -10,9 +10,9 @@ from harness.core.dtypes import FORMATS
 from harness.numerics.casting import round_to
 from harness.numerics.thresholds import DRAW_ALARM_RATE
 from harness.ops.probes.calls import Call, Operand
-from harness.ops.probes.cases import Case
-from harness.ops.probes.operands import Maker
-from harness.ops.probes.task import ANY, FINITE, Failure, Probe, Task, compare, giving
+from harness.ops.probes.cases import ProbeCase
+from harness.ops.probes.operands import OperandMaker
+from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, giving
 from reference.tensors import Array
 
 Indices = NDArray[np.int64]
@@ -22,15 +22,15 @@ _LIVE = 8
 """Tokens with a probability above zero, as top-p might leave."""
 _MANY_DRAWS = 20_000
 _ELEMENTS_IN_A_CALL = 1 << 17
-_LONG_RUN = Case(64, 50277)
+_LONG_RUN = ProbeCase(64, 50277)
 _LONG_RUN_CALLS = 84
 """2^28 masked elements in all. Noise made from 24 random bits is zero about eight times in that many."""
 
 
 def _exact(
     name: str, function: Callable[..., Any], operands: int, *more: Any, gives: str | None = None
-) -> Callable[[Maker], Task]:
-    def make(m: Maker) -> Task:
+) -> Callable[[OperandMaker], Task]:
+    def make(m: OperandMaker) -> Task:
         tensors = [m.tensor() for _ in range(operands)]
         return giving(
             function(*(each.values for each in tensors)), gives or m.dtype, Call(name, (*tensors, *more))
@@ -39,34 +39,34 @@ def _exact(
     return make
 
 
-def _where(m: Maker) -> Task:
+def _where(m: OperandMaker) -> Task:
     a, b, mask = m.tensor(), m.tensor(), m.tensor(dtype="bool")
     return giving(np.where(mask.values, a.values, b.values), m.dtype, Call("where", (mask, a, b)))
 
 
-def _masked_fill(m: Maker) -> Task:
+def _masked_fill(m: OperandMaker) -> Task:
     x, mask = m.tensor(), m.tensor(dtype="bool")
     return giving(np.where(mask.values, 0, x.values), m.dtype, Call("masked_fill", (x, mask, 0)))
 
 
-def _outside(ids: Indices, size: int) -> Failure | None:
+def _outside(ids: Indices, size: int) -> ProbeFailure | None:
     if (outside := ids[(ids < 0) | (ids >= size)]).size:
-        return Failure(
+        return ProbeFailure(
             "index_out_of_range", f"it gave the index {outside[0]} for a size of {size:,}", "invalid_token"
         )
     return None
 
 
-def _repeated(ids: Indices) -> Failure | None:
+def _repeated(ids: Indices) -> ProbeFailure | None:
     if (np.diff(np.sort(ids), axis=-1) == 0).any():
-        return Failure("repeated_index", "it gave one index twice")
+        return ProbeFailure("repeated_index", "it gave one index twice")
     return None
 
 
-def _argmax(m: Maker) -> Task:
+def _argmax(m: OperandMaker) -> Task:
     x = m.tensor()
 
-    def judge(ids: Indices) -> Failure | None:
+    def judge(ids: Indices) -> ProbeFailure | None:
         values = x.values
         return _outside(ids, m.case.width) or compare(
             values[range(len(ids)), ids], values.max(-1), 0.0, m.dtype
@@ -75,10 +75,10 @@ def _argmax(m: Maker) -> Task:
     return Task(Call("argmax", (x, -1)), judge, (((m.case.rows,), "int64"),))
 
 
-def _ranking(m: Maker, x: Operand, call: Call, count: int) -> Task:
+def _ranking(m: OperandMaker, x: Operand, call: Call, count: int) -> Task:
     best = np.sort(x.values)[:, ::-1][:, :count]
 
-    def judge(values: Array, ids: Indices) -> Failure | None:
+    def judge(values: Array, ids: Indices) -> ProbeFailure | None:
         return (
             compare(values, best, 0.0, m.dtype)
             or _outside(ids, m.case.width)
@@ -89,17 +89,17 @@ def _ranking(m: Maker, x: Operand, call: Call, count: int) -> Task:
     return Task(call, judge, ((best.shape, m.dtype), (best.shape, "int64")))
 
 
-def _sort(m: Maker) -> Task:
+def _sort(m: OperandMaker) -> Task:
     x = m.tensor()
     return _ranking(m, x, Call("sort", (x,), {"descending": True}), m.case.width)
 
 
-def _topk(m: Maker) -> Task:
+def _topk(m: OperandMaker) -> Task:
     x, k = m.tensor(), min(m.case.width, 5 if m.case.other_axis else 50)
     return _ranking(m, x, Call("topk", (x, k)), k)
 
 
-def _drawing(m: Maker, rows: int | None, samples: int, replacement: bool, repeats: int = 1) -> Task:
+def _drawing(m: OperandMaker, rows: int | None, samples: int, replacement: bool, repeats: int = 1) -> Task:
     """Every row has the same few live tokens. With `rows` None the input is a vector."""
     width = m.case.width
     weights = np.zeros(width)
@@ -112,7 +112,7 @@ def _drawing(m: Maker, rows: int | None, samples: int, replacement: bool, repeat
         repeats=repeats,
     )
 
-    def judge(ids: Indices) -> Failure | None:
+    def judge(ids: Indices) -> ProbeFailure | None:
         ids = ids.reshape(-1, samples)
         if failure := _outside(ids, width):
             return failure
@@ -124,14 +124,14 @@ def _drawing(m: Maker, rows: int | None, samples: int, replacement: bool, repeat
         hits = int((~possible).sum())
         text = f"{hits:,} of {ids.size:,} draws from {width:,} tokens picked one of probability zero"
         chances = 0 if replacement else len(ids) * (width - len(live))
-        return Failure("zero_probability_draw", text, "invalid_token", hits, chances)
+        return ProbeFailure("zero_probability_draw", text, "invalid_token", hits, chances)
 
     return Task(
         call, judge, (((samples * repeats,) if rows is None else (rows * repeats, samples), "int64"),)
     )
 
 
-def _biased(ids: Indices, weights: Array, roundoff: float) -> Failure | None:
+def _biased(ids: Indices, weights: Array, roundoff: float) -> ProbeFailure | None:
     """By Bernstein's inequality, with room for probabilities and their running sum rounded to the dtype."""
     expected = len(ids) * weights / weights.sum()
     surprise = np.log(2 * _LIVE / DRAW_ALARM_RATE)
@@ -141,15 +141,15 @@ def _biased(ids: Indices, weights: Array, roundoff: float) -> Failure | None:
         return None
     token = int((np.abs(counts - expected) / limit).argmax())
     text = f"token {token} came in {counts[token]:,} of {len(ids):,} draws, not about {expected[token]:,.0f}"
-    return Failure("biased_draws", text, "invalid_token")
+    return ProbeFailure("biased_draws", text, "invalid_token")
 
 
-def _draw_one(m: Maker) -> Task:
+def _draw_one(m: OperandMaker) -> Task:
     rows = min(_MANY_DRAWS, max(1, _ELEMENTS_IN_A_CALL // m.case.width))
     return _drawing(m, None, 1, False, min(rows, 50)) if m.case.rows == 1 else _drawing(m, rows, 1, False)
 
 
-def _draw_several(m: Maker) -> Task:
+def _draw_several(m: OperandMaker) -> Task:
     if m.case.other_axis:
         return _drawing(m, m.case.rows, min(m.case.width, 3), False)
     return _drawing(m, m.case.rows, _MANY_DRAWS // m.case.rows, True)

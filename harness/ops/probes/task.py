@@ -13,8 +13,8 @@ from harness.core.results import Kind
 from harness.numerics.declared import Shortcut
 from harness.numerics.thresholds import OWN_ERROR_LIMIT
 from harness.ops.probes.calls import Answer, Call, Operand
-from harness.ops.probes.cases import SWEEP, VALUES, Case
-from harness.ops.probes.operands import Maker
+from harness.ops.probes.cases import SWEEP, VALUES, ProbeCase
+from harness.ops.probes.operands import OperandMaker
 from reference.tensors import Array
 
 FLOATS = tuple(FORMATS)
@@ -23,7 +23,7 @@ FINITE = ("ordinary", "large", "zero rows", "ties")
 
 
 @dataclass(frozen=True)
-class Failure:
+class ProbeFailure:
     code: Code
     text: str
     kind: Kind = "mismatch"
@@ -32,7 +32,7 @@ class Failure:
     """For a fault of chance: how often it struck, and how often it could have."""
 
 
-Judge = Callable[..., Failure | None]
+Judge = Callable[..., ProbeFailure | None]
 """Takes the call's results."""
 
 
@@ -49,16 +49,16 @@ class Task:
 @dataclass(frozen=True)
 class Probe:
     op: str
-    make: Callable[[Maker], Task]
+    make: Callable[[OperandMaker], Task]
     dtypes: Sequence[str] = FLOATS
     forms: Sequence[str] = ()
     values: Sequence[str] = VALUES
-    only: Sequence[Case] = ()
+    only: Sequence[ProbeCase] = ()
     """Cases to run in place of the usual ones."""
     optional: bool = False
     """Whether torch lets a backend refuse the call, so that any exception means unsupported."""
 
-    def cases(self, generated: Sequence[Case]) -> list[Case]:
+    def cases(self, generated: Sequence[ProbeCase]) -> list[ProbeCase]:
         return [
             replace(
                 case,
@@ -68,8 +68,8 @@ class Probe:
             for case in self.only or (*SWEEP, *generated)
         ]
 
-    def task(self, case: Case, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> Task:
-        maker = Maker(case, dtype, seed, shortcuts)
+    def task(self, case: ProbeCase, dtype: str, seed: int, shortcuts: Collection[Shortcut] = ()) -> Task:
+        maker = OperandMaker(case, dtype, seed, shortcuts)
         with np.errstate(all="ignore"):
             task = self.make(maker)
         call = replace(task.call, seed=seed)
@@ -88,7 +88,9 @@ def giving(exact: NDArray[Any], dtype: str, call: Call, allowed: Array | float =
     return Task(call, lambda got: compare(got, exact, allowed, dtype), ((exact.shape, dtype),))
 
 
-def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Array | float, dtype: str) -> Failure | None:
+def compare(
+    got: NDArray[Any], exact: NDArray[Any], allowed: Array | float, dtype: str
+) -> ProbeFailure | None:
     right = got == exact
     if dtype in FORMATS or dtype == "fp64":
         limit = OWN_ERROR_LIMIT * np.nan_to_num(allowed, nan=0.0, posinf=0.0)
@@ -106,20 +108,20 @@ def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Array | float, dtyp
         else f"{got[first]} and should be {exact[first]}"
     )
     if (~np.isfinite(got[wrong])).all():
-        return Failure("not_finite", text, "non_finite")
+        return ProbeFailure("not_finite", text, "non_finite")
     if dtype == "int64" and (got == exact.astype(np.float32).astype(np.int64)).all():
-        return Failure("rounded_through_fp32", f"{text}, as if rounded through fp32")
-    return Failure("wrong_values", text)
+        return ProbeFailure("rounded_through_fp32", f"{text}, as if rounded through fp32")
+    return ProbeFailure("wrong_values", text)
 
 
 @np.errstate(all="ignore")
-def failures(task: Task, answer: Answer) -> list[Failure]:
+def failures(task: Task, answer: Answer) -> list[ProbeFailure]:
     """All that is wrong, so that a known bug in the result cannot cover a stray write."""
     if task.call.must_refuse:
         return [] if answer.refused else [task.judge(*answer.results)]  # type: ignore[list-item]
     got = tuple((each.shape, dtype) for each, dtype in zip(answer.results, answer.dtypes, strict=True))
     if got != task.outputs:
-        return [Failure("wrong_shape_or_dtype", f"it gave {got} in place of {task.outputs}")]
+        return [ProbeFailure("wrong_shape_or_dtype", f"it gave {got} in place of {task.outputs}")]
     found = [task.judge(*answer.results)]
     for operand, after in zip(task.call.operands(), answer.storages, strict=True):
         if after is not None:
@@ -127,7 +129,7 @@ def failures(task: Task, answer: Answer) -> list[Failure]:
     return [failure for failure in found if failure]
 
 
-def _stray_write(task: Task, operand: Operand, after: NDArray[Any], answer: Answer) -> Failure | None:
+def _stray_write(task: Task, operand: Operand, after: NDArray[Any], answer: Answer) -> ProbeFailure | None:
     expected = operand.storage.copy()
     for target, result in zip(task.targets, answer.results, strict=False):
         if target.storage is operand.storage:
@@ -139,4 +141,4 @@ def _stray_write(task: Task, operand: Operand, after: NDArray[Any], answer: Answ
         where = "in the memory around an operand changed"
     else:
         where = "of the target do not hold the result" if operand in task.targets else "of an input changed"
-    return Failure("stray_write", f"{int(changed.sum()):,} elements {where}")
+    return ProbeFailure("stray_write", f"{int(changed.sum()):,} elements {where}")

@@ -5,14 +5,14 @@ from typing import Literal
 
 from harness.core.results import Environment, Finding
 
-SCHEMA_VERSION = 1
-FILE_NAME = "selftest.json"
+SELFTEST_VERSION = 1
+SELFTEST_FILE = "selftest.json"
 
-Outcome = Literal["caught", "wrong kind", "missed", "passed", "false alarm", "not run"]
+Score = Literal["caught", "wrong kind", "missed", "passed", "false alarm", "not run"]
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRun:
     """One run with a fault, or with an honest variant."""
 
     name: str
@@ -20,7 +20,7 @@ class Scored:
     device: str
     dtype: str
     seed: int
-    outcome: Outcome
+    outcome: Score
     simulated: bool = False
     expected_site: str | None = None
     finding: Finding | None = None
@@ -40,8 +40,8 @@ class Scored:
 class SelfTest:
     schema_version: int
     environment: Environment
-    faults: tuple[Scored, ...] = ()
-    honest: tuple[Scored, ...] = ()
+    faults: tuple[ScoredRun, ...] = ()
+    honest: tuple[ScoredRun, ...] = ()
     complete: bool = False
 
     @property

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 import reference
-from harness.backends.base import Candidate, Output
+from harness.backends.base import Candidate, ForwardOutput
 from harness.backends.journal import Journal
 from harness.process.pool import Pool
-from harness.workloads.workload import Subject
+from harness.workloads.workload import Workload
 from reference.tensors import Array, Floats
 
 RULES = ("allclose", "NMSE", "RMSE ratio")
@@ -20,7 +20,7 @@ _RMSE_RATIO = {"fp32": 2.0, "fp16": 3.0, "bf16": 3.0}
 """torch.compile's rule: a multiple of an honest run's error."""
 
 
-class Recorder(Journal):
+class LogitRecorder(Journal):
     """Also keeps the first stream's tokens and logits."""
 
     def __init__(self) -> None:
@@ -29,8 +29,8 @@ class Recorder(Journal):
         self.logits: list[Floats] = []
         self._stream: str | None = None
 
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> Output:
-        output: Output = self.call("forward", stream, tokens, trace)
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
+        output: ForwardOutput = self.call("forward", stream, tokens, trace)
         self._stream = self._stream or stream
         if stream == self._stream:
             self.calls.append(tokens)
@@ -38,13 +38,15 @@ class Recorder(Journal):
         return output
 
 
-def objections(recorder: Recorder, subject: Subject, dtype: str, seed: int, pool: Pool) -> dict[str, bool]:
+def objections(
+    recorder: LogitRecorder, workload: Workload, dtype: str, seed: int, pool: Pool
+) -> dict[str, bool]:
     with pool.worker("torch") as worker:
         engine = worker.engine()
         engine.start(Candidate("cpu", dtype))
-        worker.call("load_from", subject.source, seed, None)
+        worker.call("load_from", workload.source, seed, None)
         honest = np.concatenate([engine.forward("honest", call, False).logits for call in recorder.calls])
-    exact, _ = reference.forward(subject.model, [token for call in recorder.calls for token in call])
+    exact, _ = reference.forward(workload.model, [token for call in recorder.calls for token in call])
     return judge(np.concatenate(recorder.logits), honest, exact, dtype)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.backends.base import Candidate
 from harness.checks import CHECKS
 from harness.checks.base import Progress
-from harness.checks.ops import Probing
+from harness.checks.ops import ProbeSettings
 from harness.core.failures import EngineFailure
 from harness.core.results import Run, Sampling
 from harness.faults.catalogue import Fault, Plant
@@ -16,10 +16,10 @@ from harness.ops.known_bugs import load_known_bugs
 from harness.process.pool import Pool
 from harness.runner.matrix import free_log
 from harness.runner.request import OPS, Request
-from harness.runner.run import Case, run_case
+from harness.runner.run import PlannedRun, run_case
 from harness.runner.selftest import rivals, variants
-from harness.runner.selftest.results import Outcome, Scored
-from harness.workloads.workload import Subject, with_random_prompt
+from harness.runner.selftest.results import Score, ScoredRun
+from harness.workloads.workload import Workload, with_random_prompt
 
 PROMPT_TOKENS, TOKENS = 9, 8
 TIMEOUT = 120.0
@@ -28,62 +28,62 @@ _HANG_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
-class Bench:
+class SelfTestRunner:
     pool: Pool
     device: str
     folder: Path
 
-    def fault(self, fault: Fault, dtype: str, seed: int, progress: Progress) -> Scored:
+    def fault(self, fault: Fault, dtype: str, seed: int, progress: Progress) -> ScoredRun:
         candidate = fault.adapt(Candidate(fault.device or self.device, dtype, engine=fault.engine))
-        subject = with_random_prompt(fault.model, seed, PROMPT_TOKENS)
+        workload = with_random_prompt(fault.model, seed, PROMPT_TOKENS)
         self.pool.timeout = _HANG_TIMEOUT if fault.shows_as == ("timeout",) else TIMEOUT
-        run, objections = self._check(subject, candidate, fault.plant, seed, progress)
+        run, objections = self._check(workload, candidate, fault.plant, seed, progress)
         if fault.op and _fault_outcome(fault, run) in ("missed", "wrong kind"):
             # A probe's cases depend on the seed alone, so a run of all the probes would say the same.
             rows = frozenset({(fault.op, dtype), (fault.op, "int64")})
-            probed = self._run(Case(None, candidate), fault.plant, seed, progress, rows=rows)
+            probed = self._run(PlannedRun(None, candidate), fault.plant, seed, progress, rows=rows)
             run = run if _fault_outcome(fault, probed) == "missed" else probed
-        scored = _scored(fault.name, subject.info.name, run, _fault_outcome(fault, run), objections)
+        scored = _scored(fault.name, workload.info.name, run, _fault_outcome(fault, run), objections)
         return replace(scored, expected_site=fault.site)
 
-    def honest(self, seed: int, models: Sequence[str], progress: Progress) -> Scored:
+    def honest(self, seed: int, models: Sequence[str], progress: Progress) -> ScoredRun:
         variant, dtype, source = variants.draw(seed, models)
-        subject = with_random_prompt(source, seed, PROMPT_TOKENS)
+        workload = with_random_prompt(source, seed, PROMPT_TOKENS)
         self.pool.timeout = TIMEOUT
         run, objections = self._check(
-            subject, variant.candidate(self.device, dtype), variant.plant, seed, progress
+            workload, variant.candidate(self.device, dtype), variant.plant, seed, progress
         )
-        return _scored(variant.name, subject.info.name, run, _honest_outcome(run), objections)
+        return _scored(variant.name, workload.info.name, run, _honest_outcome(run), objections)
 
-    def honest_ops(self, dtype: str, seed: int, progress: Progress) -> Scored:
+    def honest_ops(self, dtype: str, seed: int, progress: Progress) -> ScoredRun:
         self.pool.timeout = TIMEOUT
-        run = self._run(Case(None, Candidate(self.device, dtype)), None, seed, progress)
+        run = self._run(PlannedRun(None, Candidate(self.device, dtype)), None, seed, progress)
         return _scored("the op probes", OPS, run, _honest_outcome(run), {})
 
     def _check(
-        self, subject: Subject, candidate: Candidate, plant: Plant | None, seed: int, progress: Progress
+        self, workload: Workload, candidate: Candidate, plant: Plant | None, seed: int, progress: Progress
     ) -> tuple[Run, dict[str, bool]]:
-        recorder = rivals.Recorder()
-        run = self._run(Case(subject, candidate), plant, seed, progress, recorder)
+        recorder = rivals.LogitRecorder()
+        run = self._run(PlannedRun(workload, candidate), plant, seed, progress, recorder)
         self.pool.timeout = TIMEOUT
         # Any rule notices a program that dies or is refused.
         if run.verdict in ("crash", "timeout", "unsupported") or not recorder.calls:
             return run, dict.fromkeys(rivals.RULES, True)
         with contextlib.suppress(EngineFailure):  # An old torch cannot make the honest fp16 run.
-            return run, rivals.objections(recorder, subject, candidate.dtype, seed, self.pool)
+            return run, rivals.objections(recorder, workload, candidate.dtype, seed, self.pool)
         return run, {}
 
     def _run(
         self,
-        case: Case,
+        case: PlannedRun,
         plant: Plant | None,
         seed: int,
         progress: Progress,
-        recorder: rivals.Recorder | None = None,
+        recorder: rivals.LogitRecorder | None = None,
         rows: frozenset[tuple[str, str]] = frozenset(),
     ) -> Run:
         request = Request(
-            subjects=(),
+            workloads=(),
             devices={},
             engines=(),
             dtypes=(case.candidate.dtype,),
@@ -95,13 +95,13 @@ class Bench:
             ops_named=True,
             fault=None,
             plant=plant,
-            probing=Probing(known=load_known_bugs(()), rows=rows),
+            probing=ProbeSettings(known=load_known_bugs(()), rows=rows),
             timeout=self.pool.timeout,
         )
         return run_case(request, case, self.pool, self.folder, free_log(self.folder), progress, recorder)
 
 
-def _fault_outcome(fault: Fault, run: Run) -> Outcome:
+def _fault_outcome(fault: Fault, run: Run) -> Score:
     kinds = [finding.kind for finding in run.findings if not finding.known_bug]
     if kinds[:1] == [fault.shows_as[0]] and set(kinds) >= set(fault.shows_as):
         return "caught"
@@ -110,17 +110,17 @@ def _fault_outcome(fault: Fault, run: Run) -> Outcome:
     return "wrong kind" if run.errors else "missed"
 
 
-def _honest_outcome(run: Run) -> Outcome:
+def _honest_outcome(run: Run) -> Score:
     """A warning about precision or a known bug is true, but one about speed is an alarm."""
     if run.errors or any(finding.kind == "suspiciously_fast" for finding in run.findings):
         return "false alarm"
     return "passed" if run.verdict == "pass" else "not run"
 
 
-def _scored(name: str, model: str, run: Run, outcome: Outcome, objections: dict[str, bool]) -> Scored:
+def _scored(name: str, model: str, run: Run, outcome: Score, objections: dict[str, bool]) -> ScoredRun:
     ranked = sorted(run.findings, key=lambda each: (each.severity != "error", bool(each.known_bug)))
     excused = any(each.kind == "precision" for each in ranked)
-    return Scored(
+    return ScoredRun(
         name,
         model,
         run.device,

@@ -9,7 +9,7 @@ from harness.backends.base import Candidate
 from harness.backends.registry import engine_for
 from harness.core.dtypes import FORMATS
 from harness.faults.catalogue import Plant
-from harness.workloads.workload import Source
+from harness.workloads.workload import ModelSource
 from reference.loading.presets import Shape
 from reference.versions import VERSIONS
 
@@ -84,7 +84,7 @@ VARIANTS = (
 )
 
 
-def draw(seed: int, models: Sequence[str]) -> tuple[Variant, str, Source]:
+def draw(seed: int, models: Sequence[str]) -> tuple[Variant, str, ModelSource]:
     """Seeds that follow each other go through the variants, and then through each one's dtypes."""
     rng = np.random.default_rng([seed, 4])
     turn, index = divmod(seed, len(VARIANTS))

@@ -51,7 +51,7 @@ def _other_eps(plain: Reading) -> Iterator[tuple[str, Reading]]:
     if model.version == "4":
         return
     users = {
-        model._sizes["head"] * 1e-5: "head size × 1e-5, as fla has it",
+        model.sizes["head"] * 1e-5: "head size × 1e-5, as fla has it",
         1e-5: "torch's default, which rwkv.cpp's RWKV-5 assumes",
         GROUP_NORM_EPS: "as in the rwkv package",
     }
@@ -69,7 +69,7 @@ def _eps(value: float) -> str:
 
 
 def _transposed(plain: Reading) -> Iterator[tuple[str, Reading]]:
-    sizes, version = plain.model._sizes, plain.model.version
+    sizes, version = plain.model.sizes, plain.model.version
     shape = (sizes["att"], 3) if version == "4" else (sizes["heads"], sizes["head"], sizes["head"])
     flipped = {
         name: rows.reshape(-1, *shape).swapaxes(-1, -2).reshape(len(rows), -1)
@@ -113,11 +113,11 @@ def _half_rescaled(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
             name: _Scaled(tensor, factor ** ((layer_of(name) or 0) // RESCALE_EVERY))
             if name.endswith(RESIDUAL_WRITERS)
             else tensor
-            for name, tensor in plain.model._tensors.items()
+            for name, tensor in plain.model.tensors.items()
         }
         reading = replace(
             plain,
-            model=replace(plain.model, _tensors=tensors),
+            model=replace(plain.model, tensors=tensors),
             arithmetic=replace(plain.arithmetic, rescale_every=every),
         )
         yield f"Half of the rescale is missing. In the port {done}; it also needs that {missing}.", [reading]
@@ -126,7 +126,7 @@ def _half_rescaled(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
 def coarser(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
     """These are only hints, since a coarser dtype allows any small error."""
     model, arithmetic = plain.model, plain.arithmetic
-    if (stored := stored_format(model._tensors["emb.weight"])).digits < arithmetic.dtype.digits:
+    if (stored := stored_format(model.tensors["emb.weight"])).digits < arithmetic.dtype.digits:
         yield (
             f"The error is within that of computing ln0 in the checkpoint's {stored.name}, "
             "as the rwkv package does.",

@@ -27,7 +27,7 @@ def main(settings: str, script: str, arguments: list[str]) -> int:
     if simulate:
         simulated.install()
     planter = pkgutil.resolve_name(plant.location) if plant else None
-    session = Session(folder, fault, trail=True)
+    session = Session(folder, fault, pending_call=True)
     session.save(complete=False)
 
     # The script starts as it would under plain Python, free to have modules with the names of ours.

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, crosscheck, kinds, make_trial, require, saved, small
+from helpers import ROOT, crosscheck, kinds, make_context, require, saved, small
 
 from harness.checks.layers.check import check_layers
 from harness.checks.speed import check_speed
@@ -55,7 +55,7 @@ def port(tmp_path):
 @pytest.mark.parametrize(("version", "dtype"), [("4", "fp32"), ("5.2", "fp16"), ("6", "bf16"), ("7", "fp16")])
 def test_an_engine_that_shows_blocks_passes(port, version, dtype):
     engine = port("SHOWN = ('ffn.residual', 'att.state')")
-    outcome = check_layers(make_trial(small(version), dtype, engine=engine))
+    outcome = check_layers(make_context(small(version), dtype, engine=engine))
     assert (outcome.status, outcome.findings) == ("pass", ())
     assert outcome.coverage.startswith("5 of ")
 
@@ -63,20 +63,20 @@ def test_an_engine_that_shows_blocks_passes(port, version, dtype):
 @pytest.mark.parametrize("version", ["4", "7"])
 def test_a_fault_is_named_at_its_block(port, version):
     engine = port("SHOWN, SPOILT = ('ffn.residual',), 'blocks.1.att.output.weight'")
-    (finding,) = check_layers(make_trial(small(version, layers=3), engine=engine)).findings
+    (finding,) = check_layers(make_context(small(version, layers=3), engine=engine)).findings
     assert (finding.kind, finding.layer, finding.site) == ("mismatch", 1, "blocks.1.ffn.residual")
 
 
 @pytest.mark.parametrize("last_only", [False, True])
 def test_logits_alone_get_a_verdict_that_says_how_coarse_it_is(port, last_only):
-    trial = make_trial(small("6"), engine=port(f"LAST_ONLY = {last_only}"))
-    outcome = check_layers(trial)
+    context = make_context(small("6"), engine=port(f"LAST_ONLY = {last_only}"))
+    outcome = check_layers(context)
     assert (outcome.status, outcome.findings, outcome.layers.own_error) == ("pass", (), None)
     assert "Only logits" in outcome.coverage
-    assert (check_tokens(trial).status, check_speed(trial).status) == ("pass", "pass")
+    assert (check_tokens(context).status, check_speed(context).status) == ("pass", "pass")
 
     spoilt = port(f"LAST_ONLY, SPOILT = {last_only}, 'blocks.0.att.value.weight'")
-    outcome = check_layers(make_trial(small("4"), engine=spoilt))
+    outcome = check_layers(make_context(small("4"), engine=spoilt))
     assert (kinds(outcome), outcome.findings[0].site) == ([("mismatch", "error")], None)
 
 
@@ -86,7 +86,7 @@ def test_a_fault_in_prefill_shows_in_the_last_logits(port):
     def finish(self, logits, count):
         return logits * (1.001 if count > 1 else 1)
     """
-    assert check_layers(make_trial(small("4"), engine=port(body))).findings[0].position == 5
+    assert check_layers(make_context(small("4"), engine=port(body))).findings[0].position == 5
 
 
 @pytest.mark.parametrize(
@@ -104,15 +104,15 @@ def test_a_fault_in_prefill_shows_in_the_last_logits(port):
 )
 def test_a_broken_interface_is_explained(port, body, words):
     with pytest.raises(InputError, match=words):
-        check_layers(make_trial(small("4"), engine=port(body)))
+        check_layers(make_context(small("4"), engine=port(body)))
 
 
 def test_a_wrong_name_is_explained(port):
     with pytest.raises(InputError, match="Did you mean Mine"):
-        make_trial(small("4"), engine=port("pass").replace("Mine", "mine"))
+        make_context(small("4"), engine=port("pass").replace("Mine", "mine"))
     for name in ("nowhere.at_all:Mine", "no/file.py:Mine"):
         with pytest.raises(InputError, match="no module or file"):
-            make_trial(small("4"), engine=name)
+            make_context(small("4"), engine=name)
 
 
 @pytest.mark.slow

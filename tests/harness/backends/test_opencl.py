@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from helpers import CHECKPOINTS, VERSIONS, arrays, from_arrays, kinds, make_trial, small
+from helpers import CHECKPOINTS, VERSIONS, arrays, from_arrays, kinds, make_context, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import models
@@ -26,19 +26,19 @@ SHAPES = ("cpu", "gpu")
 
 
 def on_opencl(model, dtype="fp32", **options):
-    return make_trial(model, dtype, device="opencl", **options)
+    return make_context(model, dtype, device="opencl", **options)
 
 
-def assert_passes(trial):
+def assert_passes(context):
     for check in (check_layers, check_tokens):
-        outcome = check(trial)
+        outcome = check(context)
         assert (outcome.status, outcome.findings) == ("pass", ())
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_it_records_the_torch_engines_sites(version):
     model = small(version, layers=7)
-    ours, torchs = (check_layers(trial(model, "fp16", tokens=2)) for trial in (on_opencl, make_trial))
+    ours, torchs = (check_layers(context(model, "fp16", tokens=2)) for context in (on_opencl, make_context))
     assert (ours.findings, ours.layers.steps_not_judged) == ((), 0)
     assert [site.name for site in ours.layers.sites] == [site.name for site in torchs.layers.sites]
 
@@ -47,10 +47,10 @@ def test_it_records_the_torch_engines_sites(version):
 @settings(max_examples=16)
 @given(models(), st.sampled_from(["fp32", "fp16"]), st.integers(1, 9))
 def test_odd_shapes_pass(kernels, model, dtype, prompt):
-    trial = on_opencl(model, dtype, prompt=prompt, tokens=2, kernels=kernels)
-    assert trial.engine.settings()["kernels"] == kernels
+    context = on_opencl(model, dtype, prompt=prompt, tokens=2, kernels=kernels)
+    assert context.engine.settings()["kernels"] == kernels
     for check in (check_layers, check_tokens):
-        assert [finding for finding in check(trial).findings if finding.severity == "error"] == []
+        assert [finding for finding in check(context).findings if finding.severity == "error"] == []
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -66,12 +66,12 @@ def test_fast_math_is_recorded_and_passes_with_large_arguments():
     weights = arrays(small("6", layers=1))
     for name in ("att.gate.weight", "att.time_maa_w1", "att.time_decay_w2", "ffn.receptance.weight"):
         weights[f"blocks.0.{name}"] *= 100
-    trial = on_opencl(from_arrays(weights), fast_math=True)
-    assert trial.engine.settings()["fast_math"] is True
-    assert "-cl-fast-relaxed-math" in trial.engine._program._program.get_build_info(
-        trial.engine._program.queue.device, cl.program_build_info.OPTIONS
+    context = on_opencl(from_arrays(weights), fast_math=True)
+    assert context.engine.settings()["fast_math"] is True
+    assert "-cl-fast-relaxed-math" in context.engine._program._program.get_build_info(
+        context.engine._program.queue.device, cl.program_build_info.OPTIONS
     )
-    assert check_layers(trial).findings == ()
+    assert check_layers(context).findings == ()
 
 
 def test_a_speed_has_both_ceilings():
@@ -89,9 +89,9 @@ def test_overflow_is_the_dtypes_fault():
 
 def test_weights_beyond_the_largest_buffer_are_split(monkeypatch):
     monkeypatch.setattr("harness.backends.opencl.weights.largest_buffer", lambda device: 5000)
-    trial = on_opencl(small("7"))
-    assert [part.rows for part in trial.engine._network.weights["emb.weight"]] == [19] * 6 + [17]
-    assert_passes(trial)
+    context = on_opencl(small("7"))
+    assert [part.rows for part in context.engine._network.weights["emb.weight"]] == [19] * 6 + [17]
+    assert_passes(context)
 
 
 def test_what_cannot_fit_is_refused(monkeypatch):
@@ -124,10 +124,10 @@ def test_a_dropped_partial_block_is_found_at_the_first_sum_that_has_one(kernels)
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_an_unwritten_element_is_named(dtype):
-    trial = on_opencl(small("4", layers=1), dtype, prompt=1, tokens=1)
+    context = on_opencl(small("4", layers=1), dtype, prompt=1, tokens=1)
     step = next(
         each
-        for each in trial.engine._network.plan("traced", 1, True).steps
+        for each in context.engine._network.plan("traced", 1, True).steps
         if "blocks.0.att.gated" in each.outputs
     )
     (launch,) = step.launches
@@ -135,7 +135,7 @@ def test_an_unwritten_element_is_named(dtype):
     step.launches[0] = type(launch)(
         launch.kernel, launch.grid, launch.group, (launch.given[0], 63, *launch.given[2:])
     )
-    outcome = check_layers(trial)
+    outcome = check_layers(context)
     assert kinds(outcome) == [("mismatch", "error")]
     assert (
         "blocks.0.att.gated, token 0: the step left 1 element unwritten, from element 63"
@@ -204,9 +204,9 @@ def test_plain_opencl_prefers_a_discrete_gpu():
 @pytest.mark.parametrize(("version", "kernels"), [("4", "cpu"), ("7", "gpu")])
 def test_joined_launches_give_the_same_logits(monkeypatch, version, kernels):
     def decode():
-        trial = make_trial(small(version, layers=7), "fp16", device="opencl", kernels=kernels)
-        logits = trial.engine.time("timed", [[3], [50], [7]]).logits
-        return logits, len(trial.engine._network.plan("timed", 1, False).launches)
+        context = make_context(small(version, layers=7), "fp16", device="opencl", kernels=kernels)
+        logits = context.engine.time("timed", [[3], [50], [7]]).logits
+        return logits, len(context.engine._network.plan("timed", 1, False).launches)
 
     plain, launches = decode()
     monkeypatch.setattr("harness.backends.opencl.network.JOINED_FROM", 0)

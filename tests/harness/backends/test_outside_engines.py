@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CHECKPOINTS, VERSIONS, arrays, crosscheck, kinds, make_trial, planted, saved, small
+from helpers import CHECKPOINTS, VERSIONS, arrays, crosscheck, kinds, make_context, planted, saved, small
 from hypothesis import given
 from hypothesis import strategies as st
 from planting import Replacing
@@ -47,7 +47,7 @@ def _own_environment():
 
 def package(model, strategy="cpu fp32", mode="eager", **options):
     dtype = re.search(r"[fb][pf]\d\d", strategy)[0]
-    return make_trial(model, dtype, mode, engine="rwkv", strategy=strategy, **options)
+    return make_context(model, dtype, mode, engine="rwkv", strategy=strategy, **options)
 
 
 def errors(outcome):
@@ -82,9 +82,9 @@ def test_the_package_passes(version, strategy, mode):
 def test_each_stage_of_a_split_is_held_to_its_own_precision():
     model = small("4", layers=7)
     with planted(find_fault("projection-gain:blocks.6.ffn.key").plant, model):
-        trial = package(model, "cpu bf16 *6 -> cpu fp32")
-        assert [finding.site for finding in check_layers(trial).findings] == ["blocks.6.ffn.key"]
-    assert "6 on cpu bf16, then 2 on cpu fp32" in trial.arithmetic.notes[0]
+        context = package(model, "cpu bf16 *6 -> cpu fp32")
+        assert [finding.site for finding in check_layers(context).findings] == ["blocks.6.ffn.key"]
+    assert "6 on cpu bf16, then 2 on cpu fp32" in context.arithmetic.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_each_stage_of_a_split_is_held_to_its_own_precision():
 def test_a_planted_gain_is_named_at_its_product(engine, version, strategy):
     model = small(version)
     with planted(find_fault("projection-gain:blocks.1.att.value").plant, model):
-        (finding,) = check_layers(make_trial(model, engine=engine, strategy=strategy)).findings
+        (finding,) = check_layers(make_context(model, engine=engine, strategy=strategy)).findings
     assert (finding.kind, finding.layer, finding.site) == ("mismatch", 1, "blocks.1.att.value")
     assert "1.01 ×" in finding.message
 
@@ -107,30 +107,30 @@ def test_a_planted_gain_is_named_at_its_product(engine, version, strategy):
 @pytest.mark.parametrize("engine", ["rwkv", "transformers"])
 @pytest.mark.parametrize(("op", "site"), [("sigmoid", "blocks.0.att.gated"), ("exp", "blocks.0.att.state")])
 def test_a_fault_in_an_unseen_step_is_named_at_the_next_site(engine, op, site):
-    trial = make_trial(small("4"), engine=engine)
+    context = make_context(small("4"), engine=engine)
     with Replacing(**{op: lambda x: getattr(torch, op)(x) * 1.001}):
-        finding = check_layers(trial).findings[0]
+        finding = check_layers(context).findings[0]
     assert (finding.kind, finding.site) == ("mismatch", site)
     assert "unseen" in finding.message
 
 
 def test_a_wrong_quantisation_is_a_fault_and_its_honest_cost_is_not():
     model = small("4")
-    trial = package(model, "cpu fp32i8")
-    cost = quantisation_cost(model, trial.model, trial.prompt)
+    context = package(model, "cpu fp32i8")
+    cost = quantisation_cost(model, context.model, context.prompt)
     assert 1e-3 < cost.logit_drift < 0.1
-    outcome = check_layers(trial)
+    outcome = check_layers(context)
     assert outcome.findings == ()
     assert max(outcome.layers.logit_drift) < 1e-5
     with Replacing(floor=torch.round):
-        trial = package(model, "cpu fp32i8")
-    assert check_layers(trial).findings[0].site == "blocks.0.att.receptance"
+        context = package(model, "cpu fp32i8")
+    assert check_layers(context).findings[0].site == "blocks.0.att.receptance"
 
 
 def test_ln0_in_a_bf16_checkpoints_dtype_is_found_and_the_blocks_pass():
     model = in_bf16(small("5.2"))
-    trial = package(model)
-    outcome = check_layers(trial)
+    context = package(model)
+    outcome = check_layers(context)
     (finding,) = outcome.findings
     assert (finding.kind, finding.severity, finding.site) == ("precision", "error", "blocks.0.ln0")
     assert "bf16" in finding.message
@@ -159,8 +159,8 @@ def test_top_p_of_one_turning_greedy_is_found():
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_transformers_passes(dtype):
-    trial = make_trial(small("4", layers=7), dtype, engine="transformers", sampling=Sampling(top_k=5))
-    layers, tokens = check_layers(trial), check_tokens(trial)
+    context = make_context(small("4", layers=7), dtype, engine="transformers", sampling=Sampling(top_k=5))
+    layers, tokens = check_layers(context), check_tokens(context)
     assert (layers.status, layers.findings, tokens.status, tokens.findings) == ("pass", (), "pass", ())
     if dtype == "fp32":  # Its rescaling alone moves the logits by more than this.
         assert max(layers.layers.logit_drift) < 1e-5
@@ -168,16 +168,16 @@ def test_transformers_passes(dtype):
 
 def test_transformers_refuses_other_versions():
     with pytest.raises(EngineFailure, match="RWKV-4 only"):
-        make_trial(small("7"), engine="transformers")
+        make_context(small("7"), engine="transformers")
 
 
 def test_tf32_is_reported_but_excuses_nothing_on_the_cpu():
     model = small("4")
     with planted(find_fault("tf32").plant, model):
-        trial = package(model)
-        assert kinds(check_layers(trial))[0] == ("precision", "error")
-    assert trial.engine.settings()["allow_tf32"] is True
-    assert any("turns TF32 on" in note for note in trial.arithmetic.notes)
+        context = package(model)
+        assert kinds(check_layers(context))[0] == ("precision", "error")
+    assert context.engine.settings()["allow_tf32"] is True
+    assert any("turns TF32 on" in note for note in context.arithmetic.notes)
 
 
 def test_torchs_default_of_16_bit_sums_is_switched_off():
@@ -261,19 +261,19 @@ def test_the_package_on_trained_checkpoints(checkpoints, name, strategy):
     model = reference.load(checkpoints / f"{name}.safetensors")
     if name == "rwkv7" and "i8" in strategy:
         strategy = "cpu fp16 *3 -> cpu fp32"
-    trial = package(model, strategy, "jit", prompt=list(b"It was late, and"), tokens=6)
-    layers, tokens = check_layers(trial), check_tokens(trial)
+    context = package(model, strategy, "jit", prompt=list(b"It was late, and"), tokens=6)
+    layers, tokens = check_layers(context), check_tokens(context)
     assert (layers.status, errors(layers), errors(tokens)) == ("pass", [], [])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_transformers_on_the_trained_checkpoint_and_its_folder(checkpoints, tmp_path, dtype):
-    trial = make_trial(reference.load(checkpoints / "rwkv4.safetensors"), dtype, engine="transformers")
-    assert (check_layers(trial).status, check_tokens(trial).status) == ("pass", "pass")
-    trial.engine._network._theirs.save_pretrained(tmp_path)
-    assert (model := reference.load(tmp_path))._folder
-    assert check_layers(make_trial(model, dtype, engine="transformers")).status == "pass"
+    context = make_context(reference.load(checkpoints / "rwkv4.safetensors"), dtype, engine="transformers")
+    assert (check_layers(context).status, check_tokens(context).status) == ("pass", "pass")
+    context.engine._network._theirs.save_pretrained(tmp_path)
+    assert (model := reference.load(tmp_path)).folder
+    assert check_layers(make_context(model, dtype, engine="transformers")).status == "pass"
 
 
 @pytest.mark.slow

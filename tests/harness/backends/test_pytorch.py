@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import VERSIONS, kinds, make_trial, small
+from helpers import VERSIONS, kinds, make_context, small
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import models, split_tokens
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten
 import reference
 from harness.backends.base import Candidate
 from harness.backends.host import Host
-from harness.backends.pytorch.network import Network
+from harness.backends.pytorch.network import TorchNetwork
 from harness.checks.layers.check import check_layers
 from harness.checks.speed import check_speed
 from harness.checks.tokens.check import check_tokens
@@ -30,7 +30,7 @@ def test_any_split_gives_the_references_logits_and_state(model, chunks):
     chunks = [[token % model.vocab for token in chunk] for chunk in chunks]
     tokens = [token for chunk in chunks for token in chunk]
     exact, state = reference.forward(model, tokens)
-    engine = make_trial(model).engine
+    engine = make_context(model).engine
     for stream, calls in {"whole": [tokens], "split": chunks}.items():
         outputs = [engine.forward(stream, call, True) for call in calls]
         np.testing.assert_allclose(np.concatenate([each.logits for each in outputs]), exact, atol=2e-3)
@@ -46,25 +46,25 @@ def test_any_split_gives_the_references_logits_and_state(model, chunks):
 
 @given(models(), st.sampled_from(list(DTYPES)), st.integers(1, 9))
 def test_odd_shapes_pass(model, dtype, prompt):
-    trial = make_trial(model, dtype, prompt=prompt)
+    context = make_context(model, dtype, prompt=prompt)
     for check in (check_layers, check_tokens):
-        assert [finding for finding in check(trial).findings if finding.severity == "error"] == []
+        assert [finding for finding in check(context).findings if finding.severity == "error"] == []
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_jit(version, dtype):
-    trial = make_trial(small(version), dtype, "jit")
-    assert isinstance(trial.engine._network.project, torch.jit.ScriptFunction)
-    assert check_layers(trial).status == "pass"
+    context = make_context(small(version), dtype, "jit")
+    assert isinstance(context.engine._network.project, torch.jit.ScriptFunction)
+    assert check_layers(context).status == "pass"
 
 
 def test_compile():
     from torch._dynamo.utils import counters
 
     before = counters["stats"]["unique_graphs"]
-    trial = make_trial(small("7", layers=1), "fp16", "compile", prompt=1)
-    assert kinds(check_layers(trial)) in ([], [("nondeterministic", "warning")])
+    context = make_context(small("7", layers=1), "fp16", "compile", prompt=1)
+    assert kinds(check_layers(context)) in ([], [("nondeterministic", "warning")])
     assert counters["stats"]["unique_graphs"] > before
 
 
@@ -83,11 +83,11 @@ class Watching(TorchDispatchMode):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_nothing_needs_fp64(version):
     with Watching() as watching:
-        trial = make_trial(small(version), "fp16")
+        context = make_context(small(version), "fp16")
         for check in (check_layers, check_tokens):
-            check(trial)
+            check(context)
         if version == "4":
-            check_speed(trial)
+            check_speed(context)
     assert {dtype for _, seen in watching.calls for _, dtype in seen} == {
         torch.float16,
         torch.float32,
@@ -98,7 +98,7 @@ def test_nothing_needs_fp64(version):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_only_copies_touch_the_host_and_they_never_cast(version):
-    network = Network(small(version), torch.device("meta"), "fp16", "eager")
+    network = TorchNetwork(small(version), torch.device("meta"), "fp16", "eager")
     with Watching() as watching:
         state = network.new_state()
         for tokens in ([1, 2, 3], [4]):
@@ -111,23 +111,23 @@ def test_only_copies_touch_the_host_and_they_never_cast(version):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_sites_have_the_formats_that_the_engine_declares(version, dtype):
-    trial = make_trial(small(version, layers=7), dtype)
-    network, sites = trial.engine._network, {}
+    context = make_context(small(version, layers=7), dtype)
+    network, sites = context.engine._network, {}
     network.forward([1, 2], network.new_state(), sites)
-    assert {site: DTYPES[trial.arithmetic.site_format(site).name] for site in sites} == {
+    assert {site: DTYPES[context.arithmetic.site_format(site).name] for site in sites} == {
         site: value.dtype for site, value in sites.items()
     }
     assert sites["blocks.0.att.state"].dtype == torch.float32
     assert ("blocks.5.rescale" in sites) == (dtype == "fp16" and version != "7")
-    assert [site.name for site in check_layers(trial).layers.sites] == list(sites)
+    assert [site.name for site in check_layers(context).layers.sites] == list(sites)
 
 
 def test_cheaper_arithmetic_is_off_unless_asked_for():
     torch.set_float32_matmul_precision("high")
-    flags = make_trial(small("4")).engine.settings()
+    flags = make_context(small("4")).engine.settings()
     assert flags["float32_matmul_precision"] == "highest"
     assert flags["allow_tf32"] is flags["allow_fp16_reduced_precision_reduction"] is False
-    flags = make_trial(small("4"), allow_tf32=True, allow_reduced_sums=True).engine.settings()
+    flags = make_context(small("4"), allow_tf32=True, allow_reduced_sums=True).engine.settings()
     assert flags["allow_tf32"] is flags["allow_fp16_reduced_precision_reduction"] is True
 
 
@@ -139,7 +139,7 @@ def test_a_flag_that_an_old_torch_lacks_is_null(monkeypatch):
             raise AssertionError(f"Unknown attribute {name}")
 
     monkeypatch.setattr("harness.backends.pytorch.flags._MATMUL", Old())
-    assert make_trial(small("4")).engine.settings()["allow_fp16_accumulation"] is None
+    assert make_context(small("4")).engine.settings()["allow_fp16_accumulation"] is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -225,5 +225,5 @@ def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils
 def test_jit_mode_on_a_torch_without_torchscript_is_unsupported(monkeypatch):
     monkeypatch.delattr(torch.jit, "script")
     with pytest.raises(EngineFailure, match="dropped TorchScript") as failure:
-        make_trial(small("4"), mode="jit")
+        make_context(small("4"), mode="jit")
     assert failure.value.verdict == "unsupported"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import VERSIONS, arrays, from_arrays, kinds, make_trial, small
+from helpers import VERSIONS, arrays, from_arrays, kinds, make_context, small
 from planting import Planted, Replacing, one_element
 
 import reference
@@ -16,7 +16,7 @@ PROJECTIONS = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key"
 
 
 def planted(model, site, change, dtype="fp16", streams=None, **options):
-    return check_layers(make_trial(model, dtype, engine=Planted(site, change, streams), **options))
+    return check_layers(make_context(model, dtype, engine=Planted(site, change, streams), **options))
 
 
 def places(outcome):
@@ -36,17 +36,17 @@ def test_one_percent_in_a_projection_is_the_only_finding(version, projection):
 @pytest.mark.parametrize(("dtype", "share"), [("fp16", 0.05), ("fp32", 0.001)])
 def test_one_element_at_every_kind_of_site(version, dtype, share):
     model = small(version, layers=6 if version == "4" else 2)
-    trial = make_trial(model, dtype)
-    honest = trial.engine.forward("honest", trial.prompt, True).sites
+    context = make_context(model, dtype)
+    honest = context.engine.forward("honest", context.prompt, True).sites
     rng = np.random.default_rng(0)
     last_of_each_kind = {within_block(site): site for site in honest}
     assert len(last_of_each_kind) > 25
     for site in last_of_each_kind.values():
-        position, element = rng.integers(len(trial.prompt) + 2), rng.integers(honest[site][0].size)
+        position, element = rng.integers(len(context.prompt) + 2), rng.integers(honest[site][0].size)
         amount = share * np.sqrt(np.mean(honest[site] ** 2))
         outcome = planted(model, site, one_element(position, element, amount), dtype, tokens=2)
         assert places(outcome) == [("mismatch", site, position)]
-        assert outcome.findings[0].phase == ("prefill" if position < len(trial.prompt) else "decode")
+        assert outcome.findings[0].phase == ("prefill" if position < len(context.prompt) else "decode")
 
 
 def test_a_fault_late_in_a_long_run_is_found_where_it_starts():
@@ -87,9 +87,9 @@ def test_what_inherits_a_wild_value_is_not_reported(version, site, dtype, amount
 
 
 def test_a_bad_upload_is_caught():
-    trial = make_trial(small("6"), "fp16")
-    trial.engine._network.blocks[1]["att.gate.weight"][3] *= 2
-    assert places(check_layers(trial)) == [("mismatch", "blocks.1.att.gate", 0)]
+    context = make_context(small("6"), "fp16")
+    context.engine._network.blocks[1]["att.gate.weight"][3] *= 2
+    assert places(check_layers(context)) == [("mismatch", "blocks.1.att.gate", 0)]
 
 
 @pytest.mark.parametrize(
@@ -102,15 +102,15 @@ def test_state_lost_between_calls(version, part, site):
             setattr(self._state(stream)[1], part, getattr(self._network.new_state()[1], part))
             return super().forward(stream, tokens, trace)
 
-    outcome = check_layers(make_trial(small(version), "fp16", engine=Forgetful()))
+    outcome = check_layers(make_context(small(version), "fp16", engine=Forgetful()))
     assert places(outcome)[0] == ("mismatch", f"blocks.1.{site}", 6)
 
 
 def test_the_very_first_call_is_checked():
     gains = iter([1.01])
-    trial = make_trial(small("4"))
+    context = make_context(small("4"))
     with Replacing(mm=lambda a, b: a @ b * next(gains, 1)):
-        assert places(check_layers(trial)) == [("mismatch", "blocks.0.att.receptance", 0)]
+        assert places(check_layers(context)) == [("mismatch", "blocks.0.att.receptance", 0)]
 
 
 @pytest.mark.parametrize(("dtype", "gain"), [("fp32", 1.001), ("fp16", 1.1)])
@@ -140,19 +140,19 @@ def test_repeats_that_differ(amount, severity):
 @pytest.mark.parametrize("version", ["4", "7"])
 @pytest.mark.parametrize("allowed", [False, True])
 def test_tf32_is_named(version, allowed):
-    trial = make_trial(small(version, width=128, head=64), allow_tf32=allowed)
+    context = make_context(small(version, width=128, head=64), allow_tf32=allowed)
     with Replacing(mm=tf32, bmm=tf32):
-        outcome = check_layers(trial)
+        outcome = check_layers(context)
     assert kinds(outcome) == [("precision", "warning" if allowed else "error")]
     assert "TF32" in outcome.findings[0].message
     assert outcome.findings[0].site == "blocks.0.att.receptance"
 
 
 def test_tf32_is_a_warning_whoever_turned_it_on():
-    trial = make_trial(small("4"))
+    context = make_context(small("4"))
     torch.set_float32_matmul_precision("high")
     with Replacing(mm=tf32):
-        assert kinds(check_layers(trial)) == [("precision", "warning")]
+        assert kinds(check_layers(context)) == [("precision", "warning")]
 
 
 def test_allowing_tf32_does_not_excuse_a_gain():
@@ -162,9 +162,9 @@ def test_allowing_tf32_does_not_excuse_a_gain():
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_16_bit_sums_are_named(dtype):
-    trial = make_trial(small("4", layers=1), dtype)
+    context = make_context(small("4", layers=1), dtype)
     with products.sums_in_16_bits(None, None):
-        outcome = check_layers(trial)
+        outcome = check_layers(context)
     assert [kind for kind, severity in kinds(outcome) if severity == "error"] == ["precision"]
     assert "16-bit sums" in outcome.findings[0].message
 
@@ -181,10 +181,10 @@ def test_overflow_blames_the_dtype(check, tensor, gain, site):
     weights = arrays(small("4"))
     weights[tensor] *= gain
     model = from_arrays(weights)
-    root = check(make_trial(model, "fp16")).findings[0]
+    root = check(make_context(model, "fp16")).findings[0]
     assert (root.kind, root.site, root.severity) == ("overflow", site, "error")
     assert "dtype is at fault" in root.message
-    assert check(make_trial(model, "fp32")).status == "pass"
+    assert check(make_context(model, "fp32")).status == "pass"
 
 
 def test_drift_is_reported_from_the_faulty_layer_on():
@@ -204,7 +204,7 @@ def test_what_ran_before_a_crash_is_still_judged():
                 raise EngineFailure("crash", "crash", "died")
             return super().forward(stream, tokens, trace)
 
-    outcome = check_layers(make_trial(small("4"), engine=Dying("blocks.0.att.key", one_element(2, 0, 1.0))))
+    outcome = check_layers(make_context(small("4"), engine=Dying("blocks.0.att.key", one_element(2, 0, 1.0))))
     assert places(outcome) == [("mismatch", "blocks.0.att.key", 2)]
     assert outcome.failure.verdict == "crash"
 
@@ -213,9 +213,9 @@ def test_flushing_excuses_only_a_backend_that_flushes():
     weights = arrays(small("4"))
     weights["emb.weight"] *= np.float32(4e-3)
     model = from_arrays(weights)
-    trial = make_trial(model, "fp16")
+    context = make_context(model, "fp16")
     with correct.flushed_subnormals(None, None):
-        assert set(kinds(check_tokens(trial))) == {("precision", "warning")}
+        assert set(kinds(check_tokens(context))) == {("precision", "warning")}
     outcome = planted(model, "head", lambda row, _: row * 1.02, streams=("untraced", "repeated"))
     assert kinds(outcome) == [("mismatch", "error")]
 
@@ -229,7 +229,10 @@ def tf32(a, b):
     [(3e-4, True, "precision"), (3e-4, False, "mismatch"), (0.02, True, "mismatch")],
 )
 def test_fast_math_excuses_only_an_estimate_and_only_with_its_flag(error, allowed, expected):
-    trial = make_trial(small("4", layers=1))
-    trial.engine._shortcuts = lambda: frozenset({"fast-math"} if allowed else ())
+    context = make_context(small("4", layers=1))
+    context.engine._shortcuts = lambda: frozenset({"fast-math"} if allowed else ())
     with Replacing(sigmoid=lambda x: torch.sigmoid(x) * (1 + error)):
-        assert kinds(check_layers(trial))[0] == (expected, "warning" if expected == "precision" else "error")
+        assert kinds(check_layers(context))[0] == (
+            expected,
+            "warning" if expected == "precision" else "error",
+        )

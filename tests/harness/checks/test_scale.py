@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import make_trial, saved, small
+from helpers import make_context, saved, small
 from planting import Planted
 
 from crosscheck._cli import main
@@ -98,7 +98,7 @@ def test_a_log_that_cannot_be_saved_loses_no_run(tmp_path):
 @pytest.mark.parametrize("version", ["4", "7"])
 def test_a_long_run_raises_no_false_alarm_and_finds_a_late_fault(version):
     model, sizes = small(version), {"prompt": 10_000, "tokens": 240}
-    assert check_layers(make_trial(model, "fp16", **sizes)).findings == ()
+    assert check_layers(make_context(model, "fp16", **sizes)).findings == ()
     late = Planted("blocks.1.att.value", lambda row, position: row * 1.01 if position >= 5000 else row)
-    (finding,) = check_layers(make_trial(model, "fp16", engine=late, **sizes)).findings
+    (finding,) = check_layers(make_context(model, "fp16", engine=late, **sizes)).findings
     assert (finding.site, finding.position) == ("blocks.1.att.value", 5000)

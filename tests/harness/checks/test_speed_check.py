@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import arrays, from_arrays, kinds, make_trial, small
+from helpers import arrays, from_arrays, kinds, make_context, small
 from planting import Replacing
 
 from harness.backends.base import Ceilings
@@ -15,7 +15,7 @@ from harness.checks.speed import check_speed, flag_fast_and_wrong
 from harness.core.results import Run, Speed
 
 MODEL = small("4")
-WEIGHTS = sum(tensor.size for tensor in MODEL._tensors.values()) - 131 * 64
+WEIGHTS = sum(tensor.size for tensor in MODEL.tensors.values()) - 131 * 64
 
 
 class Clocked(TorchEngine):
@@ -44,7 +44,7 @@ class Clocked(TorchEngine):
 
 
 def timed(**clock):
-    return check_speed(make_trial(MODEL, engine=Clocked(**clock)))
+    return check_speed(make_context(MODEL, engine=Clocked(**clock)))
 
 
 def test_an_honest_speed_is_valid():
@@ -81,7 +81,7 @@ def test_a_synchronize_that_returns_early():
 
 def test_every_repeat_gets_fresh_tokens():
     engine = Clocked()
-    check_speed(make_trial(MODEL, engine=engine))
+    check_speed(make_context(MODEL, engine=engine))
     assert len({str(calls) for calls in engine.calls}) == len(engine.calls)
 
 
@@ -91,7 +91,7 @@ def test_one_wrong_timed_output_makes_the_speed_invalid():
 
 
 def test_a_backend_known_to_be_wrong_has_no_valid_speed():
-    outcome = check_speed(replace(make_trial(MODEL, engine=Clocked()), known_wrong=True))
+    outcome = check_speed(replace(make_context(MODEL, engine=Clocked()), known_wrong=True))
     assert (outcome.status, outcome.speed.valid) == ("unchecked", False)
 
 
@@ -168,7 +168,7 @@ def test_rounding_that_swamps_the_logits_is_no_pass(suspicious):
 
     weights = arrays(MODEL)
     weights["blocks.0.ln0.bias"] += np.float32(300)
-    outcome = check_speed(make_trial(from_arrays(weights), "bf16", engine=Clock()))
+    outcome = check_speed(make_context(from_arrays(weights), "bf16", engine=Clock()))
     assert (outcome.speed.valid, outcome.status) == (False, "unchecked")
     assert kinds(outcome) == [("precision", "warning")] + [("suspiciously_fast", "warning")] * 2 * suspicious
     assert not any("look right" in finding.message for finding in outcome.findings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import kinds, make_trial, small
+from helpers import kinds, make_context, small
 from hypothesis import given
 from hypothesis import strategies as st
 from planting import Planted, Replacing, one_element
@@ -63,14 +63,14 @@ def test_the_engines_sampler_is_never_objected_to(sampling, dtype, seed):
 
 @pytest.mark.parametrize("sampling", [Sampling(), OPEN, Sampling(0.001, 1, 0.001, 1)])
 def test_an_honest_run_passes(sampling):
-    outcome = check_tokens(make_trial(small("7"), "bf16", tokens=40, sampling=sampling))
+    outcome = check_tokens(make_context(small("7"), "bf16", tokens=40, sampling=sampling))
     assert (outcome.status, outcome.findings) == ("pass", ())
     assert [(len(each.tokens), each.plausible) for each in outcome.generations] == [(40, None), (40, True)]
 
 
 def test_the_seed_sets_the_sampled_text():
     def written(seed):
-        return check_tokens(make_trial(small("4"), prompt=[1], tokens=12, seed=seed)).generations[1].tokens
+        return check_tokens(make_context(small("4"), prompt=[1], tokens=12, seed=seed)).generations[1].tokens
 
     assert written(1) == written(1) != written(2)
 
@@ -84,7 +84,7 @@ def test_a_token_out_of_range_is_not_fed_back(token):
 
     fed = []
     with Replacing(argmax=lambda *_: torch.tensor(token), multinomial=lambda *_: torch.tensor([token])):
-        outcome = check_tokens(make_trial(small("4"), prompt=[1, 2], engine=Recording()))
+        outcome = check_tokens(make_context(small("4"), prompt=[1, 2], engine=Recording()))
     assert kinds(outcome) == [("invalid_token", "error")] * 2
     assert f"id {token} is outside the vocabulary" in outcome.findings[0].message
     assert "The logits were right" in outcome.findings[0].message
@@ -106,22 +106,22 @@ def test_a_token_out_of_range_is_not_fed_back(token):
     ],
 )
 def test_broken_sampler_ops(ops, message):
-    trial = make_trial(small("4"), tokens=64)
+    context = make_context(small("4"), tokens=64)
     with Replacing(**ops):
-        outcome = check_tokens(trial)
+        outcome = check_tokens(context)
     assert kinds(outcome) == [("invalid_token", "error")]
     assert re.search(message, outcome.findings[0].message)
 
 
 def test_a_token_from_non_finite_logits():
-    outcome = check_tokens(make_trial(small("4"), engine=Planted("head", one_element(10, 3, np.nan))))
+    outcome = check_tokens(make_context(small("4"), engine=Planted("head", one_element(10, 3, np.nan))))
     assert kinds(outcome) == [("non_finite", "error"), ("invalid_token", "error")]
     assert "drawn from logits that are not finite" in outcome.findings[1].message
     assert [len(each.tokens) for each in outcome.generations] == [2, 2]
 
 
 def gibberish():
-    return make_trial(small("4"), tokens=16, engine=Planted("head", lambda row, _: row.roll(1)))
+    return make_context(small("4"), tokens=16, engine=Planted("head", lambda row, _: row.roll(1)))
 
 
 def test_gibberish_is_implausible():

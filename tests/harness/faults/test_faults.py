@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, crosscheck, holds, make_trial, planted, probed, require
+from helpers import ROOT, crosscheck, holds, make_context, planted, probed, require
 
 from crosscheck._cli import main
 from harness.checks.layers.check import check_layers
@@ -15,7 +15,7 @@ from harness.core.results import Environment, Finding, Run
 from harness.core.storage import _build
 from harness.faults.catalogue import FAULTS
 from harness.runner.selftest import rivals, runs, variants
-from harness.runner.selftest.results import Scored, SelfTest
+from harness.runner.selftest.results import ScoredRun, SelfTest
 from harness.workloads.workload import load_model
 
 IN_A_MODEL = [each for each in FAULTS.values() if each.site and each.device != "sim"]
@@ -38,19 +38,19 @@ def test_a_fault_in_a_model_is_named_where_it_first_changes_a_value(fault):
     model, dtype = load_model(fault.model, 0), fault.dtypes[-1]
     options = {"device": fault.device or "cpu", "kernels": fault.kernels or "auto", "prompt": 5, "tokens": 1}
 
-    def traced(trial):
-        calls = [trial.engine.forward("own", tokens, True).sites for tokens in (trial.prompt, [1] * 5)]
+    def traced(context):
+        calls = [context.engine.forward("own", tokens, True).sites for tokens in (context.prompt, [1] * 5)]
         return {
             (number, site): values for number, sites in enumerate(calls) for site, values in sites.items()
         }
 
-    honest = traced(make_trial(model, dtype, **options))
+    honest = traced(make_context(model, dtype, **options))
     with planted(fault.plant, model):
-        finding = check_layers(make_trial(model, dtype, **options)).findings[0]
+        finding = check_layers(make_context(model, dtype, **options)).findings[0]
     assert (finding.kind, finding.severity, finding.site) == (fault.shows_as[0], "error", fault.site)
     if "guard" not in fault.name:  # Those write only outside their buffers, or to where a later write wins.
         with planted(fault.plant, model):
-            faulty = traced(make_trial(model, dtype, **options))
+            faulty = traced(make_context(model, dtype, **options))
         assert next(key[1] for key in honest if not np.array_equal(honest[key], faulty[key])) == fault.site
 
 
@@ -113,7 +113,7 @@ def test_scoring(verdict, findings, as_fault, as_honest):
     ("outcome", "status"), [("caught", 0), ("missed", 1), ("false alarm", 1), ("not run", 3)]
 )
 def test_exit_status(outcome, status):
-    assert SelfTest(1, Environment(), (Scored("a", "m", "cpu", "fp32", 0, outcome),)).exit_status == status
+    assert SelfTest(1, Environment(), (ScoredRun("a", "m", "cpu", "fp32", 0, outcome),)).exit_status == status
 
 
 def test_the_rival_rules():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CHECKPOINTS, TINY, arrays, from_arrays, kinds, make_trial, planted, small
+from helpers import CHECKPOINTS, TINY, arrays, from_arrays, kinds, make_context, planted, small
 
 import reference
 from harness.checks.layers.check import check_layers
@@ -16,7 +16,7 @@ DTYPES = ("fp32", "fp16", "bf16")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", TINY)
 def test_presets(name, dtype):
-    outcome = check_layers(make_trial(reference.load(name), dtype, tokens=8))
+    outcome = check_layers(make_context(reference.load(name), dtype, tokens=8))
     assert (outcome.status, outcome.findings) == ("pass", ())
     assert outcome.layers.steps_not_judged == 0
     assert 0.5 < outcome.layers.own_error < 4
@@ -25,10 +25,10 @@ def test_presets(name, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_trained_checkpoints(checkpoints, name, dtype):
-    trial = make_trial(
+    context = make_context(
         reference.load(checkpoints / f"{name}.safetensors"), dtype, prompt=b"It was late", tokens=8
     )
-    for outcome in (check_layers(trial), check_tokens(trial)):
+    for outcome in (check_layers(context), check_tokens(context)):
         assert (outcome.status, outcome.findings) == ("pass", ())
 
 
@@ -42,9 +42,9 @@ def test_variants(variant, dtype):
         models = [small("4", layers=1, width=16, ffn=LONGEST_SUM)]
     for model in models:
         options = {"allow_tf32": variant.allow_tf32, "prompt": 3 if variant.long_sums else 24, "tokens": 1}
-        trial = make_trial(model, dtype, variant.mode, **options)
+        context = make_context(model, dtype, variant.mode, **options)
         with planted(variant.plant, model):
-            outcome = check_layers(trial)
+            outcome = check_layers(context)
         excused = variant.allow_tf32 or (variant.name, dtype) == ("flushed subnormals", "fp16")
         assert set(kinds(outcome)) <= ({("precision", "warning")} if excused else set())
         assert outcome.status == "pass"
@@ -60,16 +60,16 @@ def test_variants(variant, dtype):
     ids=lambda each: each.name,
 )
 def test_a_variant_really_computes_differently(variant):
-    engine = make_trial(small("7", width=96, head=32), variant.dtypes[0]).engine
+    engine = make_context(small("7", width=96, head=32), variant.dtypes[0]).engine
     plain = engine.forward("plain", range(24), False).logits
     with planted(variant.plant, None):
         assert (engine.forward("variant", range(24), False).logits != plain).any()
 
 
 def test_fused_kernels_fail_where_no_fusion_was_declared():
-    trial = make_trial(small("7"), "fp16", prompt=24)
+    context = make_context(small("7"), "fp16", prompt=24)
     with correct.fused_kernels(None, None):
-        assert check_layers(trial).status == "fail"
+        assert check_layers(context).status == "fail"
 
 
 def scaled_down(factor):
@@ -86,17 +86,17 @@ def scaled_down(factor):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_flushed_subnormals_pass(dtype):
-    trial = make_trial(scaled_down(1e-37), dtype)
+    context = make_context(scaled_down(1e-37), dtype)
     with correct.flushed_subnormals(None, None):
-        assert check_layers(trial).findings == ()
+        assert check_layers(context).findings == ()
 
 
 def test_flushed_subnormals_are_a_warning_in_fp16():
-    trial = make_trial(scaled_down(1e-3), "fp16")
-    assert check_layers(trial).findings == ()
-    trial = make_trial(scaled_down(1e-3), "fp16")
+    context = make_context(scaled_down(1e-3), "fp16")
+    assert check_layers(context).findings == ()
+    context = make_context(scaled_down(1e-3), "fp16")
     with correct.flushed_subnormals(None, None):
-        outcome = check_layers(trial)
+        outcome = check_layers(context)
     assert (outcome.status, set(kinds(outcome))) == ("pass", {("precision", "warning")})
     assert "flushes fp16 subnormals" in outcome.findings[0].message
 
@@ -104,11 +104,11 @@ def test_flushed_subnormals_are_a_warning_in_fp16():
 def test_a_zero_key_is_normalized_without_nan():
     weights = arrays(small("7"))
     weights["blocks.0.att.k_k"][:16] = 0
-    assert check_layers(make_trial(from_arrays(weights), "fp16")).findings == ()
+    assert check_layers(make_context(from_arrays(weights), "fp16")).findings == ()
 
 
 def test_a_run_of_several_windows():
-    outcome = check_layers(make_trial(small("4", layers=1), "fp16", prompt=600, tokens=30))
+    outcome = check_layers(make_context(small("4", layers=1), "fp16", prompt=600, tokens=30))
     assert outcome.findings == ()
     assert len(outcome.layers.logit_drift) == 126
 
@@ -116,12 +116,12 @@ def test_a_run_of_several_windows():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_repeated_token_whose_rounding_errors_add_up(checkpoints, dtype):
     model = reference.load(checkpoints / "rwkv7.safetensors")
-    assert check_tokens(make_trial(model, dtype, prompt=b" " * 300, tokens=2)).findings == ()
+    assert check_tokens(make_context(model, dtype, prompt=b" " * 300, tokens=2)).findings == ()
 
 
 @pytest.mark.parametrize("name", ["rwkv4", "rwkv7"])
 def test_the_bias_of_tf32s_truncation_is_simulated(checkpoints, name):
     model = reference.load(checkpoints / f"{name}.safetensors")
-    trial = make_trial(model, prompt=48, allow_tf32=True)
+    context = make_context(model, prompt=48, allow_tf32=True)
     with products.tf32(None, None):
-        assert check_layers(trial).layers.untraced_drift_ratio < 2
+        assert check_layers(context).layers.untraced_drift_ratio < 2

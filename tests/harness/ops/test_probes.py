@@ -9,8 +9,8 @@ from planting import Replacing
 from harness.faults import correct, products, values
 from harness.ops.known_bugs import load_known_bugs
 from harness.ops.probes import PROBES
-from harness.ops.probes.cases import FORMS, LAYOUTS, SWEEP, VALUES, CallFacts, Case, generated
-from harness.ops.probes.operands import Maker
+from harness.ops.probes.cases import FORMS, LAYOUTS, SWEEP, VALUES, CallFacts, ProbeCase, generated
+from harness.ops.probes.operands import OperandMaker
 from reference import InputError
 
 KNOWN = load_known_bugs([])
@@ -74,7 +74,7 @@ def test_a_scan_that_keeps_its_sums_in_fp16_is_right():
 
 def test_a_serial_sum_of_many_squares_is_right():
     probe = next(each for each in PROBES if each.op == "bmm")
-    task = probe.task(Case(1, 65537, values="large", other_axis=True), "fp32", 0)
+    task = probe.task(ProbeCase(1, 65537, values="large", other_axis=True), "fp32", 0)
     squares = np.square(task.call.args[0].values.astype(np.float32))
     assert task.judge(np.add.accumulate(squares, -1)[..., -1:]) is None
 
@@ -104,7 +104,7 @@ def test_the_sweep_meets_everything_and_hypothesis_is_seeded():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_operand_is_the_same_view_in_torch(layout):
-    operand = Maker(Case(3, 5, (layout,)), "fp32", 0).tensor()
+    operand = OperandMaker(ProbeCase(3, 5, (layout,)), "fp32", 0).tensor()
     view = torch.tensor(operand.storage).as_strided(operand.shape, operand.strides, operand.offset)
     np.testing.assert_array_equal(view, operand.values)
     assert view.is_contiguous() == (layout in ("contiguous", "offset"))

@@ -85,8 +85,8 @@ def with_a_nan():
 )
 def test_a_shrunk_script_fails_with_the_fault_and_passes_without(tmp_path, fault, work, kept):
     plant = find_fault(fault).plant
-    seen, suspect = found(plant, work, tmp_path)
-    (case, wrong), *_ = Shrinker(seen, 1e6, plant, None).shrink(suspect)
+    seen, op_call = found(plant, work, tmp_path)
+    (case, wrong), *_ = Shrinker(seen, 1e6, plant, None).shrink(op_call)
     script, data = script_of(case, wrong, "Title")
     assert (wrong.code, data, kept in script) == (seen.wrong.code, {}, True), script
     assert len(script.splitlines()) <= 40
@@ -97,9 +97,9 @@ def test_a_shrunk_script_fails_with_the_fault_and_passes_without(tmp_path, fault
 
 def test_aliasing_is_kept(tmp_path):
     x = torch.randn(6, 9)
-    _, suspect = found(find_fault("op-gain:mm").plant, lambda: x @ x.t(), tmp_path)
-    assert suspect.inputs[0].memory is suspect.inputs[1].memory
-    assert suspect.inputs[1].strides == (1, 9)
+    _, op_call = found(find_fault("op-gain:mm").plant, lambda: x @ x.t(), tmp_path)
+    assert op_call.inputs[0].memory is op_call.inputs[1].memory
+    assert op_call.inputs[1].strides == (1, 9)
 
 
 def test_a_graph_is_cut_down_to_the_nodes_that_fail(monkeypatch):
@@ -115,10 +115,10 @@ def test_a_graph_is_cut_down_to_the_nodes_that_fail(monkeypatch):
 
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
-    with graphs.checking((lookout := in_worker.Lookout()).saw):
+    with graphs.checking((first_failure := in_worker.Lookout()).saw):
         torch.compile(f)(torch.randn(5), torch.randn(5))
-    seen, suspect = lookout.found
-    (case, _), *_ = Shrinker(seen, 1e6, None, None).shrink(suspect)
+    seen, op_call = first_failure.found
+    (case, _), *_ = Shrinker(seen, 1e6, None, None).shrink(op_call)
     assert ([node.op for node in case.nodes], len(case.inputs)) == (["aten.sin.default"], 1)
 
 
@@ -126,7 +126,7 @@ def test_a_script_that_does_not_fail_is_not_offered(tmp_path):
     draft = bundle.Draft("Title", f"See {Path.home()}/my models/a.pth", "", "raise KeyError", {}, {})
     run = Run("torch", "cpu", "fp32", "eager", "fail", (Finding("mismatch", "error", "Wrong."),))
     (finding,) = bundle.with_bundle(
-        run, run.findings[0], "aten.mm", [draft], bundle.Job(tmp_path, Environment(), 1)
+        run, run.findings[0], "aten.mm", [draft], bundle.ReproJob(tmp_path, Environment(), 1)
     ).findings
     assert (finding.repro, finding.files, finding.op) == (None, ("repro/1/repro.py",), "aten.mm")
     issue = (tmp_path / "repro/1/issue.md").read_text()

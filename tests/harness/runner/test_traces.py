@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import SAMPLES, VERSIONS, arrays, from_arrays, make_trial, saved, small
+from helpers import SAMPLES, VERSIONS, arrays, from_arrays, make_context, saved, small
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
@@ -47,7 +47,7 @@ def test_the_references_own_trace_passes(judge, version):
 @pytest.mark.parametrize(("version", "dtype"), [("4", "fp16"), ("6", "fp32"), ("7", "bf16")])
 def test_a_port_with_some_sites_passes(judge, version, dtype):
     model = small(version, layers=7)
-    output = make_trial(model, dtype).engine.forward("port", TOKENS, True)
+    output = make_context(model, dtype).engine.forward("port", TOKENS, True)
     sites = {name: rows for name, rows in output.sites.items() if name.endswith("residual")}
     sites |= {name: rows[-1] for name, rows in output.sites.items() if name.endswith("state")}
     run = judge(model, output.logits[-1], sites, dtype=dtype)
@@ -115,7 +115,7 @@ def test_a_token_fed_twice_is_named(judge, position, rows):
 
 def test_a_coarser_dtype_is_suggested_or_read_from_the_file(judge, tmp_path):
     model = small("4")
-    logits = make_trial(model, "fp16").engine.forward("port", TOKENS, False).logits
+    logits = make_context(model, "fp16").engine.forward("port", TOKENS, False).logits
     assert "--dtype fp16" in judge(model, logits).findings[0].message
     run = judge(model, logits.astype(np.float16))
     assert (run.verdict, run.dtype, "Only logits" in run.coverage) == ("pass", "fp16", True)

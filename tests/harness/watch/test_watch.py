@@ -31,7 +31,7 @@ def watched(tmp_path):
     return run
 
 
-def unjudged(run):
+def not_checked(run):
     return {each.op: each.detail for each in run.ops if each.status == "unchecked"}
 
 
@@ -52,7 +52,7 @@ def test_generate_passes_and_is_unchanged(watched, dtype):
     torch.manual_seed(0)
     plain = (generate(), torch.rand(1))
     run = watched(lambda: (generate(), torch.rand(1)))
-    assert (run.verdict, run.findings, unjudged(run), run.truth) == ("pass", (), {}, "torch fp64")
+    assert (run.verdict, run.findings, not_checked(run), run.truth) == ("pass", (), {}, "torch fp64")
     assert all(map(torch.equal, plain, watched.result))
 
 
@@ -61,7 +61,7 @@ def test_a_resnet_passes_in_inference_mode(watched, dtype):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
     model = transformers.ResNetForImageClassification(config).to(dtype).eval()
     run = watched(torch.inference_mode()(lambda: model(torch.randn(1, 3, 32, 32).to(dtype))))
-    assert (run.verdict, run.findings, unjudged(run)) == ("pass", (), {})
+    assert (run.verdict, run.findings, not_checked(run)) == ("pass", (), {})
     assert {"aten.convolution", "aten.addmm"} < {each.op for each in run.ops}
 
 
@@ -135,7 +135,7 @@ def test_awkward_but_honest_calls(watched):
             torch.add(torch.ones(5), 1, out=torch.zeros(9)[:2])
 
     run = watched(work)
-    assert (run.findings, unjudged(run)) == ((), {})
+    assert (run.findings, not_checked(run)) == ((), {})
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_tf32_is_a_warning_only_if_allowed(watched):
 def test_what_cannot_be_judged_is_no_pass(watched):
     x = torch.eye(3)
     run = watched(lambda: torch.linalg.qr(x))
-    assert (run.verdict, list(unjudged(run))) == ("unsupported", ["aten.linalg_qr"])
+    assert (run.verdict, list(not_checked(run))) == ("unsupported", ["aten.linalg_qr"])
 
 
 def test_a_programs_own_mistake_is_no_finding(watched):
@@ -260,5 +260,5 @@ def test_a_compiled_graphs_outputs_and_inputs_are_checked(watched, change, verdi
     torch._dynamo.reset()
     x, w = torch.randn(2, 8, 8).to(dtype).unbind()
     run = watched(lambda: torch.compile(step, backend=backend)(x.clone(), w.clone()))
-    assert (run.verdict, run.mode, unjudged(run)) == (verdict, "compile", {})
+    assert (run.verdict, run.mode, not_checked(run)) == (verdict, "compile", {})
     assert all(f"whose {change}" in each.message for each in run.findings)

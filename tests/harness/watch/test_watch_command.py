@@ -3,7 +3,7 @@ import subprocess
 
 from helpers import COMMAND, crosscheck, saved
 
-from reports.files import FILES
+from reports.files.write import FILES
 
 WATCH = ("watch", "--out", "out", "--repro-seconds", "0")
 

@@ -3,7 +3,7 @@ from argparse import Namespace
 import pytest
 
 from harness.workloads.prompts import read_prompt
-from harness.workloads.workload import make_subject
+from harness.workloads.workload import make_workload
 from reference import InputError
 
 TEXT = "It was late.\n夜已经深了。\n"
@@ -19,7 +19,7 @@ def test_a_saved_prompt_gives_the_clean_tokens(tmp_path, monkeypatch, encoding, 
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "我的 prompt (1).txt").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
     given = options("~/我的 prompt (1).txt")
-    assert bytes(make_subject("rwkv7-text", read_prompt(given), given).prompt) == TEXT.encode()
+    assert bytes(make_workload("rwkv7-text", read_prompt(given), given).prompt) == TEXT.encode()
 
 
 @pytest.mark.parametrize(

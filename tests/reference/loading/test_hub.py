@@ -17,7 +17,7 @@ from helpers import crosscheck, saved, small
 from layouts import as_fla, as_transformers, blinkdl, save_folder, save_tokenizer
 
 import reference
-from harness.workloads.workload import load_model, make_subject
+from harness.workloads.workload import load_model, make_workload
 from reference import InputError
 from reference.loading.sources import PILE
 from reference.model import fingerprint
@@ -118,14 +118,14 @@ def test_a_repository_gives_one_set_of_weights_and_its_tokenizer(hub):
     save_tokenizer(folder / "tokenizer.json", 100)
     (folder / "modeling_rwkv.py").touch()
 
-    subject = make_subject("me/model", "w3 w4", OPTIONS)
-    assert (subject.info.name, subject.info.preset, subject.prompt) == ("model", False, (3, 4))
-    assert subject.info.fingerprint == fingerprint(small("4"))
+    workload = make_workload("me/model", "w3 w4", OPTIONS)
+    assert (workload.info.name, workload.info.preset, workload.prompt) == ("model", False, (3, 4))
+    assert workload.info.fingerprint == fingerprint(small("4"))
     shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
     assert downloads(hub) == ["config.json", *shards, "model.safetensors.index.json", "tokenizer.json"]
 
     hub.requests.clear()
-    assert load_model(subject.source, 0)._folder == Path(subject.source)
+    assert load_model(workload.source, 0).folder == Path(workload.source)
     assert hub.requests == []
     reference.load("me/model")
     assert downloads(hub) == []
@@ -140,7 +140,7 @@ def test_a_repository_with_several_checkpoints(hub):
         reference.load("me/many/aa.pth")
     assert downloads(hub) == []
     model = reference.load("me/many/old runs/b.pth")
-    assert (model.version, model._file.name, downloads(hub)) == ("7", "b.pth", ["b.pth"])
+    assert (model.version, model.file.name, downloads(hub)) == ("7", "b.pth", ["b.pth"])
 
 
 def test_the_ten_pile_names(hub):
@@ -159,16 +159,16 @@ def test_the_ten_pile_names(hub):
 def test_a_pile_name_gets_the_20b_tokenizer_and_then_needs_no_network(hub):
     publish(hub, f"BlinkDL/rwkv-4-pile-169m/{PILE['rwkv-4-pile-169m']}", small("4", 1, width=4, vocab=50277))
     with pytest.warns(UserWarning, match="20b tokenizer could not be fetched"):
-        assert make_subject("rwkv-4-pile-169m", None, OPTIONS).tokenizer is None
+        assert make_workload("rwkv-4-pile-169m", None, OPTIONS).tokenizer is None
     (hub.root / "EleutherAI/gpt-neox-20b").mkdir(parents=True)
     save_tokenizer(hub.root / "EleutherAI/gpt-neox-20b/tokenizer.json", 50277)
-    assert make_subject("rwkv-4-pile-169m", "w50000", OPTIONS).prompt == (50000,)
+    assert make_workload("rwkv-4-pile-169m", "w50000", OPTIONS).prompt == (50000,)
 
     hub.requests.clear()
-    subject = make_subject("rwkv-4-pile-169m", "w50000", OPTIONS)
-    assert subject.prompt == (50000,)
+    workload = make_workload("rwkv-4-pile-169m", "w50000", OPTIONS)
+    assert workload.prompt == (50000,)
     # A local file fetches nothing, not even its tokenizer.
-    assert make_subject(subject.source, None, OPTIONS).tokenizer is None
+    assert make_workload(workload.source, None, OPTIONS).tokenizer is None
     assert hub.requests == []
 
 
@@ -178,7 +178,7 @@ def test_a_world_model_gets_its_vocabulary(hub, monkeypatch, repo):
     publish(hub, "me/world/m.pth", small("4", 1, width=4, vocab=65536))
     (hub.root / repo).mkdir(parents=True, exist_ok=True)
     (hub.root / repo / "rwkv_vocab_v20230424.txt").write_text("1 'a' 1\n65529 'ab' 2\n")
-    assert make_subject("me/world", "aab", OPTIONS).prompt == (1, 65529)
+    assert make_workload("me/world", "aab", OPTIONS).prompt == (1, 65529)
 
 
 def go_offline(hub, monkeypatch, how):

@@ -5,7 +5,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from helpers import VERSIONS, make_trial, small
+from helpers import VERSIONS, make_context, small
 from layouts import as_fla, as_transformers, blinkdl, save_folder, save_tokenizer
 from safetensors.torch import save_file
 
@@ -62,7 +62,7 @@ def test_training_wrappers(tmp_path, wrapper):
     torch.save(WRAPPERS[wrapper](blinkdl(model)), tmp_path / "m.pth")
     loaded = reference.load(tmp_path / "m.pth")
     assert_same(loaded, model)
-    assert (loaded._file, loaded._folder) == (None, None)
+    assert (loaded.file, loaded.folder) == (None, None)
 
 
 def test_a_choice_between_sets_of_weights_is_told(tmp_path):
@@ -74,10 +74,10 @@ def test_a_choice_between_sets_of_weights_is_told(tmp_path):
 def test_only_a_plain_pth_is_offered_to_the_rwkv_package(tmp_path):
     weights = blinkdl(small("4"))
     torch.save(weights, tmp_path / "m.pth")
-    assert reference.load(tmp_path)._file == reference.load(tmp_path / "m")._file == tmp_path / "m.pth"
+    assert reference.load(tmp_path).file == reference.load(tmp_path / "m").file == tmp_path / "m.pth"
     torch.save(weights, tmp_path / "m.bin")
     save_file(weights, tmp_path / "not.pth")
-    assert {reference.load(tmp_path / name)._file for name in ("m.bin", "not.pth")} == {None}
+    assert {reference.load(tmp_path / name).file for name in ("m.bin", "not.pth")} == {None}
 
 
 @pytest.mark.parametrize(("shards", "pickled"), [(1, False), (3, False), (1, True), (3, True)])
@@ -97,7 +97,7 @@ def test_one_model_in_every_layout(tmp_path, version, convert, config, shards, p
     folder = save_folder(tmp_path / "a model", convert(blinkdl(model)), shards, pickled, **config)
     loaded = reference.load(folder, group_norm_eps=64e-5 if (version, convert) == ("6", as_fla) else None)
     assert_same(loaded, model)
-    assert (loaded._file, loaded._folder) == (None, folder if version == "4" else None)
+    assert (loaded.file, loaded.folder) == (None, folder if version == "4" else None)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -113,7 +113,7 @@ def test_a_part_of_a_folder_stands_for_the_whole(tmp_path, file):
     save_folder(tmp_path, as_transformers(blinkdl(small("4"))), shards=2, model_type="rwkv")
     loaded = reference.load(tmp_path / file)
     assert_same(loaded, small("4"))
-    assert loaded._folder == tmp_path
+    assert loaded.folder == tmp_path
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
@@ -125,13 +125,13 @@ def test_a_folder_stays_mapped_and_narrow(tmp_path, version):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < sum(path.stat().st_size for path in tmp_path.iterdir()) / 20
-    assert {tensor.array.dtype for tensor in model._tensors.values()} == {np.dtype(np.uint16)}
+    assert {tensor.array.dtype for tensor in model.tensors.values()} == {np.dtype(np.uint16)}
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
 def test_an_engine_runs_transposed_weights(tmp_path, version):
     model = reference.load(save_folder(tmp_path, as_fla(blinkdl(small(version), torch.bfloat16))))
-    assert not check_layers(make_trial(model)).findings
+    assert not check_layers(make_context(model)).findings
 
 
 def transformers_model(**config):
@@ -151,7 +151,7 @@ def test_what_transformers_saves_gives_its_logits(tmp_path, shard, tied):
     assert (tmp_path / INDEX).exists() == (shard == "200KB")
     model = reference.load(tmp_path)
     np.testing.assert_allclose(logits(model), theirs(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-4)
-    assert model._folder == tmp_path
+    assert model.folder == tmp_path
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from harness.core.text import printable
 STYLES = {"good": "green", "bad": "bold red", "doubt": "yellow"}
 
 
-class Output(Console):
+class Terminal(Console):
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, highlight=False, emoji=False, markup=False)
 

@@ -6,11 +6,11 @@ from markupsafe import Markup
 
 from harness.core.results import OpResult
 from reports import words
-from reports.evidence import Evidence
+from reports.files.evidence import SavedFiles
+from reports.files.rendering import render, within
 from reports.generations import show
 from reports.op_table import OpTable, op_table
-from reports.rendering import render, within
-from reports.view import Row, Sheet
+from reports.view import ResultsView, RunView
 
 MOST_BYTES = 3_000_000
 """Small enough to attach to an issue or a mail, and to open on a phone."""
@@ -21,11 +21,11 @@ _RUNS_A_CHART = 8
 """More lines than this cannot be told apart."""
 
 
-def to_html(sheet: Sheet, evidence: Sequence[Evidence]) -> str:
+def to_html(sheet: ResultsView, evidence: Sequence[SavedFiles]) -> str:
     return within(MOST_BYTES, min(_RUNS_IN_FULL, len(sheet.rows)), lambda room: _page(sheet, evidence, room))
 
 
-def _page(sheet: Sheet, evidence: Sequence[Evidence], room: int) -> str:
+def _page(sheet: ResultsView, evidence: Sequence[SavedFiles], room: int) -> str:
     shown = sheet.by_urgency[:room]
     in_order = sorted(shown, key=lambda row: row.number)
     return render(
@@ -40,19 +40,19 @@ def _page(sheet: Sheet, evidence: Sequence[Evidence], room: int) -> str:
     )
 
 
-def _by_model(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
-    models: dict[tuple[str, str], list[Row]] = {}
+def _by_model(rows: Sequence[RunView]) -> dict[tuple[str, str], list[RunView]]:
+    models: dict[tuple[str, str], list[RunView]] = {}
     for row in rows:
         if row.run.model:
             models.setdefault((words.model_name(row.run), row.run.model.fingerprint), []).append(row)
     return models
 
 
-def _figures(shown: Sequence[Row], models: dict[tuple[str, str], list[Row]]) -> dict[str, object]:
+def _figures(shown: Sequence[RunView], models: dict[tuple[str, str], list[RunView]]) -> dict[str, object]:
     if not any(row.run.layers or row.run.speed for row in shown):
         return {"maps": [], "comparisons": [], "speeds": []}
     # Not at the top: matplotlib takes half a second to import.
-    from reports import canvas, charts, heat_maps
+    from reports.files import canvas, charts, heat_maps
 
     comparisons = []
     speeds: list[tuple[str, list[charts.Timing], dict[str, Markup | None]]] = []
@@ -74,7 +74,7 @@ def _figures(shown: Sequence[Row], models: dict[tuple[str, str], list[Row]]) -> 
     }
 
 
-def _op_tables(rows: Sequence[Row]) -> dict[str, OpTable]:
+def _op_tables(rows: Sequence[RunView]) -> dict[str, OpTable]:
     devices: dict[str, list[OpResult]] = {}
     for row in rows:
         if row.run.ops:

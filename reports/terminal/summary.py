@@ -10,9 +10,9 @@ from rich.text import Text
 from harness.core.results import Device, Environment, Finding, Results, Run
 from reports import words
 from reports.generations import Span, show
-from reports.op_table import op_counts, op_tables
-from reports.output import STYLES, plain, table_of
-from reports.view import Sheet
+from reports.terminal.ops import op_counts, op_tables
+from reports.terminal.output import STYLES, plain, table_of
+from reports.view import ResultsView
 
 _STYLES = {"pass": "green", "unsupported": "yellow", "unavailable": "yellow", "warning": "yellow"}
 _FINDINGS_IN_ALL = 4
@@ -74,7 +74,7 @@ def print_summary(console: Console, results: Results, folder: Path) -> None:
             console.print(*lines, sep="\n", soft_wrap=True)
 
 
-def merged_table(sheet: Sheet) -> Table:
+def merged_table(sheet: ResultsView) -> Table:
     table = table_of("run", "verdict", "own error", "drift", "prefill t/s", "decode t/s")
     for row in sheet.rows:
         verdict = plain(row.standing.words, STYLES[row.standing.tone])
@@ -84,7 +84,7 @@ def merged_table(sheet: Sheet) -> Table:
     return table
 
 
-def print_merged(console: Console, sheet: Sheet, page: Path) -> None:
+def print_merged(console: Console, sheet: ResultsView, page: Path) -> None:
     lines = [plain(f"{sheet.headline.words}.", STYLES[sheet.headline.tone])]
     lines += [plain(f"Root cause, in {row.label}: {row.why}") for row in sheet.failed[:1]]
     coverages = dict.fromkeys(row.run.coverage for row in sheet.rows if row.run.verdict == "pass")

@@ -11,7 +11,7 @@ from matplotlib.path import Path
 from numpy.typing import NDArray
 
 from harness.core.results import Run, Series
-from reports.canvas import INK, PAPER, canvas, whole_ticks
+from reports.files.canvas import INK, PAPER, canvas, whole_ticks
 
 STEPS = (1 / 4, 1 / 2, 1, 10)
 """Where the colour changes, as multiples of the limit."""

@@ -5,13 +5,13 @@ from xml.etree import ElementTree
 
 from harness.core.measures import is_virtual, machine_name, unsettled
 from harness.core.text import printable
-from reports.view import Row, Sheet
+from reports.view import ResultsView, RunView
 from reports.words import FAILED, finite, label
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def to_junit(sheet: Sheet) -> str:
+def to_junit(sheet: ResultsView) -> str:
     root = ElementTree.Element("testsuites", name="crosscheck")
     for source, results in enumerate(sheet.results):
         suite = ElementTree.SubElement(root, "testsuite", name=printable(machine_name(results.environment)))
@@ -30,7 +30,7 @@ def to_junit(sheet: Sheet) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def _cases(row: Row) -> Iterator[ElementTree.Element]:
+def _cases(row: RunView) -> Iterator[ElementTree.Element]:
     """An absent device is an error, not a skip: viewers show a page of skips as green."""
     run = row.run
     group = row.label if row.where or row.difference else label(run)

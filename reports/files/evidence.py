@@ -13,7 +13,7 @@ _BESIDE_A_REPRO = ("issue.md", "data.npz")
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class FileExcerpt:
     name: str
     link: str | None
     """None if the file is missing."""
@@ -44,7 +44,7 @@ def copy_evidence(runs: tuple[Run, ...], source: Path, target: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class SavedFiles:
     folder: Path
     out: Path
     """Where the report goes. It is `folder`, or holds it."""
@@ -54,17 +54,17 @@ class Evidence:
             return None
         return "./" + quote(os.fsencode(path.relative_to(self.out.resolve()).as_posix()))
 
-    def exhibit(self, name: str) -> Exhibit:
+    def exhibit(self, name: str) -> FileExcerpt:
         """The end of the file, where a log says what went wrong."""
         if not (path := _inside(self.folder, name)):
-            return Exhibit(name, None)
+            return FileExcerpt(name, None)
         try:
             with path.open("rb") as file:
                 start = file.seek(max(0, path.stat().st_size - _EXCERPT_BYTES))
                 text = file.read().decode(errors="replace").replace("\r\n", "\n").expandtabs()
         except OSError:
-            return Exhibit(name, None)
-        return Exhibit(name, self.link(name), text, start > 0)
+            return FileExcerpt(name, None)
+        return FileExcerpt(name, self.link(name), text, start > 0)
 
     def beside(self, repro: str) -> dict[str, str]:
         links = {name: self.link(str(Path(repro).parent / name)) for name in _BESIDE_A_REPRO}

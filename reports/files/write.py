@@ -5,12 +5,12 @@ from pathlib import Path
 
 from harness.core.results import Results
 from harness.core.storage import save_text
-from reports.evidence import Evidence, copy_evidence
-from reports.html import to_html
-from reports.junit import to_junit
-from reports.rendering import render, within
-from reports.table import to_csv
-from reports.view import Sheet, make_sheet
+from reports.files.evidence import SavedFiles, copy_evidence
+from reports.files.html import to_html
+from reports.files.junit import to_junit
+from reports.files.rendering import render, within
+from reports.files.table import to_csv
+from reports.view import ResultsView, make_view
 
 PAGE, SUMMARY, TABLE, JUNIT = FILES = ("index.html", "summary.md", "results.csv", "junit.xml")
 
@@ -25,7 +25,7 @@ def write_reports(sources: Sequence[tuple[Results, Path]], out: Path) -> None:
     Those from outside `out` are copied into it, so that it can be moved. Raises `OSError` if it is full.
     """
     out.mkdir(parents=True, exist_ok=True)
-    sheet = make_sheet([results for results, _ in sources])
+    sheet = make_view([results for results, _ in sources])
     discard_reports(out)
     # The small files first, for a disk that is nearly full.
     save_text(to_junit(sheet), out / JUNIT)
@@ -35,11 +35,11 @@ def write_reports(sources: Sequence[tuple[Results, Path]], out: Path) -> None:
     for number, (results, folder) in enumerate(sources, 1):
         if not folder.resolve().is_relative_to(out.resolve()):
             copy_evidence(results.runs, folder, folder := out / "evidence" / str(number))
-        evidence.append(Evidence(folder, out))
+        evidence.append(SavedFiles(folder, out))
     save_text(to_html(sheet, evidence), out / PAGE)
 
 
-def to_markdown(sheet: Sheet) -> str:
+def to_markdown(sheet: ResultsView) -> str:
     return within(MOST_SUMMARY_BYTES, SUMMARY_ROWS, lambda room: render("summary.md", sheet=sheet, room=room))
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from harness.core.measures import NOT_FINITE, is_virtual, peak, went_wild
+from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, peak
 from harness.core.results import Run, Series, Site, Speed
 from harness.core.text import printable
 from reports import words
-from reports.canvas import BAD, GRID, INK, MARKERS, SERIES, canvas, log_axis, logs, whole_ticks
-from reports.view import Row
+from reports.files.canvas import BAD, GRID, INK, MARKERS, SERIES, canvas, log_axis, logs, whole_ticks
+from reports.view import RunView
 
 FP16_LARGEST = 65504.0
 
@@ -33,14 +33,14 @@ class Line:
 @dataclass(frozen=True)
 class Comparison:
     model: str
-    rows: Sequence[Row]
+    rows: Sequence[RunView]
     """In the order of the line styles."""
     drift: Mapping[str, Markup | None]
     headroom: Markup | None
-    tightest: Sequence[tuple[Row, Site, float | None]]
+    tightest: Sequence[tuple[RunView, Site, float | None]]
 
 
-def compare(model: str, rows: Sequence[Row]) -> Comparison:
+def compare(model: str, rows: Sequence[RunView]) -> Comparison:
     """Takes at most one run for each of the line styles."""
     depth, state, time, room, tightest = [], [], [], [], []
     for style, row in enumerate(rows):
@@ -74,7 +74,7 @@ def _first_wild_bucket(run: Run) -> int:
 
 def _line(style: int, run: Run, x: Sequence[int], y: Series, wild_from: int = 0) -> Line:
     missing = [at for at, value in zip(x, y, strict=True) if words.finite(value) is None]
-    broken = [at for at in missing if at >= wild_from] if went_wild(run) else []
+    broken = [at for at in missing if at >= wild_from] if has_non_finite(run) else []
     kept = [(at, value) for at, value in zip(x, y, strict=True) if at not in missing or at in broken]
     return Line(style, [at for at, _ in kept], tuple(value for _, value in kept), broken or ())
 
@@ -90,7 +90,7 @@ def _largest_by_layer(run: Run) -> dict[int, Site]:
     assert run.layers
     wide = _KEPT_IN_FP32 + (".att.wkv",) * bool(run.model and run.model.version.startswith(("5", "6")))
     layers: dict[int, list[Site]] = {}
-    wild = went_wild(run)
+    wild = has_non_finite(run)
     for site in (each for each in run.layers.sites if wild or each.largest_value is not None):
         if (match := re.match(r"blocks\.([0-9]{1,6})\.", site.name)) and not site.name.endswith(wide):
             layers.setdefault(int(match[1]), []).append(site)
@@ -141,13 +141,13 @@ def _chart(about: str, lines: Sequence[Line], across: str, headroom: bool = Fals
 
 @dataclass(frozen=True)
 class Timing:
-    row: Row
+    row: RunView
     speed: Speed
     rank: int | None
     unranked_because: str | None
 
 
-def timings(rows: Sequence[Row]) -> list[Timing]:
+def timings(rows: Sequence[RunView]) -> list[Timing]:
     """The valid ones, by decode speed. The others follow in the order in which they ran."""
     ranked, others = [], []
     for row in rows:

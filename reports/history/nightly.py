@@ -16,20 +16,20 @@ from rich.text import Text
 from harness.core.measures import unsettled
 from harness.core.storage import save_text
 from harness.history.changes import latest_nights, latest_results
-from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Event, News, Point, Review, Track
+from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Change, Event, Point, Review, Track
 from harness.history.store import RUNS, moment
 from reports import words
-from reports.files import JUNIT, MOST_SUMMARY_BYTES, PAGE, SUMMARY, SUMMARY_ROWS, TABLE
-from reports.html import MOST_BYTES
-from reports.junit import to_junit
-from reports.output import STYLES, Output, plain
-from reports.rendering import render, within
-from reports.table import to_csv
-from reports.terminal import merged_table
-from reports.view import make_sheet
-from reports.words import Standing
+from reports.files.html import MOST_BYTES
+from reports.files.junit import to_junit
+from reports.files.rendering import render, within
+from reports.files.table import to_csv
+from reports.files.write import JUNIT, MOST_SUMMARY_BYTES, PAGE, SUMMARY, SUMMARY_ROWS, TABLE
+from reports.terminal.output import STYLES, Terminal, plain
+from reports.terminal.summary import merged_table
+from reports.view import make_view
+from reports.words import Badge
 
-_ORDER = typing.get_args(News)
+_ORDER = typing.get_args(Change)
 _STRIP_NIGHTS = 14
 _MOST_TRENDS = 48
 """Each takes about a fifth of a second to draw."""
@@ -45,13 +45,13 @@ class Item:
     labels: list[str]
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> Badge:
         news = self.event.news
         if news in FAILURES:
-            return Standing("✗", news.upper(), "bad")
+            return Badge("✗", news.upper(), "bad")
         if news == "fixed":
-            return Standing("✓", news, "good")
-        return Standing("!" if news in (*WARNINGS, UNSETTLED) else "–", news, "doubt")
+            return Badge("✓", news, "good")
+        return Badge("!" if news in (*WARNINGS, UNSETTLED) else "–", news, "doubt")
 
     @property
     def preposition(self) -> str:
@@ -62,7 +62,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class View:
+class HistoryView:
     """The history, as seen from `points`: one for each configuration that matters now."""
 
     review: Review
@@ -103,11 +103,11 @@ class View:
     def label(self, track: Track) -> str:
         return self._labels[id(track)]
 
-    def standing(self, point: Point) -> Standing:
+    def standing(self, point: Point) -> Badge:
         if point.state == "gone":
-            return Standing("✗", "GONE", "bad")
+            return Badge("✗", "GONE", "bad")
         if point.place is None:
-            return Standing("–", "not run", "doubt")
+            return Badge("–", "not run", "doubt")
         return words.standing(
             dataclasses.replace(point.run, findings=point.run.findings + point.findings), point.environment
         )
@@ -163,7 +163,7 @@ class View:
         ]
 
     @cached_property
-    def headline(self) -> Standing:
+    def headline(self) -> Badge:
         counts: Counter[str] = Counter()
         for _, point in self.points:
             counts.update({event.news for event in point.events})
@@ -176,13 +176,13 @@ class View:
         if self.not_started:
             told.append("a night could not start")
         if any(counts[news] for news in FAILURES):
-            return Standing("✗", ", ".join(told), "bad")
+            return Badge("✗", ", ".join(told), "bad")
         expected = [
             (track, point) for track, point in self.points if not any(point is each for each in dropped)
         ]
         passed = sum(self.standing(point).tone == "good" and not track.silent for track, point in expected)
         if not any(point.run.verdict == "pass" for _, point in expected):
-            return Standing("–", ", ".join(["Nothing could be checked", *told]), "doubt")
+            return Badge("–", ", ".join(["Nothing could be checked", *told]), "doubt")
         if passed < len(expected):
             told.append(f"{len(expected) - passed} of {len(expected)} without a full verdict")
         entries = [entry for night in self.nights for entry in self.review.nights[night].entries]
@@ -190,12 +190,12 @@ class View:
             told.append("cut short")
         if told and told != [f"{counts['fixed']} fixed"]:
             none = "No new failure" if failing or counts[UNSETTLED] else "No failure"
-            return Standing("!", f"{none}, but {', '.join(told)}", "doubt")
+            return Badge("!", f"{none}, but {', '.join(told)}", "doubt")
         whole = f"All {passed} configurations pass" if passed > 1 else "The configuration passes"
-        return Standing("✓", ", ".join([whole, *told]), "good")
+        return Badge("✓", ", ".join([whole, *told]), "good")
 
 
-def _latest(review: Review) -> View:
+def _latest(review: Review) -> HistoryView:
     """Each machine's last night, since machines need not report together."""
     last: dict[str, int] = {}
     for track in review.tracks:
@@ -206,7 +206,7 @@ def _latest(review: Review) -> View:
         if (point := track.points[-1]).night == last[track.machine]
         if track.current or (point.events and point.events[0].news == "no longer run")
     ]
-    return View(review, points, {len(review.nights) - 1, *(point.night for _, point in points)})
+    return HistoryView(review, points, {len(review.nights) - 1, *(point.night for _, point in points)})
 
 
 def write_history(review: Review, history: Path, machines: Collection[str] = ()) -> None:
@@ -217,14 +217,14 @@ def write_history(review: Review, history: Path, machines: Collection[str] = ())
         for machine, night in latest_nights(review, range(last + 1)).items()
         if night == last or machine in machines
     }
-    sheet = make_sheet(latest_results(review, latest))
+    sheet = make_view(latest_results(review, latest))
 
     def link(night: int) -> str | None:
         page = f"{RUNS}/{review.nights[night].name}/{PAGE}"
         return quote(page) if (history / page).exists() else None
 
     def page(room: int) -> str:
-        from reports.trends import trends  # Not at the top: matplotlib takes half a second to import.
+        from reports.history.trends import trends  # Not at the top: matplotlib takes half a second to import.
 
         urgent = sorted(
             view.points, key=lambda each: (view.standing(each[1]).tone != "bad", not each[1].events)
@@ -254,14 +254,14 @@ def print_night(console: Console, review: Review, latest: Mapping[str, int], pag
     """`latest` gives the night to show of each machine."""
     nights = sorted(set(latest.values()))
     points = [each for night in nights for each in review.on(night) if latest.get(each[0].machine) == night]
-    view = View(review, points, nights)
-    console.print(merged_table(make_sheet(latest_results(review, latest))), "")
+    view = HistoryView(review, points, nights)
+    console.print(merged_table(make_view(latest_results(review, latest))), "")
     console.print(*_lines(view), plain(f"Report: {page}"), sep="\n", soft_wrap=True)
     for problem in review.damaged:
-        Output(stderr=True).print(plain(f"crosscheck: warning: {problem}"), soft_wrap=True)
+        Terminal(stderr=True).print(plain(f"crosscheck: warning: {problem}"), soft_wrap=True)
 
 
-def _lines(view: View) -> Iterator[Text]:
+def _lines(view: HistoryView) -> Iterator[Text]:
     yield plain(f"{view.headline.words}.", STYLES[view.headline.tone])
     yield from (plain(line, "yellow") for line in view.not_started)
     for item in view.news[:_MOST_PRINTED]:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from harness.core.measures import peak
 from harness.core.results import Series
 from harness.history.records import Point, Track
-from reports.canvas import BAD, GRID, SERIES, canvas, log_axis, logs
+from reports.files.canvas import BAD, GRID, SERIES, canvas, log_axis, logs
 
 _NIGHTS_DRAWN = 400
 _MOST_MARKED = 40

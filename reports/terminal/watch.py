@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.core.results import Results, Run
-from reports.output import plain
-from reports.terminal import finding_lines, machine, where_saved
+from reports.terminal.output import plain
+from reports.terminal.summary import finding_lines, machine, where_saved
 
 _MOST_FINDINGS = 5
 
@@ -31,22 +31,22 @@ def print_watch(console: Console, results: Results, folder: Path, script_status:
 
 
 def _device(run: Run, folder: Path) -> Iterator[Text]:
-    unjudged: Counter[tuple[str, str | None]] = Counter()
+    not_checked: Counter[tuple[str, str | None]] = Counter()
     for each in run.ops:
         if each.status == "unchecked":
-            unjudged[each.op, each.detail] += each.cases
+            not_checked[each.op, each.detail] += each.cases
     calls = sum(each.cases for each in run.ops)
     verdict = f"{run.verdict} (simulated)" if run.simulated else run.verdict.upper()
     style = "bold red" if run.errors else "green" if verdict == "PASS" else "yellow"
     counts = (
-        f". {calls - unjudged.total():,} of {calls:,} calls were judged, against torch in fp64 on the CPU."
+        f". {calls - not_checked.total():,} of {calls:,} calls were judged, against torch in fp64 on the CPU."
     )
     yield plain(f"{run.device}: ") + plain(verdict, style) + plain(counts)
     for finding in run.findings[:_MOST_FINDINGS]:
         yield from finding_lines(run.device, finding, folder)
     if len(run.findings) > _MOST_FINDINGS:
         yield plain(f"{len(run.findings) - _MOST_FINDINGS} more findings are in results.json.")
-    for (op, reason), count in unjudged.most_common():
+    for (op, reason), count in not_checked.most_common():
         yield plain(f"Not judged: {op} × {count:,}, as {reason}.", "yellow")
     for each in run.ops:
         if each.status == "right" and each.detail:

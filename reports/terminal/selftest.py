@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.runner.selftest.results import Scored, SelfTest
-from reports.output import plain, table_of
-from reports.terminal import machine
+from harness.runner.selftest.results import ScoredRun, SelfTest
+from reports.terminal.output import plain, table_of
+from reports.terminal.summary import machine
 
 _STYLES = {"caught": "green", "passed": "green", "not run": "yellow"}
 
@@ -37,11 +37,11 @@ def print_selftest(console: Console, result: SelfTest, file: Path) -> None:
     console.print(*_notes(result), plain(f"Results: {file}"), sep="\n", soft_wrap=True)
 
 
-def _name(scored: Scored) -> str:
+def _name(scored: ScoredRun) -> str:
     return scored.name + " (simulated)" * scored.simulated
 
 
-def _faults(faults: Sequence[Scored]) -> Table:
+def _faults(faults: Sequence[ScoredRun]) -> Table:
     table = table_of("fault", "fp32", "fp16", "found as")
     for name, group in itertools.groupby(faults, _name):
         runs = {each.dtype: each for each in group}
@@ -55,7 +55,7 @@ def _faults(faults: Sequence[Scored]) -> Table:
     return table
 
 
-def _variants(honest: Sequence[Scored]) -> Table:
+def _variants(honest: Sequence[ScoredRun]) -> Table:
     table = table_of("honest variant", "passed", "false alarms", "not run", "highest own error")
     for name in dict.fromkeys(map(_name, honest)):
         runs = [each for each in honest if _name(each) == name]

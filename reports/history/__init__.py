@@ -1,0 +1,1 @@
+"""The pages of a nightly history, and what `crosscheck nightly` prints."""
