@@ -29,6 +29,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # For the tests of native half (0.9 GB). It has an environment of its own, so nothing else sees its libraries.
 intel-opencl: .venv/intel/lib/libintelocl.so

@@ -21,7 +21,7 @@ from measuring import save_pth
 
 import reference
 from harness.backends.base import Candidate
-from harness.backends.registry import engine_class, engine_for
+from harness.backends.registry import backend_for
 from harness.checks.logits.judge import LogitJudge, distances
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS = 9, 12, 128
@@ -41,8 +41,8 @@ def load_peer(source: str, version: str, dtype: str) -> Any:
 def compare(source: str, device: str, dtype: str = "fp32") -> None:
     model = reference.load(source)
     peer, state = load_peer(source, model.version, dtype), None
-    engine = engine_class(engine_for(device))()
-    about = engine.start(Candidate(device, dtype, engine=engine_for(device)))
+    engine = backend_for(device).make_engine()
+    about = engine.start(Candidate(device, dtype, engine=backend_for(device).name))
     judge = LogitJudge(model, engine.load(model))
     size = sum(each.size for name, each in model.tensors.items() if name != "emb.weight")
     size *= 4 if dtype == "fp32" else 2

@@ -19,7 +19,7 @@ from harness.checks.base import CheckContext, CheckResult
 from harness.checks.layers.check import check_layers
 from harness.checks.tokens.check import check_tokens
 from harness.core.dtypes import FORMATS
-from harness.core.options import DEFAULT_TOKENS
+from harness.core.options import RunOptions
 from harness.core.results import Sampling
 from harness.faults.products import projection_gain
 from reference.model import Model
@@ -32,9 +32,9 @@ def smallest(model: Model, dtype: str, site: str, check: Callable[[CheckContext]
     def caught(gain: float) -> bool:
         engine = TorchEngine()
         engine.start(Candidate("cpu", dtype))
-        prompt = tuple(np.random.default_rng(0).integers(model.vocab, size=DEFAULT_TOKENS).tolist())
+        prompt = tuple(np.random.default_rng(0).integers(model.vocab, size=RunOptions.tokens).tolist())
         context = CheckContext(
-            engine, model, engine.load(model), prompt, DEFAULT_TOKENS, 0, Sampling(), None, lambda *_: None
+            engine, model, engine.load(model), prompt, RunOptions.tokens, 0, Sampling(), None, lambda *_: None
         )
         with projection_gain(model, site, 1 + gain):
             return check(context).status == "fail"

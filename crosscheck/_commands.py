@@ -1,58 +1,211 @@
-"""What each command does."""
+"""Each command hands its options to the harness, and the results to the reports."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 from argparse import Namespace
-from contextlib import closing, suppress
+from contextlib import closing
+from pathlib import Path
 
-from crosscheck._running import matrix, publish, with_run_options
-from harness.backends.devices import list_devices
-from harness.core.environment import describe_environment
-from harness.core.results import SCHEMA_VERSION
-from harness.core.storage import RESULTS_FILE, output_folder
-from harness.core.verdict import exit_status
-from harness.process.pool import Pool
-from harness.process.worker import START_SECONDS
-from harness.runner.request import Request, build_request
+from harness.backends import EnginePool, list_devices
+from harness.core import (
+    RESULTS_FILE,
+    ExitStatus,
+    Results,
+    RunOptions,
+    exit_status,
+    expanded,
+    find_results,
+    given_options,
+    output_folder,
+    writing_results,
+)
+from harness.faults import FAULTS
+from harness.history import NightlyOptions, Reporter, latest_results, run_nightly
+from harness.repro import run_planted
+from harness.runner import (
+    SELFTEST_FILE,
+    SelfTestOptions,
+    build_request,
+    compare_trace,
+    run_matrix,
+    run_selftest,
+    save_reference_trace,
+)
+from harness.watch.script import watch_script
 from reference import InputError
-from reports.terminal.output import Terminal
-from reports.terminal.summary import print_devices
+from reports.files import PAGE, discard_reports, write_reports
+from reports.history import print_night, write_history
+from reports.terminal import (
+    MatrixProgress,
+    Terminal,
+    plain,
+    print_devices,
+    print_faults,
+    print_merged,
+    print_selftest,
+    print_summary,
+    print_watch,
+)
 
 
-def run(options: Namespace) -> int:
-    with closing(Pool(options.timeout)) as pool:
-        return _run(with_run_options(build_request(options, pool=pool), options), options, pool)
-
-
-def _run(request: Request, options: Namespace, pool: Pool) -> int:
-    latest = None
-    try:
-        for latest in matrix(
-            request, options.machine, lambda: output_folder(options.out, RESULTS_FILE), pool
-        ):  # noqa: B007
-            pass
-    except BaseException:
-        if latest and latest[0].runs:
-            # What ended the matrix matters more than a report that then cannot be written.
-            with suppress(InputError):
-                publish(*latest)
-        raise
+def run(parsed: Namespace) -> int:
+    options, latest = _run_options(parsed), None
+    with closing(EnginePool(options.timeout)) as pool:
+        request = build_request(options, pool=pool)
+        try:
+            for saved in run_matrix(request, lambda: _new_results_folder(parsed), _show_progress, pool):
+                latest = saved
+        except BaseException:
+            if latest and latest[0].runs:
+                # What ended the matrix matters more than a report that then cannot be written.
+                with contextlib.suppress(InputError):
+                    _publish(*latest)
+            raise
     assert latest
-    publish(*latest)
-    return exit_status(latest[0].runs, request.devices)
+    _publish(*latest)
+    return exit_status([latest[0]], request.devices)
 
 
-def devices(options: Namespace) -> int:
-    with closing(Pool(START_SECONDS)) as pool:
-        versions, found = list_devices(pool)
-    environment = describe_environment(versions, None)
-    if options.json:
-        listing = {
-            "schema_version": SCHEMA_VERSION,
-            "environment": dataclasses.asdict(environment),
-            "devices": [dataclasses.asdict(device) for device in found],
-        }
-        Terminal().out(json.dumps(listing, indent=1))
+def devices(parsed: Namespace) -> int:
+    environment, found = list_devices()
+    if parsed.json:
+        _print_json(environment=dataclasses.asdict(environment), devices=list(map(dataclasses.asdict, found)))
     else:
         print_devices(Terminal(), environment, found)
-    return 0 if any(device.available for device in found) else 3
+    return ExitStatus.of(failed=False, checked=any(device.available for device in found))
+
+
+def watch(parsed: Namespace) -> int:
+    results, out, status = watch_script(
+        parsed.script,
+        parsed.arguments,
+        _run_options(parsed),
+        parsed.simulate,
+        lambda: _new_results_folder(parsed),
+    )
+    try:
+        _write_reports(results, out)
+    finally:
+        print_watch(Terminal(stderr=True), results, out, status)
+    return status if status == ExitStatus.INTERRUPTED else exit_status([results])
+
+
+def compare(parsed: Namespace) -> int:
+    results, out = compare_trace(
+        Path(parsed.trace),
+        _run_options(parsed),
+        parsed.group_norm_eps,
+        lambda: _new_results_folder(parsed),
+        _show_progress,
+    )
+    _publish(results, out)
+    return exit_status([results])
+
+
+def trace(parsed: Namespace) -> int:
+    sites, positions = save_reference_trace(Path(parsed.trace), _run_options(parsed), parsed.group_norm_eps)
+    Terminal().print(
+        plain(f"{sites:,} sites at {positions:,} positions: {Path(parsed.trace)}"), soft_wrap=True
+    )
+    return ExitStatus.OK
+
+
+def report(parsed: Namespace) -> int:
+    sources, out = find_results(parsed.folders), expanded(parsed.out)
+    try:
+        write_reports(sources, out)
+    except OSError as error:
+        raise InputError(
+            f"The report cannot be written ({error}). Free some space, or give another folder with --out."
+        ) from error
+    everyone = [results for results, _ in sources]
+    print_merged(Terminal(), everyone, out / PAGE)
+    return exit_status(everyone)
+
+
+def nightly(parsed: Namespace) -> int:
+    history = expanded(parsed.history)
+    config, out = (expanded(name) if name else None for name in (parsed.config, parsed.out))
+    options = NightlyOptions(
+        history, config, given_options(vars(parsed)), parsed.add or (), parsed.retire or (), out
+    )
+    reporter = Reporter(
+        write_reports, write_history, functools.partial(print_summary, Terminal()), _show_progress
+    )
+    review, latest = run_nightly(options, reporter)
+    print_night(Terminal(), review, latest, history / PAGE)
+    return exit_status(latest_results(review, latest))
+
+
+def selftest(parsed: Namespace) -> int:
+    options = SelfTestOptions(
+        parsed.device,
+        parsed.faults,
+        parsed.correct_runs,
+        not parsed.no_probes,
+        parsed.model or (),
+        parsed.seed,
+    )
+    folder = functools.partial(output_folder, parsed.out, SELFTEST_FILE)
+    return run_selftest(options, folder, _show_progress, functools.partial(print_selftest, Terminal()))
+
+
+def faults(parsed: Namespace) -> int:
+    if parsed.json:
+        keys = ("name", "family", "summary", "source", "device", "dtypes")
+        _print_json(faults=[{key: getattr(fault, key) for key in keys} for fault in FAULTS.values()])
+    else:
+        print_faults(Terminal(), FAULTS.values())
+    return ExitStatus.OK
+
+
+def plant(parsed: Namespace) -> int:
+    fault, model = None if parsed.fault == "none" else parsed.fault, parsed.model
+    return run_planted(
+        parsed.script, parsed.arguments, fault, (model, parsed.seed) if model else None, parsed.simulate
+    )
+
+
+COMMANDS = {
+    command.__name__: command
+    for command in (run, devices, watch, compare, trace, report, nightly, selftest, faults, plant)
+}
+
+
+def _run_options(parsed: Namespace) -> RunOptions:
+    return RunOptions(**given_options(vars(parsed)))
+
+
+def _show_progress(runs: int) -> MatrixProgress:
+    return MatrixProgress(Terminal(stderr=True), runs)
+
+
+def _print_json(**listing: object) -> None:
+    Terminal().out(json.dumps({"schema_version": 1, **listing}, indent=1))
+
+
+def _new_results_folder(parsed: Namespace) -> Path:
+    out = output_folder(parsed.out, RESULTS_FILE)
+    with writing_results():
+        discard_reports(out)
+    return out
+
+
+def _write_reports(results: Results, out: Path) -> None:
+    try:
+        write_reports([(results, out)], out)
+    except OSError as error:
+        raise InputError(
+            f"The report cannot be written ({error}). The results are safe in {out}. "
+            "Free some space, then make the report with `crosscheck report`."
+        ) from error
+
+
+def _publish(results: Results, out: Path) -> None:
+    """Prints the summary even if the report cannot be written."""
+    try:
+        _write_reports(results, out)
+    finally:
+        print_summary(Terminal(), results, out)

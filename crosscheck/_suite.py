@@ -5,18 +5,17 @@ from pathlib import Path
 import pytest
 
 import suites
+from harness.core import ExitStatus
 
 
 class _Failures:
-    """Tells a device that was found wrong (1) from one that could not be checked (3)."""
+    """Tells a device that was found wrong from one that could not be checked, and from a bug of ours."""
 
-    status = 3
+    wrong = internal_error = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed and report.when != "call":
-            self.status = 4
-        elif report.failed and suites.NOT_CHECKED not in report.user_properties and self.status != 4:
-            self.status = 1
+        self.internal_error |= report.failed and report.when != "call"
+        self.wrong |= report.failed and suites.NOT_CHECKED not in report.user_properties
 
 
 def run_suites(arguments: list[str]) -> int:
@@ -25,11 +24,11 @@ def run_suites(arguments: list[str]) -> int:
     settings = ["-c", str(folder / "suite.ini"), f"--rootdir={folder}", f"--confcutdir={folder}"]
     failures = _Failures()
     status = pytest.main([str(folder), *settings, "-p", "suites._plugin", *arguments], plugins=[failures])
-    statuses = {
-        pytest.ExitCode.OK: 0,
-        pytest.ExitCode.TESTS_FAILED: failures.status,
-        pytest.ExitCode.INTERRUPTED: 130,
-        pytest.ExitCode.USAGE_ERROR: 2,
-        pytest.ExitCode.NO_TESTS_COLLECTED: 3,
+    ran = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if status in ran and not failures.internal_error:
+        return ExitStatus.of(failures.wrong, checked=status == pytest.ExitCode.OK)
+    others: dict[int, int] = {
+        pytest.ExitCode.INTERRUPTED: ExitStatus.INTERRUPTED,
+        pytest.ExitCode.USAGE_ERROR: ExitStatus.BAD_INPUT,
     }
-    return statuses.get(pytest.ExitCode(status), 4)
+    return others.get(status, ExitStatus.INTERNAL_ERROR)

@@ -3,7 +3,7 @@
 The names in `__all__` are public. Modules that start with an underscore are private.
 """
 
-from harness.core.storage import load_results
-from harness.watch.block import watch
+from harness.core import load_results
+from harness.watch import watch
 
 __all__ = ["load_results", "watch"]

@@ -30,6 +30,10 @@ class Model:
     folder: Path | None = field(default=None, repr=False)
     """The folder, if it is an RWKV-4 that transformers could open as it is."""
 
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
     @cached_property
     def contents(self) -> tuple[str, dict[str, float]]:
         """A digest that is the same however equal weights are stored, and each tensor's largest size."""

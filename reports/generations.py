@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from harness.core.results import Generation
+from harness.core import Generation
 from reports.words import clipped
 
 _TOKENS_SHOWN = 300

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.core.results import OpResult
+from harness.core import OpResult
 from reports.words import Badge
 
 OP_WORDS = {

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness.core.measures import is_virtual, machine_name, unsettled
-from harness.core.results import Environment, Finding, Results, Run
+from harness.backends import backend_named
+from harness.core import Environment, Finding, Results, Run, is_virtual, machine_name, unsettled
 from reports import words
 from reports.words import Badge
 
@@ -38,6 +38,10 @@ class RunView:
     def candidate(self) -> str:
         """Its name among the runs of one model."""
         return self._placed(words.candidate_name(self.run))
+
+    @property
+    def ran_model(self) -> bool:
+        return bool(self.run.model) and backend_named(self.run.engine).runs_model
 
     @cached_property
     def standing(self) -> Badge:

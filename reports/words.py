@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core.measures import has_non_finite, machine_name, peak, unsettled
-from harness.core.measures import is_virtual as is_virtual
-from harness.core.results import Environment, Quantisation, Run
-from harness.history.identity import WORK_FIELDS
-from harness.history.records import UNSETTLED
+from harness.backends import backend_named
+from harness.core import (
+    FAILING,
+    Environment,
+    Quantisation,
+    Run,
+    has_non_finite,
+    machine_name,
+    peak,
+    unsettled,
+)
+from harness.core import is_virtual as is_virtual
+from harness.history import UNSETTLED, WORK_FIELDS
 
 Tone = Literal["good", "bad", "doubt"]
-
-FAILED = ("fail", "crash", "timeout")
-IMPLIED_ENGINES = ("torch", "opencl", "trace")
-"""The device's name says which of these ran."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def standing(run: Run, environment: Environment) -> Badge:
     }
     caveat = ", ".join(words for words, holds in caveats.items() if holds)
     suffix = f" ({caveat})" if caveat else ""
-    if run.verdict in FAILED:
+    if run.verdict in FAILING:
         return Badge("✗", run.verdict.upper() + suffix, "bad")
     if run.errors:
         return Badge("✗", ("GONE" if run.verdict == "unavailable" else "FAIL") + suffix, "bad")
@@ -63,10 +67,16 @@ def model_name(run: Run) -> str:
     return run.model.name.removesuffix(".safetensors").removesuffix(".pth") if run.model else "ops"
 
 
+def _is_implied(run: Run) -> bool:
+    """Whether the device's name says which engine ran."""
+    backend = backend_named(run.engine)
+    return backend.built_in or not backend.runs_model
+
+
 def engine_name(run: Run) -> str:
     """Empty for the engine that the device implies, run in the usual way."""
     parts = [
-        run.engine if run.engine not in IMPLIED_ENGINES else None,
+        None if _is_implied(run) else run.engine,
         f"'{run.strategy}'" if run.strategy else None,
         run.mode if run.mode != "eager" else None,
     ]
@@ -166,8 +176,7 @@ def clipped(text: str, length: int) -> str:
 
 
 def versions(environment: Environment) -> list[str]:
-    known = {"torch": environment.torch, "pyopencl": environment.pyopencl, **environment.libraries}
-    return [f"{name} {version}" for name, version in known.items() if version]
+    return [f"{name} {version}" for name, version in environment.versions.items()]
 
 
 def quantisation(cost: Quantisation) -> str:
@@ -179,6 +188,6 @@ def quantisation(cost: Quantisation) -> str:
 
 
 def own_model_command(run: Run) -> str:
-    engine = ["--engine", run.engine] * (run.engine not in IMPLIED_ENGINES)
+    engine = [] if _is_implied(run) else ["--engine", run.engine]
     where = ["--strategy", run.strategy] if run.strategy else ["--device", run.device]
     return shlex.join(["crosscheck", "run", "--model", "MODEL.pth", *engine, *where])

@@ -4,8 +4,7 @@ from typing import NoReturn
 
 import pytest
 
-from harness.core.results import Run
-from harness.core.text import printable
+from harness.core import Run, printable
 from suites import NOT_CHECKED
 
 _NAMING_A_DEVICE = ("crosscheck_device", "crosscheck_engine", "crosscheck_fault")

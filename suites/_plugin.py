@@ -1,6 +1,5 @@
 """Gives pytest Crosscheck's options, and one `run` for each model, device and dtype."""
 
-from argparse import Namespace
 from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
@@ -8,36 +7,30 @@ from typing import Any
 
 import pytest
 
-from harness.core.options import OPTIONS
-from harness.core.results import Run
-from harness.core.storage import to_json
-from harness.core.text import printable
-from harness.ops.probes import PROBES
-from harness.process.pool import Pool
-from harness.runner.matrix import MatrixPlan, make_plan, open_pool
-from harness.runner.request import OPS, Request, build_request
-from harness.runner.run import PlannedRun, run_case
+from harness.backends import EnginePool
+from harness.core import Run, RunOptions, flag_of, given_options, printable, run_arguments, to_json
+from harness.ops import PROBES
+from harness.runner import OPS, MatrixPlan, PlannedRun, Request, build_request, make_plan, run_case
 from reference import InputError
 from suites._recorder import PLACE_KEY, RUN_ATTRIBUTE, OutputFolder, ResultsRecorder
 
-_RENAMED = {"--timeout": "--worker-timeout", "--strict": "--strict-known-bugs"}
+_ARGUMENTS = {
+    name: settings for name, settings in run_arguments() if name not in ("repro_seconds", "machine")
+}
+_RENAMED = {"timeout": "--worker-timeout", "strict": "--strict-known-bugs"}
 """pytest-timeout has taken `--timeout`, and pytest itself `--strict`, which counts as ours too."""
 
-_PLAN = pytest.StashKey[tuple[Request, MatrixPlan, Pool]]()
+_PLAN = pytest.StashKey[tuple[Request, MatrixPlan, EnginePool]]()
 _RUNS = pytest.StashKey[dict[int, Run]]()
 _PLACE = pytest.StashKey[OutputFolder]()
 _FINISHED = pytest.StashKey[list[int | str]]()
 _SUITES = Path(__file__).parent
 
 
-def _name(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
-
-
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("crosscheck")
-    for flag, settings in OPTIONS.items():
-        group.addoption(_RENAMED.get(flag, flag), dest=f"crosscheck_{_name(flag)}", **settings)
+    for name, settings in _ARGUMENTS.items():
+        group.addoption(_RENAMED.get(name, flag_of(name)), dest=f"crosscheck_{name}", **settings)
     group.addoption(
         "--out",
         dest="crosscheck_out",
@@ -46,15 +39,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _plan(config: pytest.Config) -> tuple[Request, MatrixPlan, Pool]:
+def _plan(config: pytest.Config) -> tuple[Request, MatrixPlan, EnginePool]:
     if _PLAN not in config.stash:
-        options = Namespace(
-            **{_name(flag): config.getoption(f"crosscheck_{_name(flag)}") for flag in OPTIONS}
-        )
-        options.strict |= bool(config.getoption("strict", False))
+        parsed = {name: config.getoption(f"crosscheck_{name}") for name in _ARGUMENTS}
+        parsed["strict"] = parsed["strict"] or config.getoption("strict", None)
         try:
-            request = build_request(options, ops_by_default=True)
-            pool = open_pool(request)
+            request = build_request(RunOptions(**given_options(parsed)), ops_by_default=True)
+            pool = EnginePool(request.timeout)
             config.add_cleanup(pool.close)
             config.stash[_PLAN] = (request, make_plan(request, pool), pool)
         except InputError as error:

@@ -7,13 +7,20 @@ from typing import Any
 
 import pytest
 
-from harness.checks.speed import flag_fast_and_wrong
-from harness.core.measures import is_virtual
-from harness.core.results import Results, Run
-from harness.core.storage import RESULTS_FILE, _build, output_folder, save_results, writing_results
-from harness.core.text import printable
+from harness.checks import flag_fast_and_wrong
+from harness.core import (
+    RESULTS_FILE,
+    Results,
+    Run,
+    from_json,
+    is_virtual,
+    output_folder,
+    printable,
+    save_results,
+    writing_results,
+)
 from reference import InputError
-from reports.files.write import PAGE, discard_reports, write_reports
+from reports.files import PAGE, discard_reports, write_reports
 
 RUN_ATTRIBUTE = "crosscheck_run"
 PLACE_KEY = "crosscheck_place"
@@ -69,7 +76,7 @@ class ResultsRecorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if finished := getattr(report, RUN_ATTRIBUTE, None):
-            index, run = finished[0], _build(Run, json.loads(finished[1]))
+            index, run = finished[0], from_json(json.loads(finished[1]), Run)
             # Where a case ran twice, a pass must not hide a failure.
             if index not in self._runs or not self._runs[index].errors:
                 self._runs[index] = run

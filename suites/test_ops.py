@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness.core.results import Run
-from harness.core.text import printable
+from harness.core import Run, printable
 from suites._outcomes import not_checked, require_device
 
 

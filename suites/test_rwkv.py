@@ -4,8 +4,7 @@ import warnings
 
 import pytest
 
-from harness.core.results import Run
-from harness.core.text import printable
+from harness.core import Run, printable
 from suites._outcomes import not_checked, require_device
 
 _MOST_FINDINGS = 8

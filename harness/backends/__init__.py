@@ -1,1 +1,22 @@
 """The backends, one folder each. `base.py` has the interface, and `registry.py` lists them."""
+
+from harness.backends.base import (
+    SIM_DEVICE,
+    Backend,
+    BadWrite,
+    Candidate,
+    Ceilings,
+    ForwardOutput,
+    Inference,
+    SavedLaunch,
+    joined,
+    require_room,
+)
+from harness.backends.capacity import SHARING_MEMORY, host_bytes, host_room, refuse_if_hopeless
+from harness.backends.devices import list_devices, survey_devices, versions_in
+from harness.backends.host import EnginePool, Host
+from harness.backends.journal import EngineCall, Journal
+from harness.backends.pytorch import TORCH_BACKEND
+from harness.backends.registry import BACKENDS, BUILT_IN, TRACE_BACKEND, backend_for, backend_named
+from harness.backends.rwkv_package.strategies import named_devices, with_strategy
+from harness.backends.simulated import install_simulated_device

@@ -1,21 +1,52 @@
-"""What the checks need from an engine. Everything here crosses the pipe to the worker."""
+"""What a backend declares, and the interface of its engine. The data types cross the pipe to the worker."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from harness.core.failures import EngineFailure
-from harness.core.results import Device, Sampling, Setting
-from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import TokenIds
-from reference.model import Model
-from reference.tensors import Floats
+from harness.core import DEFAULT_MODELS, Device, EngineFailure, Run, Sampling, Setting
+from harness.numerics import Arithmetic, Shortcut, TokenIds
+from reference import Floats, Model
 
 CEILING_BYTES = 1 << 29
 """The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
+SIM_DEVICE = "sim"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What one value of `--engine` can do. Other code reads these fields, and never tests the name."""
+
+    name: str
+    make_engine: "Callable[[], Engine]"
+    """Called in a worker, which alone imports the library. Raises `InputError` if that is missing."""
+    library: str | None = None
+    """`torch` or `pyopencl`, if its ops run on that. Faults are planted in the library."""
+    built_in: bool = False
+    """Whether it is Crosscheck's own RWKV, which runs unless the user names another engine."""
+    devices: tuple[str, ...] = ("cpu",)
+    """The usual ones, which are reported as absent if the engine cannot be imported."""
+    device_type: str | None = None
+    """If given, the engine runs only on devices called `TYPE[:N]`, and naming one selects it."""
+    modes: tuple[str, ...] = ("eager",)
+    choose_mode: Callable[[str | None], str | None] = lambda given: given
+    """Takes `--mode`. Returning None means eager."""
+    default_models: tuple[str, ...] = DEFAULT_MODELS
+    probes_ops: bool = False
+    """Whether its engine has `call_op`."""
+    repro: Literal["torch_op", "kernel_launch"] | None = None
+    takes_strategy: bool = False
+    reads_whole_checkpoint: bool = False
+    runs_model: bool = True
+    """False if it only reads what another program computed."""
+    subject: str = "The port"
+    """With `advice`, what a report says after a wrong result."""
+    advice: str = "Compare the port's code with the reference, starting from the place named above."
+    describe: Callable[[Sequence[Run]], Iterable[str]] = lambda runs: ()
+    """Lines for the summary about its runs, where the device's name does not say enough."""
 
 
 @dataclass(frozen=True)
@@ -89,26 +120,18 @@ class Ceilings:
 
 @dataclass(frozen=True)
 class Survey:
-    version: str | None
+    versions: dict[str, str]
+    """Of the libraries that the engine runs on, by name."""
     devices: tuple[str, ...]
-    """Those worth a trial."""
-    absent: tuple[Device, ...]
-    libraries: dict[str, str] = field(default_factory=dict)
-    """The versions of what else the engine rests on."""
+    """The devices to try."""
+    absent: tuple[Device, ...] = ()
 
 
-class Engine(Protocol):
-    """A stream is one sequence of tokens with a state of its own. It begins when first named."""
+class Inference(Protocol):
+    """A loaded model, as the checks use it.
 
-    def survey(self, named: Sequence[str]) -> Survey:
-        """Lists the devices. Raises `InputError` if one of `named` can be no device at all."""
-
-    def start(self, candidate: Candidate) -> Device:
-        """Sets the backend's flags and runs a trial op."""
-
-    def load(self, model: Model) -> Arithmetic: ...
-
-    def settings(self) -> dict[str, Setting]: ...
+    A stream is one sequence of tokens with a state of its own. It begins when it is first named.
+    """
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         """One call: the logits of every token, and if traced, the sites that the engine can show."""
@@ -120,6 +143,20 @@ class Engine(Protocol):
         """Makes the calls untraced, and waits for each before the next."""
 
     def ceilings(self, working_set: int) -> Ceilings: ...
+
+
+class Engine(Inference, Protocol):
+    """Runs a model on a device, inside a worker."""
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        """Lists the devices. Raises `InputError` if one of `named` can be no device at all."""
+
+    def start(self, candidate: Candidate) -> Device:
+        """Sets the backend's flags and runs a trial op."""
+
+    def load(self, model: Model) -> Arithmetic: ...
+
+    def settings(self) -> dict[str, Setting]: ...
 
     def explain(self, error: Exception) -> EngineFailure:
         """The verdict on an exception that one of the other methods raised."""
@@ -133,3 +170,11 @@ def joined(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
         start + row for start, output in zip(starts, outputs, strict=False) for row in output.hidden
     )
     return ForwardOutput(logits, frozenset().union(*(output.shortcuts for output in outputs)), hidden=hidden)
+
+
+def require_room(needed: int, room: int, where: str) -> None:
+    if needed > room:
+        raise EngineFailure.unsupported(
+            f"needs about {needed / 1e9:,.1f} GB of {where}, and there is {room / 1e9:,.1f} GB. "
+            "Free some, or try a smaller model or dtype.",
+        )

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from harness.backends.base import Candidate
-from harness.core.dtypes import FORMATS
-from harness.core.failures import EngineFailure
-from harness.numerics.casting import stored_format
-from reference.errors import InputError
-from reference.model import Model
+from harness.backends.base import Candidate, require_room
+from harness.backends.registry import backend_named
+from harness.core import FORMATS, EngineFailure
+from harness.numerics import stored_format
+from reference import InputError, Model
 
 SHARING_MEMORY = ("cpu", "mps", "sim")
 
@@ -34,17 +33,13 @@ def host_room() -> int:
     return room
 
 
-def weights_in(model: Model) -> int:
-    return sum(tensor.size for tensor in model.tensors.values())
-
-
 def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
     """A lower bound. `shares_memory` says that the device has none of its own."""
-    weights = weights_in(model)
+    weights = model.parameters
     named = f"{candidate.dtype} {candidate.strategy}"
     sizes = [each.size for name, each in FORMATS.items() if name in named] + [1] * ("i8" in named)
     each = min(sizes) if shares_memory else 0
-    if candidate.engine == "rwkv":  # It reads the whole checkpoint first.
+    if backend_named(candidate.engine).reads_whole_checkpoint:
         each = max(each, stored_format(model.tensors["emb.weight"]).size)
     return weights * each + _WORKER_BYTES + min(2 * weights, _MOST_REFERENCE_BYTES)
 
@@ -56,11 +51,3 @@ def refuse_if_hopeless(candidates: Sequence[Candidate], model: Model) -> None:
         require_room(needed, host_room(), "memory")
     except EngineFailure as failure:
         raise InputError(f"Checking {model.name} {failure.detail}") from None
-
-
-def require_room(needed: int, room: int, where: str) -> None:
-    if needed > room:
-        raise EngineFailure.unsupported(
-            f"needs about {needed / 1e9:,.1f} GB of {where}, and there is {room / 1e9:,.1f} GB. "
-            "Free some, or try a smaller model or dtype.",
-        )

@@ -1,40 +1,43 @@
 """Finds out, through workers, which devices there are and which of them work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 
-from harness.backends.base import Candidate, Survey
-from harness.backends.registry import ON_TORCH, OURS
-from harness.core.failures import EngineFailure
-from harness.core.results import Device
-from harness.process.pool import Pool
-
-_USUAL = {**dict.fromkeys(ON_TORCH, ("cpu", "cuda", "mps")), "opencl": ("opencl",)}
+from harness.backends.base import Backend, Candidate, Survey
+from harness.backends.host import EnginePool
+from harness.backends.registry import BUILT_IN
+from harness.core import Device, EngineFailure, Environment, describe_environment
+from harness.process import START_SECONDS
 
 
-def survey_devices(pool: Pool, engine: str, named: Sequence[str] = ()) -> Survey:
-    usual = _USUAL.get(engine, ("cpu",))
+def survey_devices(pool: EnginePool, backend: Backend, named: Sequence[str] = ()) -> Survey:
     try:
-        with pool.worker(engine, used_up=False) as worker:
-            return worker.engine().survey(named)
+        with pool.worker(backend.name, used_up=False) as worker:
+            return worker.host().survey(named)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
-            absent = tuple(Device(each, False, reason=failure.detail) for each in named or usual)
-            return Survey(None, (), absent)
-        # One driver's crash must not hide the other devices, so each is left to speak for itself.
-        return Survey(None, usual, ())
+            absent = (Device(name, False, reason=failure.detail) for name in named or backend.devices)
+            return Survey({}, (), tuple(absent))
+        # One driver's crash must not hide the other devices, so each is tried in a worker of its own.
+        return Survey({}, backend.devices)
 
 
-def list_devices(pool: Pool) -> tuple[dict[str, str | None], list[Device]]:
-    """Each engine's version, and every device, each tried in a worker of its own."""
-    surveys = {engine: survey_devices(pool, engine) for engine in OURS}
-    tried = [_try_out(pool, engine, device) for engine, found in surveys.items() for device in found.devices]
+def versions_in(surveys: Iterable[Survey]) -> dict[str, str]:
+    return {name: version for survey in surveys for name, version in survey.versions.items()}
+
+
+def list_devices() -> tuple[Environment, list[Device]]:
+    """Tries every device of the built-in backends."""
+    with closing(EnginePool(START_SECONDS)) as pool:
+        surveys = {backend.name: survey_devices(pool, backend) for backend in BUILT_IN}
+        tried = [_try_out(pool, name, device) for name, found in surveys.items() for device in found.devices]
     absent = [device for found in surveys.values() for device in found.absent]
-    return {engine: found.version for engine, found in surveys.items()}, tried + absent
+    return describe_environment(versions_in(surveys.values()), None), tried + absent
 
 
-def _try_out(pool: Pool, engine: str, device: str) -> Device:
+def _try_out(pool: EnginePool, engine: str, device: str) -> Device:
     try:
         with pool.worker(engine) as worker:
-            return worker.engine().start(Candidate(device, "fp32", engine=engine))
+            return worker.host().start(Candidate(device, "fp32", engine=engine))
     except EngineFailure as failure:
         return Device(device, False, reason=f"In a trial op, the worker {failure.detail}")

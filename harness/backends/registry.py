@@ -1,31 +1,30 @@
-"""The engines. Each is imported only inside a worker."""
+"""The list of backends. A new one needs a folder beside this file, and a place in `BACKENDS`."""
 
-import functools
-import pkgutil
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-ENGINES = {
-    "torch": "harness.backends.pytorch.engine:TorchEngine",
-    "opencl": "harness.backends.opencl.engine:OpenCLEngine",
-    "rwkv": "harness.backends.rwkv_package.engine:PackageEngine",
-    "transformers": "harness.backends.hugging_face.engine:TransformersEngine",
+from harness.backends.base import Backend
+from harness.backends.custom import custom_backend
+from harness.backends.hugging_face import TRANSFORMERS_BACKEND
+from harness.backends.opencl import OPENCL_BACKEND
+from harness.backends.pytorch import TORCH_BACKEND
+from harness.backends.rwkv_package import RWKV_BACKEND
+
+BACKENDS = {
+    backend.name: backend for backend in (TORCH_BACKEND, OPENCL_BACKEND, RWKV_BACKEND, TRANSFORMERS_BACKEND)
 }
-"""Any other name is a user's own `module:Class`."""
-
-OURS = ("torch", "opencl")
-"""Those that run unless another is named."""
-
-ON_TORCH = ("torch", "rwkv", "transformers")
-"""Those whose ops can be watched, and have faults planted beneath them."""
+BUILT_IN = tuple(backend for backend in BACKENDS.values() if backend.built_in)
 
 
-def engine_class(name: str) -> Callable[[], Any]:
-    if name in ENGINES:
-        return pkgutil.resolve_name(ENGINES[name])
-    return functools.partial(pkgutil.resolve_name("harness.backends.custom.engine:CustomEngine"), name)
+def backend_for(device: str) -> Backend:
+    """The backend that a device's name implies."""
+    device_type = device.partition(":")[0]
+    return next((backend for backend in BUILT_IN if backend.device_type == device_type), TORCH_BACKEND)
 
 
-def engine_for(device: str) -> str:
-    """The engine that a device implies."""
-    return "opencl" if device.partition(":")[0] == "opencl" else "torch"
+TRACE_BACKEND = replace(custom_backend("trace", backend_for), runs_model=False)
+"""Stands for the port whose saved trace `crosscheck compare` reads."""
+
+
+def backend_named(name: str) -> Backend:
+    """Any name that is not ours is a user's `module:Class`."""
+    return (BACKENDS | {TRACE_BACKEND.name: TRACE_BACKEND}).get(name) or custom_backend(name, backend_for)

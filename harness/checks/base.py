@@ -1,14 +1,14 @@
 """What every check is given, and what it returns."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from harness.backends.base import Engine
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Generation, LayerReport, Sampling, Speed, Status
-from harness.numerics.declared import Arithmetic
-from reference.model import Model
+from harness.backends import Inference
+from harness.core import EngineFailure, Finding, Generation, LayerReport, Sampling, Speed, Status
+from harness.numerics import Arithmetic
+from reference import Model
 
 LONGEST_CALL = 256
 """Tokens in one prefill call, and in one pass of the reference, so that memory does not grow with a run."""
@@ -17,9 +17,19 @@ Progress = Callable[[str, float], None]
 """Told the phase and the share of the work that is done. A crash is blamed on the phase last named."""
 
 
+class ProgressDisplay(Protocol):
+    """Shows the runs of a command, one after another."""
+
+    def begin(self, label: str) -> Progress: ...
+
+
+ShowProgress = Callable[[int], contextlib.AbstractContextManager[ProgressDisplay]]
+"""Takes the number of runs."""
+
+
 @dataclass(frozen=True)
 class CheckContext:
-    engine: Engine
+    engine: Inference
     model: Model
     arithmetic: Arithmetic
     prompt: tuple[int, ...]
@@ -42,12 +52,6 @@ class CheckResult:
     generations: tuple[Generation, ...] = ()
     speed: Speed | None = None
     coverage: str | None = None
-
-
-def status_of(findings: Sequence[Finding], decided: bool) -> Status:
-    if any(finding.severity == "error" for finding in findings):
-        return "fail"
-    return "pass" if decided else "unchecked"
 
 
 def chunks(tokens: Sequence[int], size: int) -> list[Sequence[int]]:

@@ -7,16 +7,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.backends.journal import EngineCall
+from harness.backends import EngineCall, Host
 from harness.checks.base import Progress
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Kind, OpResult, OpStatus, Severity
-from harness.ops.known_bugs import KnownBug
-from harness.ops.probes import PROBES
-from harness.ops.probes.calls import Answer, Call
-from harness.ops.probes.cases import CallFacts, ProbeCase, generated
-from harness.ops.probes.task import Probe, ProbeFailure, Task, failures
-from harness.process.worker import Worker
+from harness.core import EngineFailure, Finding, Kind, OpResult, OpStatus, Severity
+from harness.ops import (
+    PROBES,
+    Answer,
+    Call,
+    CallFacts,
+    KnownBug,
+    Probe,
+    ProbeCase,
+    ProbeFailure,
+    Task,
+    failures,
+    generated,
+)
 
 GENERATED_CASES = {"quick": 6, "deep": 200}
 _SHORT = 4097
@@ -67,19 +73,19 @@ class _OpTally:
 class Prober:
     def __init__(
         self,
-        connect: Callable[[], contextlib.AbstractContextManager[Worker]],
+        connect: Callable[[], contextlib.AbstractContextManager[Host]],
         device: str,
         settings: ProbeSettings,
         seed: int,
     ) -> None:
-        """`connect` gives a new worker with the device started. What it raises ends the probing."""
+        """`connect` gives a new worker's host, with the device started. What it raises ends the probing."""
         self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
         self._torch: str | None = None
         self._rows: dict[tuple[str, str], _OpTally] = {}
-        self.steps: dict[str | Finding | None, list[EngineCall]] = {}
+        self.calls: dict[str | Finding | None, list[EngineCall]] = {}
         """For each finding, the call that showed it."""
         self._connection = contextlib.ExitStack()
-        self._worker: Worker | None = None
+        self._host: Host | None = None
 
     def results(self) -> tuple[OpResult, ...]:
         return tuple(row.result(*key) for key, row in self._rows.items())
@@ -125,15 +131,15 @@ class Prober:
                     return  # Each further case could cost a worker.
 
     def _ask(self, call: Call) -> Answer | EngineFailure:
-        if self._worker is None:
-            self._worker = self._connection.enter_context(self._connect())
-            self._torch = self._worker.call("version")
+        if self._host is None:
+            self._host = self._connection.enter_context(self._connect())
+            self._torch = self._host.survey(()).versions.get("torch")
         try:
-            return self._worker.call("call_op", call)
+            return self._host.call_op(call)
         except EngineFailure as failure:
             if failure.verdict != "unsupported":
                 self._connection.close()
-                self._worker = None
+                self._host = None
             return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
 
     def _note(self, probe: Probe, dtype: str, failure: ProbeFailure, call: Call, facts: CallFacts) -> None:
@@ -163,7 +169,7 @@ class Prober:
             dtype=dtype,
         )
         if self._rows[probe.op, dtype].findings.setdefault((failure.code, link), finding) is finding:
-            self.steps[finding] = [("call_op", (call,))]
+            self.calls[finding] = [EngineCall(Host.call_op, (call,))]
 
 
 def _stopped(failure: EngineFailure, optional: bool) -> ProbeFailure:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.backends.base import Ceilings, ForwardOutput, joined
-from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, status_of, windows
+from harness.backends import Ceilings, ForwardOutput, joined
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, windows
 from harness.checks.logits.judge import LogitJudge, LogitVerdict, distances
-from harness.core.dtypes import FORMATS
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Run, Speed
-from harness.numerics.thresholds import (
+from harness.core import FORMATS, EngineFailure, Finding, Run, Speed, status_of
+from harness.numerics import (
     ABOVE_LATENCY,
     CEILING_MARGIN,
     LATE_SHARE,

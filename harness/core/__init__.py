@@ -3,3 +3,70 @@
 `crosscheck --help` imports this package, and so does a program that has its own `reference` module. So it
 imports NumPy, cattrs and `reference` only inside functions.
 """
+
+from harness.core.codes import CODE_OF_SYMPTOM, Code
+from harness.core.dtypes import BF16, FORMATS, FP16, FP32, Format
+from harness.core.environment import chip, command_output, describe_environment
+from harness.core.failures import EngineFailure
+from harness.core.folders import (
+    SavedResults,
+    copy_evidence,
+    expanded,
+    file_inside,
+    find_results,
+    output_folder,
+    writing_results,
+)
+from harness.core.imports import ROOT, forget, our_reference
+from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, machine_name, peak, unsettled
+from harness.core.options import (
+    DEFAULT_DTYPES,
+    DEFAULT_MODELS,
+    DEFAULT_REPRO_SECONDS,
+    MODES,
+    MOST_TOKENS,
+    RunOptions,
+    check_range,
+    flag_of,
+    given_options,
+    run_arguments,
+)
+from harness.core.results import (
+    FAILING,
+    SCHEMA_VERSION,
+    Device,
+    Environment,
+    Finding,
+    Generation,
+    Kind,
+    Layer,
+    LayerReport,
+    ModelInfo,
+    OpResult,
+    OpStatus,
+    Quantisation,
+    Results,
+    Run,
+    Sampling,
+    Series,
+    Setting,
+    Severity,
+    Site,
+    Speed,
+    Status,
+    Verdict,
+)
+from harness.core.storage import (
+    DAMAGE,
+    RESULTS_FILE,
+    NotSaved,
+    from_json,
+    load_results,
+    save_json,
+    save_results,
+    save_text,
+    to_json,
+)
+from harness.core.text import first_sentence, printable
+from harness.core.validation import validated
+from harness.core.verdict import ExitStatus, errors_first, exit_status, status_of, with_verdict

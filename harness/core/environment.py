@@ -9,8 +9,6 @@ from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
-
 from harness.core.results import Environment
 
 _VARIABLES = (
@@ -34,16 +32,21 @@ _VARIABLES = (
 """Listed by name: results get shared, and other variables may hold secrets."""
 
 
-def describe_environment(versions: Mapping[str, str | None], seed: int | None) -> Environment:
-    """`versions` holds the library version of each engine that was asked."""
+def describe_environment(
+    versions: Mapping[str, str], seed: int | None, machine: str | None = None
+) -> Environment:
+    """`versions` are those of the engines' libraries, by name."""
+    import numpy as np
+
+    libraries = dict(versions)
     process_arch = platform.machine()
     rosetta = _sysctl("sysctl.proc_translated") == "1"
     mac = platform.mac_ver()[0]
     return Environment(
         crosscheck=own_version(),
-        torch=versions.get("torch"),
-        pyopencl=versions.get("opencl"),
-        libraries={name: its for name, its in versions.items() if its and name not in ("torch", "opencl")},
+        torch=libraries.pop("torch", None),
+        pyopencl=libraries.pop("pyopencl", None),
+        libraries=libraries,
         numpy=np.__version__,
         python=platform.python_version(),
         os=f"macOS {_sysctl('kern.osproductversion') or mac}" if mac else platform.platform(),
@@ -56,7 +59,7 @@ def describe_environment(versions: Mapping[str, str | None], seed: int | None) -
         seed=seed,
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         # Never the host's name: results get shared.
-        machine=os.environ.get("CROSSCHECK_MACHINE", "").strip() or None,
+        machine=(machine or "").strip() or os.environ.get("CROSSCHECK_MACHINE", "").strip() or None,
         # A guest on a Mac gets a paravirtual GPU. Elsewhere a guest's GPU is usually a real one.
         virtual_gpu=_sysctl("kern.hv_vmm_present") == "1" or (bool(mac) and chip().endswith("(Virtual)")),
     )

@@ -1,105 +1,127 @@
-"""The options that the command line and the suites share. It imports little, so `--help` is quick."""
+"""The options of a run, defined once for the command line, the suites and the nightly's TOML file."""
 
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from harness.core.imports import input_error
 from harness.core.results import Sampling
 
 DEFAULT_MODELS = ("rwkv7-text", "rwkv4-wide")
 """The newest architecture, and a real width and vocabulary, which many backend bugs need."""
 DEFAULT_DTYPES = ("fp32", "fp16")
-DEFAULT_TOKENS = 24
-DEFAULT_TIMEOUT = 300.0
 MODES = ("eager", "jit", "compile")
 MOST_TOKENS = 1_000_000
 DEFAULT_REPRO_SECONDS = 20.0
-MOST_REPRO_SECONDS = 86_400
+_RANGES = {
+    "tokens": (1, MOST_TOKENS),
+    "prompt_tokens": (1, MOST_TOKENS),
+    "seed": (0, 2**63 - 1),
+    "temperature": (0.001, 1000),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0.001, 1),
+    "repetition_penalty": (0.01, 100),
+    "timeout": (0.001, 1_000_000),
+    "repro_seconds": (0, 86_400),
+}
 
 
-def _option(metavar: str, text: str, **more: Any) -> dict[str, Any]:
-    default = f" (default: {more['default']})" if "default" in more else ""
-    return {"metavar": metavar, "help": text + default, **more}
+def _option(default: Any, metavar: str, text: str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": text})
 
 
-OPTIONS: dict[str, dict[str, Any]] = {
-    "--model": _option(
+def _switch(text: str) -> Any:
+    return field(default=False, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """As the user typed them. Each field is the flag of the same name, and a tuple's flag can be repeated."""
+
+    model: tuple[str, ...] = _option(
+        (),
         "NAME_OR_PATH",
-        f"a preset, a checkpoint, a model's folder or a hub id; repeatable "
-        f"(default: {' and '.join(DEFAULT_MODELS)})",
-        action="append",
-    ),
-    "--device": _option(
-        "D",
-        "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; repeatable (default: all present)",
-        action="append",
-    ),
-    "--dtype": _option("T", "fp32, fp16 or bf16; repeatable (default: fp32 and fp16)", action="append"),
-    "--mode": _option("M", "eager, jit or compile (default: eager; for the rwkv package, what it would do)"),
-    "--engine": _option(
-        "E", "torch, opencl, rwkv, transformers or module:Class (default: the one that each device implies)"
-    ),
-    "--strategy": _option(
-        "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'; repeatable", action="append"
-    ),
-    "--prompt": _option("TEXT", "the text to start from"),
-    "--prompt-file": _option("F", "a text file that holds the prompt"),
-    "--prompt-tokens": _option("N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}", type=int),
-    "--tokenizer": _option("NAME_OR_PATH", "bytes, world, 20b, a tokenizer's file or its folder"),
-    "--tokens": _option(
-        "N", f"tokens to generate, at most {MOST_TOKENS:,}", type=int, default=DEFAULT_TOKENS
-    ),
-    "--seed": _option("N", "seeds presets, random prompts and sampling", type=int, default=0),
-    "--temperature": _option("X", "of the sampled generation", type=float, default=Sampling.temperature),
-    "--top-k": _option("N", "0 turns it off", type=int, default=Sampling.top_k),
-    "--top-p": _option("X", "1 turns it off", type=float, default=Sampling.top_p),
-    "--repetition-penalty": _option("X", "1 turns it off", type=float, default=Sampling.repetition_penalty),
-    "--checks": _option(
-        "LIST", "of layers, tokens, speed and ops (default: all in the suites; in run, all but ops)"
-    ),
-    "--probes": _option(
-        "DEPTH", "quick, or deep for 12 times as many cases of each op probe", default="quick"
-    ),
-    "--known-bugs": _option("F", "a JSON file of more known upstream bugs; repeatable", action="append"),
-    "--strict": {"action": "store_true", "help": "make a known upstream bug an error"},
-    "--allow-tf32": {"action": "store_true", "help": "let fp32 products use TF32"},
-    "--allow-reduced-sums": {"action": "store_true", "help": "let CUDA sum 16-bit products in 16 bits"},
-    "--opencl-kernels": _option("SHAPE", "cpu, gpu, or auto to go by the device's type", default="auto"),
-    "--opencl-half": _option(
-        "HOW", "storage, native, or auto for native where it is offered", default="auto"
-    ),
-    "--opencl-fast-math": {"action": "store_true", "help": "build the kernels with -cl-fast-relaxed-math"},
-    "--fault": _option("NAME", "plant one of `crosscheck faults`, to see what a failure looks like"),
-    "--timeout": _option(
-        "SECONDS", "the longest wait for one call on the device", type=float, default=DEFAULT_TIMEOUT
-    ),
-}
+        f"a preset, checkpoint, model folder or hub id (default: {' and '.join(DEFAULT_MODELS)})",
+    )
+    device: tuple[str, ...] = _option(
+        (), "D", "cpu, cuda[:N], mps, opencl[:N], sim or another torch device (default: all present)"
+    )
+    dtype: tuple[str, ...] = _option((), "T", "fp32, fp16 or bf16 (default: fp32 and fp16)")
+    mode: str | None = _option(
+        None, "M", "eager, jit or compile (default: eager, or jit for the rwkv package)"
+    )
+    engine: str | None = _option(
+        None, "E", "torch, opencl, rwkv, transformers or module:Class (default: chosen by the device)"
+    )
+    strategy: tuple[str, ...] = _option((), "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'")
+    prompt: str | None = _option(None, "TEXT", "the text to start from")
+    prompt_file: str | None = _option(None, "F", "a text file that holds the prompt")
+    prompt_tokens: int | None = _option(
+        None, "N", f"start from N seeded random tokens, at most {MOST_TOKENS:,}"
+    )
+    tokenizer: str | None = _option(
+        None, "NAME_OR_PATH", "bytes, world, 20b, a tokenizer's file or its folder"
+    )
+    tokens: int = _option(24, "N", f"tokens to generate, at most {MOST_TOKENS:,}")
+    seed: int = _option(0, "N", "seeds presets, random prompts and sampling")
+    temperature: float = _option(Sampling.temperature, "X", "for sampling")
+    top_k: int = _option(Sampling.top_k, "N", "for sampling; 0 turns it off")
+    top_p: float = _option(Sampling.top_p, "X", "for sampling; 1 turns it off")
+    repetition_penalty: float = _option(Sampling.repetition_penalty, "X", "for sampling; 1 turns it off")
+    checks: str | None = _option(
+        None, "LIST", "any of layers,tokens,speed,ops (default: all in the suites; in run, all but ops)"
+    )
+    probes: str = _option("quick", "DEPTH", "quick, or deep for 12 times as many cases of each op")
+    known_bugs: tuple[str, ...] = _option((), "F", "a JSON file of more known upstream bugs")
+    strict: bool = _switch("make a known upstream bug an error")
+    allow_tf32: bool = _switch("let fp32 matmuls use TF32")
+    allow_reduced_sums: bool = _switch("let CUDA accumulate 16-bit matmuls in 16 bits")
+    opencl_kernels: str = _option("auto", "SHAPE", "cpu, gpu, or auto to go by the device's type")
+    opencl_half: str = _option("auto", "HOW", "storage, native, or auto for native where the device has it")
+    opencl_fast_math: bool = _switch("build the kernels with -cl-fast-relaxed-math")
+    fault: str | None = _option(
+        None, "NAME", "plant one of `crosscheck faults`, to see what a failure looks like"
+    )
+    timeout: float = _option(300.0, "SECONDS", "the longest wait for one call on the device")
+    repro_seconds: float = _option(
+        DEFAULT_REPRO_SECONDS, "N", "the time to spend shrinking a repro; 0 makes none"
+    )
+    machine: str | None = _option(
+        None, "NAME", "what reports call this machine (default: $CROSSCHECK_MACHINE, or else its processor)"
+    )
 
-SELFTEST_OPTIONS: dict[str, dict[str, Any]] = {
-    "--device": _option("D", "the torch device to plant faults on, and to run as it is", default="cpu"),
-    "--faults": _option("LIST", "all, none, or a comma-separated choice", default="all"),
-    "--honest-runs": _option("N", "each takes the next seed, and the next variant", type=int, default=50),
-    "--no-probes": {"action": "store_true", "help": "leave the op probes out of the honest runs"},
-    "--model": _option(
-        "NAME_OR_PATH", "a model for a quarter of the honest runs; repeatable", action="append"
-    ),
-    "--seed": _option("N", "of the faults' runs, and of the first honest run", type=int, default=0),
-}
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            check_range(flag_of(name), getattr(self, name), low, high)
+        if self.machine is not None and not self.machine.strip():
+            raise input_error("--machine is empty. Give it a name, or leave it out.")
 
-_ONE_MODEL = {
-    "--model": _option("NAME_OR_PATH", "the checkpoint or preset", required=True),
-    "--seed": _option("N", "seeds presets and random prompts", type=int, default=0),
-    "--group-norm-eps": _option("X", "of RWKV-5 to 7 (default: the model's own, usually 64e-5)", type=float),
-}
 
-COMPARE_OPTIONS: dict[str, dict[str, Any]] = _ONE_MODEL | {
-    "--dtype": _option("T", "what the port computes in (default: what the trace says, or else fp32)"),
-    "--allow-tf32": OPTIONS["--allow-tf32"],
-}
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
-TRACE_OPTIONS: dict[str, dict[str, Any]] = _ONE_MODEL | {
-    flag: OPTIONS[flag] for flag in ("--prompt", "--prompt-file", "--prompt-tokens", "--tokenizer")
-}
 
-REPRO_OPTION = _option(
-    "N", "the time to spend shrinking a repro; 0 makes none", type=float, default=DEFAULT_REPRO_SECONDS
-)
-SIMULATE_OPTION: dict[str, Any] = {"action": "store_true", "help": "give torch the simulated device, sim"}
+def check_range(flag: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:
+        raise input_error(f"{flag} is {value}. Give a number from {low:,} to {high:,}.")
+
+
+def run_arguments() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each option's name, and its settings for argparse or pytest. One that is not typed parses as None."""
+    for option in fields(RunOptions):
+        settings, kind = {**option.metadata, "default": None}, (*typing.get_args(option.type), option.type)[0]
+        if kind is bool:
+            settings["action"] = "store_true"
+        elif option.default == ():
+            settings |= {"action": "append", "help": f"{settings['help']}; repeatable"}
+        else:
+            default = "" if option.default is None else f" (default: {option.default})"
+            settings |= {"type": kind, "help": f"{settings['help']}{default}"}
+        yield option.name, settings
+
+
+def given_options(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `RunOptions` that were typed, out of what a parser gave."""
+    typed = {name: value for name, _ in run_arguments() if (value := parsed.get(name)) is not None}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in typed.items()}

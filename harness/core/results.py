@@ -12,6 +12,7 @@ from harness.core.codes import SYMPTOMS, Code
 SCHEMA_VERSION = 1
 
 Verdict = Literal["pass", "fail", "crash", "timeout", "unsupported", "unavailable"]
+FAILING: tuple[Verdict, ...] = ("fail", "crash", "timeout")
 Severity = Literal["error", "warning"]
 Status = Literal["pass", "fail", "unsupported", "unchecked"]
 OpStatus = Literal["right", "wrong", "unsupported", "fallback", "unchecked"]
@@ -194,6 +195,7 @@ class Run:
     dtype: str
     mode: str
     verdict: Verdict
+    """Decided by `with_verdict` alone."""
     findings: tuple[Finding, ...] = ()
     speed: Speed | None = None
     model: ModelInfo | None = None
@@ -245,6 +247,11 @@ class Run:
     def errors(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
+    @property
+    def failed(self) -> bool:
+        """A nightly may add an error to a run with another verdict."""
+        return self.verdict in FAILING or bool(self.errors)
+
     def with_changed(self, finding: Finding, **changes: Any) -> "Run":
         findings = (replace(other, **changes) if other == finding else other for other in self.findings)
         return replace(self, findings=tuple(findings))
@@ -271,6 +278,12 @@ class Environment:
     machine: str | None = None
     """The name that its owner gave this machine. Reports and the history tell machines apart by it."""
     virtual_gpu: bool = False
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of every library that the runs used, by name."""
+        known = {"torch": self.torch, "pyopencl": self.pyopencl, **self.libraries}
+        return {name: version for name, version in known.items() if version}
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,22 @@
 """Writes and reads `results.json`."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import json
 import math
 import os
-import time
 import typing
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any
+from typing import Any, TypeVar
 
-from harness.core.results import SCHEMA_VERSION, Results
+from harness.core.results import SCHEMA_VERSION, Results, Setting
 from harness.core.upgrades import UPGRADES
+from harness.core.validation import is_generic
 
 RESULTS_FILE = "results.json"
-DAMAGE = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
+DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 """What reading a damaged file can raise."""
-
-
-@contextlib.contextmanager
-def writing_results() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        from reference import InputError  # Not at the top: it brings NumPy, which `--help` does without.
-
-        raise InputError(
-            f"Results cannot be written ({error}). Free some space, or give another folder with --out."
-        ) from error
+_Stored = TypeVar("_Stored")
 
 
 class NotSaved(OSError):
@@ -50,7 +35,7 @@ def save_results(results: Results, folder: Path) -> None:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(_strict(dataclasses.asdict(value)), indent=1, allow_nan=False) + "\n"
+    return json.dumps(_converter().unstructure(value), indent=1, allow_nan=False) + "\n"
 
 
 def save_json(value: Any, path: Path) -> None:
@@ -71,21 +56,6 @@ def save_text(text: str, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def set_aside(path: Path) -> None:
-    """Renames an earlier run's file, if there is one, as in `results.N.json` with the first free N."""
-    if path.exists():
-        names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
-        path.rename(next(name for name in names if not name.exists()))
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def load_results(path: str | os.PathLike[str]) -> Results:
     """Reads a results folder, or the file in it. Attributes are named as the file's keys are.
 
@@ -95,68 +65,55 @@ def load_results(path: str | os.PathLike[str]) -> Results:
     try:
         data = json.loads(file.read_bytes())
         if data["schema_version"] <= SCHEMA_VERSION:
-            return _build(Results, data)
+            return from_json(data, Results)
     except DAMAGE as error:
         raise ValueError(
-            f"{file} is damaged, or is not a Crosscheck results file ({error}). Give the one that a run wrote."
+            f"{file} is damaged, or is not a Crosscheck results file ({error}). Give one that a run wrote."
         ) from error
     raise ValueError(f"{file} has schema version {data['schema_version']}. Upgrade Crosscheck to read it.")
 
 
-def _build(kind: Any, value: Any) -> Any:
-    """Raises `TypeError` for a value of another type, which would otherwise break a report later."""
-    return _builder(kind)(value)
+def from_json(data: Any, kind: type[_Stored]) -> _Stored:
+    """Raises one of `DAMAGE` for a value of the wrong type, which would otherwise break a report later."""
+    return _converter().structure(data, kind)
 
 
 @functools.cache
-def _builder(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (UnionType, typing.Union):
-        options = [option for option in arguments if option is not NoneType]
-        build = _builder(options[0]) if len(options) == 1 else lambda value: _of(value, bool, int, float, str)
-        return lambda value: None if value is None else build(value)
-    if origin is tuple:
-        item = _builder(arguments[0])
-        return lambda value: tuple(map(item, _of(value, list)))
-    if origin is dict:
-        item = _builder(arguments[1])
-        return lambda value: {key: item(each) for key, each in _of(value, dict).items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints, upgrade = typing.get_type_hints(kind), UPGRADES.get(kind, dict)
-        fields = {field.name: _builder(hints[field.name]) for field in dataclasses.fields(kind) if field.init}
-        return lambda value: kind(
-            **{key: fields[key](each) for key, each in upgrade(_of(value, dict)).items() if key in fields}
-        )
-    if kind is float:
-        return lambda value: math.nan if value is None else float(_of(value, float, int))
-    # A later release may add words to a `Literal`.
-    expected = str if origin is typing.Literal else kind
-    return lambda value: _of(value, expected)
+def _converter() -> Any:
+    """It ignores unknown keys and takes any word for a `Literal`, since a later release may add both."""
+    import cattrs
+
+    converter = cattrs.Converter(detailed_validation=False)
+
+    def reader(kind: type) -> Any:
+        read: Any = cattrs.gen.make_dict_structure_fn(kind, converter)
+        upgrade = UPGRADES.get(kind, dict)
+        return lambda value, _: read(upgrade(_of(value, dict)), kind)
+
+    def writer(kind: type) -> Any:
+        return cattrs.gen.make_dict_unstructure_fn(kind, converter, _cattrs_include_init_false=True)
+
+    def items(kind: Any) -> Any:
+        read = converter.get_structure_hook(item := typing.get_args(kind)[0])
+        return lambda value, _: tuple([read(element, item) for element in _of(value, list)])
+
+    for kind in (bool, int, str):
+        converter.register_structure_hook(kind, _of)
+    converter.register_structure_hook(
+        float, lambda x, _: math.nan if x is None else float(_of(x, float, int))
+    )
+    converter.register_structure_hook_func(
+        lambda kind: kind == Setting, lambda x, _: x and _of(x, int, float, str)
+    )
+    converter.register_structure_hook_func(is_generic(typing.Literal), lambda x, _: _of(x, str))
+    converter.register_structure_hook_factory(is_generic(tuple), items)
+    converter.register_structure_hook_factory(dataclasses.is_dataclass, reader)
+    converter.register_unstructure_hook_factory(dataclasses.is_dataclass, writer)
+    converter.register_unstructure_hook(float, lambda x: x if x is None or math.isfinite(x) else None)
+    return converter
 
 
 def _of(value: Any, *kinds: type) -> Any:
     if not isinstance(value, kinds):
-        raise TypeError(f"{value!r:.40} is no {kinds[0].__name__}")
+        raise TypeError(f"{value!r:.40} is not of type {kinds[0].__name__}")
     return value
-
-
-def output_folder(named: str | os.PathLike[str] | None, file: str) -> Path:
-    """An earlier `file` in it is kept under another name."""
-    with writing_results():
-        out = _new_folder() if named is None else Path(os.path.expanduser(named))  # noqa: PTH111
-        out.mkdir(parents=True, exist_ok=True)
-        set_aside(out / file)
-    return out
-
-
-def _new_folder() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        folder = Path("crosscheck-out", stamp if number == 1 else f"{stamp}-{number}")
-        folder.parent.mkdir(exist_ok=True)
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder

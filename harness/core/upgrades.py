@@ -6,14 +6,14 @@ from typing import Any
 from harness.core.codes import CODE_OF_SYMPTOM
 from harness.core.results import FLAG_FIELDS, Finding, Run
 
-_Stored = dict[str, Any]
+_Json = dict[str, Any]
 
 
-def _finding(stored: _Stored) -> _Stored:
+def _finding(stored: _Json) -> _Json:
     return {"code": CODE_OF_SYMPTOM.get(stored.get("symptom") or "")} | stored
 
 
-def _run(stored: _Stored) -> _Stored:
+def _run(stored: _Json) -> _Json:
     if "settings" in stored:
         return stored
     settings = dict(stored.get("flags", {}))
@@ -24,4 +24,4 @@ def _run(stored: _Stored) -> _Stored:
     return stored | added | {"settings": settings}
 
 
-UPGRADES: dict[type, Callable[[_Stored], _Stored]] = {Finding: _finding, Run: _run}
+UPGRADES: dict[type, Callable[[_Json], _Json]] = {Finding: _finding, Run: _run}

@@ -11,15 +11,26 @@ T = TypeVar("T")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
+def is_generic(origin: object) -> Callable[[Any], bool]:
+    return lambda kind: typing.get_origin(kind) is origin
+
+
+def _key(name: str) -> str:
+    return name.replace("_", "-")
+
+
 def validated(table: Any, kind: type[T]) -> T:
-    """Raises `ValueError` with a sentence for the user. Where a tuple is expected, one value will do."""
+    """Raises `ValueError` with a sentence for the user.
+
+    Keys have dashes where fields have underscores. Where a tuple is expected, one value will do.
+    """
     import cattrs
 
-    from reference.errors import suggestion
+    from reference import suggestion
 
     def explain(error: BaseException, expected: type | None) -> str:
         if isinstance(error, cattrs.ForbiddenExtraKeysError):
-            key, keys = min(error.extra_fields), typing.get_type_hints(error.cl)
+            key, keys = min(error.extra_fields), list(map(_key, typing.get_type_hints(error.cl)))
             return f"has the unknown key {key!r}.{suggestion(key, keys)} It takes: {', '.join(keys)}."
         return "is missing. Add it." if isinstance(error, KeyError) else str(error).strip()
 
@@ -27,14 +38,14 @@ def validated(table: Any, kind: type[T]) -> T:
         return _converter().structure(table, kind)
     except (cattrs.BaseValidationError, ValueError) as error:
         problem, _, path = cattrs.transform_error(error, "", explain)[0].rpartition(" @ ")
-        raise ValueError(f"{path.strip('.').partition('[')[0] or 'it'} {problem}") from error
+        raise ValueError(f"{_key(path).strip('.').partition('[')[0] or 'it'} {problem}") from error
 
 
 @functools.cache
 def _converter() -> Any:
     import cattrs
 
-    from reference.errors import one_of
+    from reference import one_of
 
     converter = cattrs.Converter(forbid_extra_keys=True)
 
@@ -53,7 +64,8 @@ def _converter() -> Any:
         return tuple(converter.structure(item, typing.get_args(kind)[0]) for item in values)
 
     def table(kind: type) -> Any:
-        structure: Any = cattrs.gen.make_dict_structure_fn(kind, converter)
+        keys: Any = {name: cattrs.override(rename=_key(name)) for name in typing.get_type_hints(kind)}
+        structure: Any = cattrs.gen.make_dict_structure_fn(kind, converter, **keys)
 
         def checked(value: Any, _: type) -> Any:
             if not isinstance(value, dict):
@@ -62,12 +74,9 @@ def _converter() -> Any:
 
         return checked
 
-    def generic(origin: object) -> Callable[[Any], bool]:
-        return lambda kind: typing.get_origin(kind) is origin
-
     for kind in _EXPECTED:
         converter.register_structure_hook(kind, scalar)
-    converter.register_structure_hook_func(generic(typing.Literal), choice)
-    converter.register_structure_hook_func(generic(tuple), several)
+    converter.register_structure_hook_func(is_generic(typing.Literal), choice)
+    converter.register_structure_hook_func(is_generic(tuple), several)
     converter.register_structure_hook_factory(dataclasses.is_dataclass, table)
     return converter

@@ -1,19 +1,72 @@
 """The one rule for a run's verdict, and the one for a command's exit status."""
 
-from collections.abc import Collection, Sequence
+import enum
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from harness.core.results import Run
+from harness.core.measures import unsettled
+from harness.core.results import FAILING, Finding, Results, Run, Status, Verdict
 
 
-def exit_status(runs: Sequence[Run], named_devices: Collection[str]) -> int:
-    if any(run.verdict in ("fail", "crash", "timeout") for run in runs):
-        return 1
-    # Right ops do not make up for a model that could not be run.
-    deciding = [run for run in runs if run.model] or runs
-    checked = {run.device for run in deciding if run.verdict == "pass"}
-    # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
-    no_torch = any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
-    # A strategy is named as a device is, and may span several.
-    strategies = {run.strategy for run in runs if run.strategy}
-    strategies -= {run.strategy for run in runs if run.verdict == "pass"}
-    return 0 if checked and checked.issuperset(named_devices) and not (no_torch or strategies) else 3
+class ExitStatus(enum.IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NOT_CHECKED = 3
+    INTERNAL_ERROR = 4
+    INTERRUPTED = 130
+
+    @staticmethod
+    def of(failed: bool, checked: bool) -> "ExitStatus":
+        """A failure counts even if the rest could not be checked."""
+        return ExitStatus.FAILED if failed else ExitStatus.OK if checked else ExitStatus.NOT_CHECKED
+
+
+def status_of(findings: Sequence[Finding], decided: bool) -> Status:
+    """Of one check. `decided` says that it saw enough to pass."""
+    if any(finding.severity == "error" for finding in findings):
+        return "fail"
+    return "pass" if decided else "unchecked"
+
+
+def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
+
+
+def with_verdict(run: Run, stopped: Verdict | None = None) -> Run:
+    """Decides from the run's findings and checks. `stopped` is the verdict of what cut the run short."""
+    run = replace(run, findings=errors_first(run.findings))
+    if stopped in FAILING:
+        return replace(run, verdict=stopped)
+    if run.errors:
+        return replace(run, verdict="fail")
+    if stopped or "pass" not in run.checks.values():
+        return replace(
+            run, verdict=stopped or "unsupported", reason=run.reason or "No check could reach a verdict."
+        )
+    return replace(run, verdict="pass")
+
+
+def exit_status(everyone: Sequence[Results], named_devices: Collection[str] | None = None) -> ExitStatus:
+    """Each of `named_devices` must have passed a run. If they are not known, every device with a run must."""
+    return ExitStatus.of(
+        failed=any(run.failed for results in everyone for run in results.runs),
+        checked=bool(everyone) and all(_checked(results, named_devices) for results in everyone),
+    )
+
+
+def _checked(results: Results, named_devices: Collection[str] | None) -> bool:
+    runs = results.runs
+    # Correct ops do not make up for a model that could not be run.
+    passed = [run for run in [run for run in runs if run.model] or runs if run.verdict == "pass"]
+    devices = {run.device for run in runs} if named_devices is None else set(named_devices)
+    return (
+        results.complete
+        and bool(passed)
+        and devices <= {run.device for run in passed}
+        # A strategy is named as a device is, and may span several.
+        and {run.strategy for run in runs if run.strategy} <= {run.strategy for run in passed}
+        # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
+        and not any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
+        and not any(unsettled(run.findings) for run in runs)
+    )

@@ -2,3 +2,5 @@
 
 No check is told of it. Only `catalogue` is imported outside a worker.
 """
+
+from harness.faults.catalogue import FAULTS, Fault, Plant, find_fault

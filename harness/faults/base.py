@@ -8,7 +8,7 @@ import torch
 import torch._dynamo  # A dispatch mode's first op imports it, and that would count as a hang.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reference.model import Model
+from reference import Model
 
 Planter = Callable[[Model | None, str | None], AbstractContextManager[Any]]
 """The model is None under the op probes."""

@@ -1,11 +1,13 @@
 """The faults, each with the public report that it re-enacts and what `selftest` expects of the checks."""
 
+import contextlib
+import pkgutil
 from dataclasses import dataclass, replace
+from typing import Any
 
-from harness.backends.base import Candidate
-from harness.core.results import Kind
-from reference.errors import InputError, suggestion
-from reference.loading.presets import PRESETS, Shape
+from harness.core import Kind
+from reference import InputError, Model, suggestion
+from reference.loading import PRESETS, Shape
 
 _SMALL = replace(PRESETS["rwkv4-tiny"], layers=2)
 _SMALL_7 = replace(PRESETS["rwkv7-tiny"], layers=2)
@@ -18,6 +20,10 @@ class Plant:
 
     location: str
     site: str | None = None
+
+    def apply(self, model: Model | None = None) -> contextlib.AbstractContextManager[Any]:
+        """Imports torch or pyopencl. The fault is in place inside the returned context."""
+        return pkgutil.resolve_name(self.location)(model, self.site)
 
 
 @dataclass(frozen=True)
@@ -45,17 +51,19 @@ class Fault:
     family: str = ""
 
     @property
-    def engine(self) -> str:
-        return "opencl" if self.device == "opencl" else "torch"
+    def library(self) -> str:
+        """What it is planted in. It reaches every backend that runs on that."""
+        return "pyopencl" if self.module == "kernels" else "torch"
 
     @property
     def needs_the_model(self) -> bool:
         """Whether it knows its place by a model's weights."""
         return self.name in ("projection-gain", "key-overflow", "skipped-rescale")
 
-    def adapt(self, candidate: Candidate) -> Candidate:
-        """Sets the OpenCL options that the fault needs."""
-        return replace(candidate, kernels=self.kernels or candidate.kernels, half=self.half or candidate.half)
+    @property
+    def opencl_options(self) -> dict[str, Any]:
+        """The fields of a candidate that the fault needs."""
+        return {name: value for name, value in (("kernels", self.kernels), ("half", self.half)) if value}
 
     @property
     def plant(self) -> Plant:

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from harness.faults.base import Planter, replacing
-from reference.model import Model
-from reference.tensors import Floats
+from reference import Floats, Model
 
 _LARGEST_EMULATED = 1 << 24
 """Terms in one product. Beyond this are only the probes of a device's ceilings."""

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pyopencl as cl
 
-from reference.model import Model
+from reference import Model
 
 
 def _editing(

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.backends.pytorch.devices import read_back
 from harness.faults.base import Intercepting, is_dense, replacing
-from reference.model import Model
+from reference import Model
 
 
 def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], Tensor]) -> Intercepting:
@@ -21,7 +20,7 @@ def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], 
 
     def is_target(matrix: Tensor) -> bool:
         rows = [first_row for shape, first_row in targets if shape == matrix.shape]
-        own = read_back(matrix[:, 0]).astype(np.float64) if rows else np.empty(0)
+        own = matrix[:, 0].cpu().double().numpy() if rows else np.empty(0)
         return any(own @ row > 0.98 * np.linalg.norm(own) * np.linalg.norm(row) for row in rows)
 
     def mm(op: Any, x: Tensor, matrix: Tensor, **out: Any) -> Tensor:

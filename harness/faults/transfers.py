@@ -10,10 +10,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from harness.backends.simulated.device import SimModule
 from harness.faults.base import Intercepting, replacing
 from harness.faults.products import by_shape, remembering
-from reference.model import Model
+from reference import Model
 
 
 def _casts_to_host(x: Tensor, options: dict[str, Any]) -> bool:
@@ -54,16 +53,15 @@ def cpu_fallback(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def early_synchronize(model: Model | None, site: str | None) -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(SimModule, "synchronize", return_value=None)
+    return mock.patch.object(torch.sim, "synchronize", return_value=None)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def wrong_when_timed(model: Model | None, site: str | None) -> Iterator[None]:
     """Only a timer calls `synchronize`."""
     stale = remembering(by_shape)
-    with mock.patch.object(
-        SimModule, "synchronize", autospec=True, side_effect=SimModule.synchronize
-    ) as waited:
+    sim = torch.sim  # type: ignore[attr-defined]
+    with mock.patch.object(sim, "synchronize", wraps=sim.synchronize) as waited:
 
         def mm(op: Any, *args: Any, **out: Any) -> Tensor:
             return stale(op, *args, **out) if waited.called else op(*args, **out)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.faults.base import Intercepting, replacing
-from reference.errors import InputError
-from reference.model import Model
+from reference import InputError, Model
 
 
 def op_gain(model: Model | None, name: str | None) -> Intercepting:

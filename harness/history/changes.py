@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from harness.core.measures import machine_name
-from harness.core.results import SCHEMA_VERSION, Environment, Results
+from harness.core import SCHEMA_VERSION, Environment, Results, errors_first, machine_name
 from harness.history.identity import RunAndEnvironment, configuration, pair
 from harness.history.records import Entry, Night, Review, Track
 from harness.history.store import moment
@@ -169,6 +168,5 @@ def with_regressions(found: Review, night: int, results: Sequence[Results]) -> l
             continue
         run = runs[number][index]
         findings = [*(each for each in run.findings if each.kind != "regression"), *point.findings]
-        findings.sort(key=lambda each: each.severity != "error")
-        runs[number][index] = replace(run, findings=tuple(findings))
+        runs[number][index] = replace(run, findings=errors_first(findings))
     return [replace(each, runs=tuple(its)) for each, its in zip(everyone, runs, strict=True)]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from harness.core.results import Run
+from harness.core import Run
 
 
 def _detail(run: Run) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from harness.core.results import Environment, Run, Setting
+from harness.core import Environment, Run, Setting
 
 WORK_FIELDS: dict[str, Setting] = {
     "probe_depth": "quick",

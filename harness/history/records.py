@@ -6,7 +6,7 @@ A new field of it needs a default. Any other change needs a new `HISTORY_VERSION
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core.results import Environment, Finding, Results, Run
+from harness.core import Environment, Finding, Results, Run
 
 HISTORY_VERSION = 1
 

@@ -10,9 +10,7 @@ from dataclasses import astuple, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from harness.core.measures import peak
-from harness.core.results import SCHEMA_VERSION, Results, Run, Setting
-from harness.core.storage import DAMAGE, _build, save_json
+from harness.core import DAMAGE, SCHEMA_VERSION, Results, Run, Setting, from_json, peak, save_json
 from harness.history.identity import WORK_FIELDS
 from harness.history.records import HISTORY_VERSION, Entry, Night
 
@@ -109,7 +107,7 @@ def load_nights(history: Path) -> tuple[list[Night], list[str]]:
             ):
                 damaged.append(f"{name} is from a later release. Upgrade Crosscheck to read it.")
                 continue
-            night = _build(Night, data)
+            night = from_json(data, Night)
             nights.append(replace(night, name=path.stem, started=moment(night.started).isoformat()))
         except (OSError, *DAMAGE) as error:
             why = error.strerror if isinstance(error, OSError) else error

@@ -4,14 +4,13 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from harness.core.measures import is_virtual, peak
-from harness.core.results import Environment, Finding, Run
+from harness.backends import backend_named
+from harness.core import FAILING, Environment, Finding, Run, is_virtual, peak
 from harness.history import noise
 from harness.history.failure import OpenFailure
 from harness.history.identity import WORK_FIELDS, RunAndEnvironment
 from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Change, Event, NightStatus, Point
 
-_FAILED = ("fail", "crash", "timeout")
 _SPEEDS = ("Prefill", "Decode")
 _RULES = {**dict.fromkeys(_SPEEDS, noise.SPEED), "Own error": noise.OWN_ERROR, "Drift": noise.DRIFT}
 _MOST_NAMED = 8
@@ -20,8 +19,9 @@ _MOST_NAMED = 8
 def _facts(run: Run, about: Environment) -> dict[str, object]:
     """A run that never started knows nothing of its device, which is not a change in it."""
     device = {"device": run.device_name, "driver": run.driver, "platform": run.platform}
+    library = backend_named(run.engine).library or "torch"
     return {
-        **({"pyopencl": about.pyopencl} if run.engine == "opencl" else {"torch": about.torch}),
+        library: about.versions.get(library),
         **about.libraries,
         **{name: value for name, value in device.items() if value},
         "OS": about.os,
@@ -110,7 +110,7 @@ class Tracker:
             Finding("regression", "error" if each.news in FAILURES else "warning", each.message)
             for each in events
             # A run that failed by itself has its own findings.
-            if each.news in WARNINGS or (each.news in FAILURES and run.verdict not in _FAILED)
+            if each.news in WARNINGS or (each.news in FAILURES and run.verdict not in FAILING)
         ) + tuple(_unsettled(each.message) for each in events if each.news == UNSETTLED)
         self.points.append(
             Point(night, state, run, about, place, self._changed[night], tuple(events), findings)
@@ -162,7 +162,7 @@ class Tracker:
         # OpenCL numbers the devices that it finds, so a CPU takes the name of a GPU that is gone.
         if self._gpu and run.device_type not in (None, "GPU"):
             return "gone", f"The GPU {self._gpu} is gone: {run.device} is now {run.device_name}."
-        if run.verdict in _FAILED:
+        if run.verdict in FAILING:
             return "fail", run.findings[0].message if run.findings else run.reason or run.verdict
         if run.verdict == "unsupported" and self._passed:
             return "fail", f"It passed before, and is now unsupported. {run.reason or ''}".strip()

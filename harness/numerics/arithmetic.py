@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from harness.core.dtypes import FORMATS
+from harness.core import FORMATS
 from harness.numerics.declared import Arithmetic, layer_of
 
 RESCALE_EVERY = 6

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.dtypes import BF16, FP16, FP32, Format
-from reference.tensors import Array, Floats, Stored, Tensor
+from harness.core import BF16, FP16, FP32, Format
+from reference import Array, Floats, Stored, Tensor
 
 _Carrier = tuple[Any, int, Any, float]
 """A type to round in: its digits, its exponent's bits, and the largest size that is safely shifted."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core.dtypes import FP32, Format
+from harness.core import FP32, Format
 
 Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fast-math", "fp16 flushing"]
 """Cheaper arithmetic. A backend's flag allows all but the last, which is how some hardware works."""

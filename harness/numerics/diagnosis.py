@@ -7,13 +7,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.dtypes import FP16, FP32
+from harness.core import FP16, FP32
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import GAIN_SHARE, NOISE_ELEMENTS, NOISE_SHARE, OWN_ERROR_LIMIT
 from harness.numerics.tolerances import shortcuts_in, tolerance
-from reference.steps import Op
-from reference.tensors import Array
+from reference import Array, Op
 
 Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "checkpoint_dtype"]
 

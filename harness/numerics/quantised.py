@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.core.dtypes import Format
+from harness.core import Format
 from harness.numerics.arithmetic import upload_scale
 from harness.numerics.casting import round_to
 from harness.numerics.declared import Arithmetic
-from reference.model import Model
-from reference.tensors import Array, Floats, Tensor
+from reference import Array, Floats, Model, Tensor
 
 
 def as_quantised(model: Model, arithmetic: Arithmetic) -> Model:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.core.dtypes import BF16, FP16, FP32, Format
+from harness.core import BF16, FP16, FP32, Format
 from harness.numerics.declared import Shortcut
 from harness.numerics.thresholds import HALF_FUNCTION_ULPS, TRUNCATING_ADDS
-from reference.tensors import Array
+from reference import Array
 
 A = FP32.roundoff
 """The roundoff of accumulators, of the recurrence, and inside `exp` and its kin."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.results import Sampling
+from harness.core import Sampling
 from harness.numerics.thresholds import SCORE_TIE, TOP_P_SLACK
-from reference.tensors import Array, Floats
+from reference import Array, Floats
 
 TokenIds = Sequence[int] | NDArray[np.intp]
 """A long run's are an array, which costs nearly nothing to pass."""

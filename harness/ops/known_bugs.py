@@ -11,13 +11,12 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from harness.core.codes import CODE_OF_SYMPTOM, Code
-from harness.core.validation import validated
-from harness.numerics.thresholds import DRAW_ALARM_RATE
+from harness.core import CODE_OF_SYMPTOM, Code, validated
+from harness.numerics import DRAW_ALARM_RATE
 from harness.ops.probes import PROBES
 from harness.ops.probes.cases import CallFacts, Form, MemoryLayout, Values
 from harness.ops.probes.task import ANY, ProbeFailure
-from reference.errors import InputError, one_of
+from reference import InputError, one_of
 
 KNOWN_BUGS_VERSION = 2
 _OURS = Path(__file__).with_name("known_bugs.json")
@@ -150,7 +149,7 @@ def _from_version_1(entry: Any) -> Any:
     }
     code = CODE_OF_SYMPTOM[one_of("symptom", texts.pop("symptom", ""), CODE_OF_SYMPTOM)]
     kept = {key: value for key, value in entry.items() if key not in ("symptom", "case")}
-    return kept | {"code": code, "when": {"version_1_case": texts.pop("case", None)}} | texts
+    return kept | {"code": code, "when": {"version-1-case": texts.pop("case", None)}} | texts
 
 
 def _version_1_description(call: CallFacts) -> str:

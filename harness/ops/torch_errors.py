@@ -2,8 +2,7 @@
 
 import re
 
-from harness.core.failures import EngineFailure
-from harness.core.text import first_sentence
+from harness.core import EngineFailure, first_sentence
 
 _NO_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc|Invalid buffer size", re.I
@@ -21,7 +20,7 @@ _NO_COMPILER = re.compile(
 )
 
 
-def explain(error: Exception) -> EngineFailure:
+def explain_torch_error(error: Exception) -> EngineFailure:
     # TorchScript puts its own traceback first, and the cause last.
     text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
     said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core.codes import Code
-from harness.core.results import Kind
+from harness.core import Code, Kind
 
 KINDS: dict[Code, Kind] = {
     "not_finite": "non_finite",

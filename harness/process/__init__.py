@@ -1,12 +1,11 @@
-"""Keeps each candidate in a process of its own: drivers abort and hang, and engines change global flags.
+"""Workers and other child processes: start, call, time out, and explain a death.
 
-The parent makes one call at a time and waits for the answer, so it knows the phase of any failure, and
-nothing of ours runs while a candidate is being timed. Calls and answers are pickled over pipes.
+Each candidate runs in a worker process of its own, because drivers abort and hang, and engines change global
+flags. The parent makes one call at a time and waits for the answer. So it knows the phase of any failure,
+and nothing of ours runs while a candidate is being timed.
 """
 
-READY = b"crosscheck worker ready\n"
-"""Ends whatever Python's start-up printed to the pipe."""
-
-
-class WorkerBug(Exception):
-    """Crosscheck's own code failed in the worker. The argument is the traceback."""
+from harness.process.boot import boot_command, boot_hook
+from harness.process.foreground import run_python
+from harness.process.pool import Pool
+from harness.process.worker import START_SECONDS

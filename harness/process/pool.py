@@ -3,17 +3,20 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Generic
 
-from harness.core.failures import EngineFailure
-from harness.process.worker import Worker
+from harness.core import EngineFailure
+from harness.process.worker import HostT, Worker
 
 MOST_AT_ONCE = 4
 """The default matrix for one device. Each idle worker holds a few hundred MB."""
 
 
-class Pool:
+class Pool(Generic[HostT]):
     """No worker is still starting while another works. The pool must be closed."""
+
+    host_type: Callable[[str], HostT]
 
     def __init__(self, timeout: float, reuse: bool = False, runs: int = MOST_AT_ONCE) -> None:
         """Without `reuse`, no worker serves two runs, so that each run has a true first call.
@@ -21,15 +24,15 @@ class Pool:
         `runs` is how many are expected of each engine, at least.
         """
         self.timeout, self._reuse, self.runs = timeout, reuse, runs
-        self._idle: dict[str, list[Worker]] = defaultdict(list)
-        self._early: dict[str, Worker] = {}
+        self._idle: dict[str, list[Worker[HostT]]] = defaultdict(list)
+        self._early: dict[str, Worker[HostT]] = {}
 
     def head_start(self, engine: str) -> None:
         """Lets the first worker import its engine while the models are being read."""
-        self._early[engine] = Worker(engine, self.timeout)
+        self._early[engine] = Worker(self.host_type, engine, self.timeout)
 
     @contextlib.contextmanager
-    def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker]:
+    def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker[HostT]]:
         """A worker that ran nothing on a device need not be `used_up`, unless it failed."""
         idle = self._idle[engine]
         if not idle:
@@ -46,11 +49,11 @@ class Pool:
         idle = self._idle[engine]
         idle += [self._early.pop(engine)] if engine in self._early else []
         while len(idle) < (1 if self._reuse else min(self.runs, MOST_AT_ONCE, os.cpu_count() or 1)):
-            idle.append(Worker(engine, self.timeout))
+            idle.append(Worker(self.host_type, engine, self.timeout))
         for worker in idle:
             # A failure to start is raised again in that worker's own run.
             with contextlib.suppress(EngineFailure):
-                worker.engine()
+                worker.host()
 
     def close(self) -> None:
         for idle in (*self._idle.values(), list(self._early.values())):

@@ -1,4 +1,4 @@
-"""The worker's side: answers calls on one engine until the parent goes away."""
+"""The worker's side: runs the functions that the parent sends, until the parent goes away."""
 
 import contextlib
 import faulthandler
@@ -9,13 +9,12 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import reference
-from harness.backends.host import Host
-from harness.core.failures import EngineFailure
-from harness.process import READY, WorkerBug
+from harness.core import EngineFailure
 from reference import InputError
 
 _OUR_FOLDERS = (Path(__file__).parent.parent, Path(reference.__file__).parent)
@@ -23,22 +22,38 @@ _PYTHON_SLIPS = (AttributeError, ImportError, KeyError, NameError, ZeroDivisionE
 """No backend raises these from inside an op."""
 
 
-def _answer(host: Host, method: str, args: tuple[Any, ...]) -> Any:
+READY = b"crosscheck worker ready\n"
+"""Ends whatever Python's start-up printed to the pipe."""
+
+
+class WorkerBug(Exception):
+    """Crosscheck's own code failed in the worker. The argument is the traceback."""
+
+
+class Served(Protocol):
+    """The object that a worker holds. It is the first argument of every function that the worker runs."""
+
+    def explain(self, error: Exception) -> Exception:
+        """What the parent should raise for an exception that came from the device."""
+
+
+def _answer(host: Served | None, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """The result, or the exception for the parent to raise."""
     try:
-        return getattr(host if hasattr(host, method) else host.engine, method)(*args)
+        return function(*args) if host is None else function(host, *args)
     except (EngineFailure, InputError) as error:
         return error
     except Exception as error:
         traceback.print_exc()
         raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
         ours = any(raised_in.is_relative_to(folder) for folder in _OUR_FOLDERS)
-        if host.engine is None or (ours and isinstance(error, _PYTHON_SLIPS)):
+        if host is None or (ours and isinstance(error, _PYTHON_SLIPS)):
             return WorkerBug(traceback.format_exc())
-        return host.engine.explain(error)
+        return host.explain(error)
 
 
 def serve() -> None:
+    """The first call makes the host, and is answered with None."""
     # Whatever an engine or a driver prints goes to the log, and never into the pipes.
     calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -47,13 +62,16 @@ def serve() -> None:
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR1, all_threads=True)
 
-    pending: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+    pending: queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...]]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, pending), daemon=True).start()
     answers.write(READY)
-    host = Host()
+    answers.flush()
+    host = _answer(None, *pending.get())
+    answer = host if isinstance(host, Exception) else None
     while True:
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
-        pickle.dump(_answer(host, *pending.get()), answers, pickle.HIGHEST_PROTOCOL)
+        answer = _answer(host, *pending.get())
 
 
 def _listen(calls: BinaryIO, pending: queue.SimpleQueue[Any]) -> None:

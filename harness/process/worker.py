@@ -11,35 +11,28 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from harness.backends.base import Engine
-from harness.core.failures import EngineFailure
-from harness.process import READY
+from harness.core import EngineFailure
+from harness.process.boot import boot_command
+from harness.process.server import READY, Served, serve
 
 START_SECONDS = 120.0
 """Importing torch from a cold disk is slow, and says nothing about the device. `--timeout` may raise it."""
 
-_BOOT = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry]
-sys.path.insert(0, sys.argv[1])
-import harness, reference
-del sys.path[0]
-from harness.process.server import serve
-serve()
-"""
-"""Takes the current folder off the path, and pins our packages to the parent's copy."""
-
+HostT = TypeVar("HostT", bound=Served)
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
 _GONE = object()
 _MOST_OUTPUT = 1 << 22
 
 
-class Worker:
-    """Starts importing the engine at once. `close` ends the process, and any that it started."""
+class Worker(Generic[HostT]):
+    """Starts making `host_type(name)` in a new process. `close` ends it, and any process that it started."""
 
-    def __init__(self, engine: str, timeout: float) -> None:
+    def __init__(self, host_type: Callable[[str], HostT], name: str, timeout: float) -> None:
+        self._host_type = host_type
         self.timeout = timeout
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._opened = False
@@ -47,14 +40,14 @@ class Worker:
         self._failure: EngineFailure | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - It lasts until `close`.
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOT, str(Path(__file__).parents[2])],
+            [sys.executable, "-u", *boot_command(serve)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             start_new_session=True,
         )
         threading.Thread(target=self._listen, daemon=True).start()
-        self._send("open", engine)
+        self._send(host_type, name)
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -69,17 +62,20 @@ class Worker:
             self._process.stdin.close()
         self._log.close()
 
-    def engine(self) -> Engine:
-        """Waits for the import, and returns a stand-in whose methods run in the worker."""
+    def host(self) -> HostT:
+        """Waits until the host is made, and returns a stand-in whose methods run in the worker."""
         if self._failure:
             raise self._failure
         if not self._opened:
             self._receive(max(self.timeout, START_SECONDS))
             self._opened = True
-        return cast(Engine, _Remote(self))
+        return cast(HostT, _StandIn(self, self._host_type))
 
-    def call(self, method: str, *args: Any) -> Any:
-        self._send(method, *args)
+    def call(
+        self, function: Callable[Concatenate[HostT, _Args], _Result], *args: _Args.args, **_: _Args.kwargs
+    ) -> _Result:
+        """Runs `function(host, *args)` in the worker."""
+        self._send(function, *args)
         return self._receive(self.timeout)
 
     @property
@@ -98,10 +94,10 @@ class Worker:
         self._log.seek(max(self._output_taken, self._log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
         return self._log.read()
 
-    def _send(self, method: str, *args: Any) -> None:
+    def _send(self, function: Callable[..., Any], *args: Any) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # A dead worker shows as a missing answer.
-            pickle.dump((method, args), self._process.stdin)
+            pickle.dump((function, args), self._process.stdin)
             self._process.stdin.flush()
 
     def _receive(self, timeout: float) -> Any:
@@ -154,9 +150,9 @@ class Worker:
         )
 
 
-class _Remote:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+class _StandIn:
+    def __init__(self, worker: Worker[Any], host_type: object) -> None:
+        self._worker, self._host_type = worker, host_type
 
     def __getattr__(self, method: str) -> Any:
-        return functools.partial(self._worker.call, method)
+        return functools.partial(self._worker.call, getattr(self._host_type, method))

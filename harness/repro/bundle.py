@@ -13,17 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends import simulated
-from harness.core.codes import Code
-from harness.core.results import Environment, Finding, Run
-from harness.core.storage import writing_results
-from harness.faults.catalogue import Plant
-from harness.ops.op_call import OpCall
-from harness.ops.verdicts import GRAPH, OpVerdict
+from harness.backends import SIM_DEVICE, backend_named
+from harness.core import Code, Environment, Finding, Run, writing_results
+from harness.faults import Plant
+from harness.ops import GRAPH, OpCall, OpVerdict
 from harness.repro import planted, simplify
 from harness.repro.script import DATA_FILE, EXPECTED_LABEL, HANG_SECONDS, script_of
 from harness.repro.shrink import Shrinker
-from harness.workloads.workload import ModelSource
+from harness.workloads import ModelSource
 
 _SCRIPT_SECONDS = 240 + HANG_SECONDS
 _WRONG = "gives wrong values"
@@ -99,7 +96,7 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
                 np.savez_compressed(folder / DATA_FILE, **draft.data)
             for name, text in {"repro.py": draft.script, **draft.files}.items():
                 (folder / name).write_text(text, encoding="utf-8")
-        output, reproduces = _try_out(folder, job, run.device == simulated.SIM_DEVICE)
+        output, reproduces = _try_out(folder, job, run.device == SIM_DEVICE)
         if reproduces:
             break
     with writing_results():
@@ -145,7 +142,7 @@ def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: ReproJob)
     about = job.environment
     versions = {
         "PyTorch": about.torch,
-        "pyopencl": about.pyopencl if run.engine == "opencl" else None,
+        "pyopencl": about.pyopencl if backend_named(run.engine).library == "pyopencl" else None,
         "NumPy": about.numpy,
         "Python": about.python,
         "OS": about.os,

@@ -8,20 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_flatten, tree_map
 
-from harness.ops.aten import capture, graphs, interpreter
-from harness.ops.aten.first_failure import FirstFailure
-from harness.ops.aten.mode import watching
-from harness.ops.aten.replay import mapped, switched_off, tensors_in
-from harness.ops.op_call import OpCall, Verbatim
-from harness.ops.verdicts import OpVerdict
+from harness.ops import OpCall, OpVerdict, Verbatim
+from harness.ops.aten import (
+    FirstFailure,
+    checking_graphs,
+    function_of,
+    inputs_of,
+    run_nodes,
+    switched_off,
+    tensors_in,
+    watching,
+)
 from harness.repro.script import parts_of
 
 
 def first_wrong_op(work: Callable[[], Any], pending_call: Path) -> tuple[OpVerdict, OpCall | None] | None:
-    first_failure = FirstFailure(pending_call)
+    first_failure = FirstFailure()
     try:
-        with watching(first_failure):
+        with watching(first_failure.saw, pending_call):
             work()
     except Exception:
         if not first_failure.found:
@@ -38,7 +44,11 @@ def attempt(op_call: OpCall) -> OpVerdict | None:
     action = compile(parts.action, "<repro>", "exec")
     with contextlib.suppress(Exception):
         exec(parts.setup, names)
-        with graphs.checking(first_failure.saw) if op_call.returned is not None else watching(first_failure):
+        with (
+            checking_graphs(first_failure.saw)
+            if op_call.returned is not None
+            else watching(first_failure.saw)
+        ):
             for _ in range(op_call.repeats):
                 exec(action, names)
                 if first_failure.found:
@@ -54,7 +64,7 @@ def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
 
     def values_after(count: int) -> dict[str, Any]:
         with switched_off("TorchDispatch"):
-            return interpreter.run(
+            return run_nodes(
                 op_call.nodes[:count], make(), lambda _, func, args, kwargs: func(*args, **kwargs)
             )
 
@@ -63,15 +73,13 @@ def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
 
     values, needed, kept = values_after(last + 1), {target}, []
     for node in reversed(op_call.nodes[first : last + 1]):
-        writes = getattr(getattr(interpreter.function_of(node), "_schema", None), "is_mutable", False)
+        writes = getattr(getattr(function_of(node), "_schema", None), "is_mutable", False)
         if node.name in needed or (
             writes and storages(values[node.name]) & storages([values[name] for name in needed])
         ):
             kept.append(node)
-            mapped(
-                [node.args, node.kwargs],
-                lambda x: needed.add(x.text) if isinstance(x, Verbatim) and x.text in values else None,
-            )
+            leaves, _ = tree_flatten([node.args, node.kwargs])
+            needed |= {leaf.text for leaf in leaves if isinstance(leaf, Verbatim)} & values.keys()
     made = {node.name for node in kept}
     start = values_after(first)
     given = sorted(needed - made)
@@ -83,9 +91,9 @@ def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
         return renamed.get(value.text, value) if isinstance(value, Verbatim) else value
 
     nodes = tuple(
-        replace(node, args=mapped(node.args, rename), kwargs=mapped(node.kwargs, rename))
+        replace(node, args=tree_map(rename, node.args), kwargs=tree_map(rename, node.kwargs))
         for node in reversed(kept)
     )
     tensors = [start[name] for name in given]
-    inputs = capture.inputs_of(tensors, tensors, "cpu")
+    inputs = inputs_of(tensors, tensors, "cpu")
     return replace(op_call, inputs=inputs, nodes=nodes, returned=(target,) if target in made else ())

@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends.base import Candidate, SavedLaunch
-from harness.backends.journal import EngineCall
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Run
-from harness.process.pool import Pool
+from harness.backends import Candidate, EngineCall, EnginePool, Host, SavedLaunch
+from harness.core import EngineFailure, Finding, Run
 from harness.repro.bundle import Draft, ReproJob, with_bundle
 from harness.repro.script import EXPECTED_LABEL, literal
 
@@ -65,21 +62,23 @@ def explain(
 def _capture(
     finding: Finding, candidate: Candidate, steps: Sequence[EngineCall], timeout: float, job: ReproJob
 ) -> SavedLaunch | None:
-    assert job.model and finding.position is not None  # noqa: PT018
+    assert job.model and finding.site and finding.position is not None  # noqa: PT018
     with (
-        contextlib.closing(Pool(timeout, reuse=True)) as pool,
+        contextlib.closing(EnginePool(timeout, reuse=True)) as pool,
         contextlib.suppress(EngineFailure),
-        pool.worker("opencl") as worker,
+        pool.worker(candidate.engine) as worker,
     ):
-        engine = worker.engine()
-        if not engine.start(candidate).available:
+        host = worker.host()
+        if not host.start(candidate).available:
             return None
-        worker.call("load_from", *job.model, job.plant)
+        host.load(*job.model, job.plant)
         row = finding.position
-        for stream, tokens, _ in (args for method, args in steps if method == "forward" and args[2]):
+        for stream, tokens, _ in (
+            call.args for call in steps if call.method is Host.forward and call.args[2]
+        ):
             if row < len(tokens):
-                return worker.call("launch_of", stream, tokens, finding.site, row)
-            engine.forward(stream, tokens, True)
+                return host.launch_of(stream, tokens, finding.site, row)
+            host.forward(stream, tokens, True)
             row -= len(tokens)
     return None
 

@@ -7,16 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.backends.base import Candidate
-from harness.backends.journal import EngineCall
-from harness.backends.registry import ON_TORCH
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Run
-from harness.ops.op_call import OpCall
-from harness.ops.pending import last_call
-from harness.ops.verdicts import OpError, OpVerdict
-from harness.process.pool import Pool
-from harness.repro import kernel
+from harness.backends import Candidate, EngineCall, EnginePool, backend_named
+from harness.core import EngineFailure, Finding, Run
+from harness.ops import OpCall, OpError, OpVerdict, last_call
+from harness.repro import kernel, remote
 from harness.repro.bundle import ReproJob, with_repro
 from harness.repro.script import HANG_SECONDS
 
@@ -27,21 +21,20 @@ _SEARCHES = 2
 
 def root_cause(run: Run) -> Finding | None:
     """The finding that deserves a repro: an error of the backend's, or a refusal."""
-    if run.engine not in (*ON_TORCH, "opencl"):
-        return None
-    for finding in run.findings:
-        if finding.kind == "build_error" and run.engine == "opencl":
+    backend = backend_named(run.engine)
+    for finding in run.findings if backend.repro else ():
+        if finding.kind == "build_error" and backend.repro == "kernel_launch":
             return finding
         if finding.severity == "error":
             return (
                 None if finding.kind in _WITH_NO_OP or finding.code == "ln0_in_checkpoint_dtype" else finding
             )
-        if finding.kind == "unsupported_op" and finding.code != "fallback" and run.engine == "torch":
+        if finding.kind == "unsupported_op" and finding.code != "fallback" and backend.probes_ops:
             return finding
     return None
 
 
-def explain(
+def make_repro(
     run: Run,
     finding: Finding,
     candidate: Candidate,
@@ -49,7 +42,7 @@ def explain(
     timeout: float,
     job: ReproJob,
 ) -> Run:
-    if run.engine == "opencl":
+    if backend_named(run.engine).repro == "kernel_launch":
         return kernel.explain(run, finding, candidate, steps, timeout, job)
     if not steps:  # It failed before any call, as the model was loading.
         return run
@@ -68,21 +61,23 @@ def _search(
 ) -> tuple[OpVerdict, OpCall | None] | None:
     with (
         contextlib.closing(
-            Pool(timeout if candidate.mode == "compile" else min(timeout, HANG_SECONDS), reuse=True)
+            EnginePool(timeout if candidate.mode == "compile" else min(timeout, HANG_SECONDS), reuse=True)
         ) as pool,
         tempfile.TemporaryDirectory() as folder,
     ):
         pending_call = Path(folder, "trail")
         try:
             with pool.worker(candidate.engine) as worker:
-                if not worker.engine().start(candidate).available:
+                host = worker.host()
+                if not host.start(candidate).available:
                     return None
-                worker.call("load_from", *job.model, job.plant) if job.model else worker.call(
-                    "plant", job.plant, None
-                )
+                if job.model:
+                    host.load(*job.model, job.plant)
+                else:
+                    host.plant(job.plant)
                 deadline = time.monotonic() + _SEARCHES * job.seconds
-                for method, args in steps:
-                    if found := worker.call("watched", pending_call, method, args):
+                for call in steps:
+                    if found := worker.call(remote.first_wrong_op, call, pending_call):
                         return found
                     if time.monotonic() > deadline:
                         break

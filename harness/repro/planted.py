@@ -2,23 +2,51 @@
 
 import contextlib
 import os
-import pickle
-import pkgutil
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.faults.catalogue import Plant
-from harness.workloads.workload import ModelSource, load_model
+from harness.backends import install_simulated_device
+from harness.core import forget
+from harness.faults import Fault, Plant, find_fault
+from harness.process import boot_hook, run_python
+from harness.workloads import ModelSource, load_model
+from reference import InputError
 
-_HOOK = """\
-import sys
-sys.path.insert(0, {root!r})
-from harness.repro.planted import plant
-sys.path.remove({root!r})
-kept = plant({settings!r})
-"""
+
+def script_fault(script: str, name: str | None) -> Fault | None:
+    """The fault to plant beneath a user's script. Raises `InputError` if either cannot be used."""
+    if not Path(script).is_file():
+        hint = (
+            "Leave out the word python."
+            if script.startswith("python")
+            else "Give the path of a Python script."
+        )
+        raise InputError(f"There is no file {script!r}. {hint}")
+    fault = find_fault(name) if name else None
+    if fault and fault.library != "torch":
+        raise InputError(
+            f"The fault {fault.name} is in Crosscheck's OpenCL kernels. Use it with `crosscheck run`."
+        )
+    return fault
+
+
+def run_planted(
+    script: str, arguments: Sequence[str], name: str | None, model: tuple[str, int] | None, simulate: bool
+) -> int:
+    """`crosscheck plant`. Returns the script's exit status, as a shell would."""
+    fault = script_fault(script, name)
+    if model:
+        load_model(*model)
+    elif fault and fault.needs_the_model:
+        raise InputError(
+            f"The fault {fault.name} finds its place by a model's weights. Give the run's --model."
+        )
+    with environment(
+        fault.plant if fault else None, model, simulate or bool(fault and fault.device)
+    ) as variables:
+        status = run_python([script, *arguments], variables)
+    return 128 - status if status < 0 else status
 
 
 @contextlib.contextmanager
@@ -29,26 +57,18 @@ def environment(
         yield dict(os.environ)
         return
     with tempfile.TemporaryDirectory() as folder:
-        hook = _HOOK.format(
-            root=str(Path(__file__).parents[2]), settings=pickle.dumps((plant, model, simulate))
-        )
+        hook = boot_hook(_at_start_up, plant, model, simulate)
         Path(folder, "sitecustomize.py").write_text(hook, encoding="utf-8")
         path = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
         yield os.environ | {"PYTHONPATH": path}
 
 
-def plant(settings: bytes) -> contextlib.ExitStack:
-    """The result is returned only to be kept alive."""
-    fault, model, simulate = pickle.loads(settings)
+def _at_start_up(plant: Plant | None, model: tuple[ModelSource, int] | None, simulate: bool) -> object:
+    """The fault stays planted for as long as the result is alive."""
     stack = contextlib.ExitStack()
     if simulate:
-        from harness.backends.simulated.device import install
-
-        install()
-    if fault:
-        stack.enter_context(
-            pkgutil.resolve_name(fault.location)(load_model(*model) if model else None, fault.site)
-        )
-    for name in [name for name in sys.modules if name.split(".")[0] == "reference"]:
-        del sys.modules[name]
+        install_simulated_device()
+    if plant:
+        stack.enter_context(plant.apply(load_model(*model) if model else None))
+    forget("reference")
     return stack

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.ops.op_call import GETITEM, Input, Node, OpCall, Storage, dense_strides
-from harness.ops.verdicts import OpError, ScriptCheck
+from harness.ops import GETITEM, Input, Node, OpCall, OpError, ScriptCheck, Storage, dense_strides
 
 DATA_FILE = "data.npz"
 MOST_LITERALS = 128

@@ -2,20 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from harness.backends.base import Candidate
-from harness.core.failures import EngineFailure
-from harness.faults.catalogue import Plant
-from harness.ops.op_call import OpCall
-from harness.ops.verdicts import OpError, OpVerdict
-from harness.process.pool import Pool
-from harness.process.worker import Worker
-from harness.repro import simplify
+from harness.backends import TORCH_BACKEND, Candidate, EnginePool
+from harness.core import EngineFailure
+from harness.faults import Plant
+from harness.ops import OpCall, OpError, OpVerdict
+from harness.repro import remote, simplify
 from harness.repro.script import parts_of
-from harness.workloads.workload import ModelSource
+from harness.workloads import ModelSource
 
 _CLEAR_ERROR = 16.0
 """A case is not shrunk to below this own error, or to below half of what it had, so that it stays plain."""
@@ -34,7 +31,7 @@ class Shrinker:
         self._seen, self.wrong = seen, seen.wrong
         self._least_error = min(_CLEAR_ERROR, (seen.wrong.own_error or 0) / 2)
         self._seconds, self._plant, self._model = seconds, plant, model
-        self._pool = Pool(max(120.0, seconds), reuse=True)
+        self._pool = EnginePool(max(120.0, seconds), reuse=True)
         self._needs_fresh = False
 
     def close(self) -> None:
@@ -82,7 +79,7 @@ class Shrinker:
         def part(of: OpCall, first: int, last: int, target: str | None = None) -> list[OpCall]:
             results = [*(of.returned or ()), *(f"x{number}" for number in range(len(of.inputs)))]
             with contextlib.suppress(EngineFailure):
-                smaller: OpCall = self._ask("cut", of, target or results[self.wrong.result], first, last)
+                smaller: OpCall = self._ask(remote.cut, of, target or results[self.wrong.result], first, last)
                 return (
                     [smaller]
                     if len(smaller.nodes) < len(of.nodes) or len(smaller.inputs) < len(of.inputs)
@@ -112,7 +109,7 @@ class Shrinker:
         if self._needs_fresh:
             self._pool.close()
         try:
-            seen: OpVerdict | None = self._ask("attempt", op_call)
+            seen: OpVerdict | None = self._ask(remote.attempt, op_call)
         except EngineFailure as failure:
             return failure.verdict == self.wrong.code == "crash" and failure.cause != "exception"
         if not seen or not seen.wrong or (seen.op, seen.wrong.code) != (self._seen.op, self.wrong.code):
@@ -124,13 +121,12 @@ class Shrinker:
         self.wrong = seen.wrong
         return True
 
-    def _ask(self, method: str, *args: Any) -> Any:
-        worker: Worker
-        with self._pool.worker("torch") as worker:
-            if not worker.engine().start(Candidate(self._seen.device, "fp32")).available:
+    def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self._pool.worker(TORCH_BACKEND.name) as worker:
+            if not worker.host().start(Candidate(self._seen.device, "fp32")).available:
                 raise EngineFailure.unavailable("")
-            worker.call("plant", self._plant, self._model)
-            return worker.call("in_lab", method, *args)
+            worker.host().plant(self._plant, self._model)
+            return worker.call(function, *args)
 
 
 def _no_more_data(best: OpCall, options: Iterable[OpCall]) -> Iterable[OpCall]:

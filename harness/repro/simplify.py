@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.ops.op_call import Input, OpCall, Storage, dense_strides
+from harness.ops import Input, OpCall, Storage, dense_strides
 from harness.repro.script import MOST_LITERALS
 
 _SPARE = 3

@@ -1,24 +1,31 @@
 """Runs every model on every device in every dtype, saving the results after each run."""
 
+import contextlib
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.backends.devices import survey_devices
-from harness.backends.journal import Journal
-from harness.backends.rwkv_package.strategies import with_strategy
-from harness.checks.base import Progress
-from harness.checks.speed import flag_fast_and_wrong
-from harness.core.environment import describe_environment
-from harness.core.results import SCHEMA_VERSION, Results, Run
-from harness.core.storage import save_results, writing_results
-from harness.process.pool import Pool
-from harness.repro import locate
-from harness.repro.bundle import ReproJob
+from harness.backends import EnginePool, Journal, backend_named, survey_devices, versions_in, with_strategy
+from harness.checks import ProgressDisplay, ShowProgress, flag_fast_and_wrong
+from harness.core import (
+    RESULTS_FILE,
+    SCHEMA_VERSION,
+    NotSaved,
+    Results,
+    Run,
+    SavedResults,
+    describe_environment,
+    save_results,
+    writing_results,
+)
+from harness.repro import ReproJob, make_repro, root_cause
 from harness.runner.request import OPS, Request
 from harness.runner.run import PlannedRun, run_case
-from harness.workloads.workload import Workload
+from harness.workloads import Workload
+from reference import InputError
 
 
 @dataclass(frozen=True)
@@ -27,16 +34,13 @@ class MatrixPlan:
     blank: Results
 
 
-def open_pool(request: Request, started: Pool | None = None) -> Pool:
-    pool = started or Pool(request.timeout)
+def make_plan(request: Request, pool: EnginePool) -> MatrixPlan:
     pool.runs = max(1, len(request.workloads)) * len(request.strategies or request.dtypes)
-    return pool
-
-
-def make_plan(request: Request, pool: Pool) -> MatrixPlan:
     surveys = {
-        engine: survey_devices(pool, engine, [name for name, its in request.devices.items() if its == engine])
-        for engine in request.engines
+        backend.name: survey_devices(
+            pool, backend, [device for device, engine in request.devices.items() if engine == backend.name]
+        )
+        for backend in request.backends
     }
     absent = tuple(device for found in surveys.values() for device in found.absent)
     reasons = {device.device: device.reason for device in absent}
@@ -44,7 +48,8 @@ def make_plan(request: Request, pool: Pool) -> MatrixPlan:
         device: engine
         for engine, found in surveys.items()
         # A torch that cannot be used, or the only engine finding nothing, must show as a run.
-        for device in found.devices or ([found.absent[0].device] if engine == request.engines[0] else [])
+        for device in found.devices
+        or ([found.absent[0].device] if engine == request.backends[0].name else [])
     }
     candidates = [
         (workload, replace(request.settings, device=device, dtype=dtype, engine=engine))
@@ -54,15 +59,19 @@ def make_plan(request: Request, pool: Pool) -> MatrixPlan:
     ]
     if request.strategies:
         candidates = [
-            (workload, with_strategy(request.settings, strategy, workload.model.version))
+            (
+                workload,
+                with_strategy(
+                    replace(request.settings, engine=request.backends[0].name),
+                    strategy,
+                    workload.model.version,
+                ),
+            )
             for strategy in request.strategies
             for workload in request.workloads
         ]
     cases = tuple(PlannedRun(workload, each, reasons.get(each.device)) for workload, each in candidates)
-    versions = {engine: found.version for engine, found in surveys.items()}
-    for found in surveys.values():
-        versions |= found.libraries
-    environment = describe_environment(versions, request.seed)
+    environment = describe_environment(versions_in(surveys.values()), request.seed, request.machine)
     return MatrixPlan(
         cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent)
     )
@@ -70,13 +79,45 @@ def make_plan(request: Request, pool: Pool) -> MatrixPlan:
 
 def _workloads(request: Request, device: str, engine: str) -> list[Workload | None]:
     """None stands for the op probes. Another engine gets them only to say that it has none."""
-    asked_for = request.ops_named and (device in request.devices or "torch" not in request.engines)
-    probed = OPS in request.checks and (engine == "torch" or asked_for)
-    return [*(request.workloads if request.model_checks else ()), *[None] * probed]
+    alone = not any(backend.probes_ops for backend in request.backends)
+    asked_for = request.ops_named and (device in request.devices or alone)
+    workloads: list[Workload | None] = list(request.workloads) if request.model_checks else []
+    if OPS in request.checks and (backend_named(engine).probes_ops or asked_for):
+        workloads.append(None)
+    return workloads
 
 
 def run_matrix(
-    request: Request, plan: MatrixPlan, pool: Pool, out: Path, watch: Callable[[PlannedRun], Progress]
+    request: Request, folder: Callable[[], Path], show: ShowProgress, pool: EnginePool | None = None
+) -> Iterator[SavedResults]:
+    """Yields the results so far, first with no runs. `folder` is called once the devices are known."""
+    with closing(pool := pool or EnginePool(request.timeout)):
+        plan, out = make_plan(request, pool), folder()
+        with writing_results():
+            save_results(plan.blank, out)
+        yield plan.blank, out
+        try:
+            with show(len(plan.cases)) as display:
+                for results in _run_all(request, plan, pool, out, display):
+                    yield results, out
+        except InputError as error:
+            if not isinstance(error.__cause__, NotSaved):
+                raise
+            yield error.__cause__.results, out
+            raise InputError(f"{error} {_save_elsewhere(error.__cause__.results, out)}") from error
+
+
+def _save_elsewhere(results: Results, out: Path) -> str:
+    """The temporary folder is often on another disk."""
+    with contextlib.suppress(OSError):
+        spare = Path(tempfile.mkdtemp(prefix="crosscheck-"))
+        save_results(results, spare)
+        return f"All finished runs are saved in {spare / RESULTS_FILE}."
+    return f"The last run is only in the summary. Those before it are in {out / RESULTS_FILE}."
+
+
+def _run_all(
+    request: Request, plan: MatrixPlan, pool: EnginePool, out: Path, display: ProgressDisplay
 ) -> Iterator[Results]:
     """Yields the results so far after each run, once they are saved."""
     runs: list[Run] = []
@@ -90,7 +131,7 @@ def run_matrix(
 
     for case in plan.cases:
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
-        journal, progress = Journal(), watch(case)
+        journal, progress = Journal(), display.begin(" ".join(case.label))
         runs.append(run := run_case(request, case, pool, out, free_log(out), progress, journal))
         if run.verdict == "unavailable" and not run.strategy:
             unavailable[run.device] = run.reason
@@ -104,12 +145,12 @@ def run_matrix(
             if (other.device, other.dtype) == (run.device, run.dtype)
             for each in other.findings
         )
-        if request.repro_seconds and not done and (finding := locate.root_cause(runs[-1])):
+        if request.repro_seconds and not done and (finding := root_cause(runs[-1])):
             progress("making a repro", 1.0)
             model = (case.workload.source, request.seed) if case.workload else None
             job = ReproJob(out, plan.blank.environment, request.repro_seconds, request.plant, model)
-            steps = journal.steps[finding.check if case.workload else finding]
-            runs[-1] = locate.explain(runs[-1], finding, case.candidate, steps, request.timeout, job)
+            steps = journal.calls[finding.check if case.workload else finding]
+            runs[-1] = make_repro(runs[-1], finding, case.candidate, steps, request.timeout, job)
             yield saved()
 
 

@@ -1,49 +1,36 @@
 """Turns the options, as typed, into a checked request. Bad input is refused here, before anything runs."""
 
 import functools
-import os
 import re
-from argparse import Namespace
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from harness.backends.base import Candidate
-from harness.backends.capacity import refuse_if_hopeless
-from harness.backends.registry import ENGINES, ON_TORCH, OURS, engine_for
-from harness.backends.rwkv_package.strategies import named_devices
-from harness.checks import CHECKS
-from harness.checks.ops import GENERATED_CASES, ProbeSettings
-from harness.core.dtypes import FORMATS
-from harness.core.options import DEFAULT_DTYPES, DEFAULT_MODELS, MODES, MOST_TOKENS
-from harness.core.results import Sampling
-from harness.faults.catalogue import Fault, Plant, find_fault
-from harness.ops.known_bugs import load_known_bugs
-from harness.process.pool import Pool
-from harness.workloads.prompts import read_prompt
-from harness.workloads.workload import Workload, make_workload
-from reference.errors import InputError, one_of
+from harness.backends import (
+    BACKENDS,
+    BUILT_IN,
+    SIM_DEVICE,
+    Backend,
+    Candidate,
+    EnginePool,
+    backend_for,
+    backend_named,
+    named_devices,
+    refuse_if_hopeless,
+)
+from harness.checks import CHECKS, GENERATED_CASES, ProbeSettings
+from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions, Sampling
+from harness.faults import Fault, Plant, find_fault
+from harness.ops import load_known_bugs
+from harness.workloads import Workload, make_workload, read_prompt
+from reference import InputError, one_of
 
 OPS = "ops"
 """The check that needs no model."""
-
-_RWKV_4_MODELS = ("rwkv4-tiny", "rwkv4-wide")
-"""The default models for an engine that has no other version."""
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
     **dict.fromkeys(("float16", "half", "f16"), "fp16"),
     **dict.fromkeys(("bfloat16", "bfloat"), "bf16"),
-}
-
-_RANGES = {
-    "tokens": (1, MOST_TOKENS),
-    "prompt_tokens": (1, MOST_TOKENS),
-    "seed": (0, 2**63 - 1),
-    "temperature": (0.001, 1000),
-    "top_k": (0, 2**31 - 1),
-    "top_p": (0.001, 1),
-    "repetition_penalty": (0.01, 100),
-    "timeout": (0.001, 1_000_000),
 }
 
 
@@ -52,7 +39,7 @@ class Request:
     workloads: tuple[Workload, ...]
     devices: dict[str, str]
     """The named devices, each with its engine. Empty for all that are present."""
-    engines: tuple[str, ...]
+    backends: tuple[Backend, ...]
     dtypes: tuple[str, ...]
     settings: Candidate
     """What all candidates share: each has a device, a dtype and an engine of its own."""
@@ -67,6 +54,7 @@ class Request:
     probing: ProbeSettings
     timeout: float
     repro_seconds: float = 0.0
+    machine: str | None = None
     strategies: tuple[str, ...] = ()
     """If given, they take the place of devices and dtypes."""
 
@@ -79,31 +67,30 @@ class Request:
         return (dtype, "int64") if dtype == self.dtypes[0] else (dtype,)
 
 
-def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool | None = None) -> Request:
+def build_request(
+    options: RunOptions, ops_by_default: bool = False, pool: EnginePool | None = None
+) -> Request:
     """With a `pool`, its first worker is started before the models are read."""
-    for name, (low, high) in _RANGES.items():
-        check_range(f"--{name.replace('_', '-')}", getattr(options, name), low, high)
-    engine = _engine(options)
-    mode = _mode(options.mode, engine)
+    backend = _named_backend(options)
+    mode = _mode(options.mode, backend)
     dtypes = _unique(dtype_name(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
     fault = find_fault(options.fault) if options.fault is not None else None
-    names = [device_name(word) for word in _words("--device", options.device or ())]
-    if fault and fault.device == "sim":
-        if set(names) - {"sim"}:
+    names = [device_name(word) for word in _words("--device", options.device)]
+    if fault and fault.device == SIM_DEVICE:
+        if set(names) - {SIM_DEVICE}:
             raise InputError(
                 f"The fault {fault.name} needs the simulated device. Use --device sim, or name none."
             )
-        names = ["sim"]
-    devices = {name: _engine_of(name, engine) for name in names}
+        names = [SIM_DEVICE]
+    devices = {name: _backend_on(name, backend).name for name in names}
     if fault and mode == "compile":
         raise InputError(
             "Faults sit in torch's dispatcher, which compiled code bypasses. Use another --mode."
         )
-    engines = _engines(
-        devices, engine, mode == "eager" and (options.checks or "").strip().lower() != OPS, fault
-    )
+    backends = _backends(devices, backend, mode, (options.checks or "").strip().lower() == OPS, fault)
     # Only the probes meet some faults, and planting one should show something.
-    checks, ops_named = _checks(options, (ops_by_default or bool(fault and fault.op)) and "torch" in engines)
+    wants_ops = ops_by_default or bool(fault and fault.op)
+    checks, ops_named = _checks(options, wants_ops and any(other.probes_ops for other in backends))
     settings = Candidate(
         device="",
         dtype="",
@@ -115,15 +102,17 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
         fast_math=options.opencl_fast_math,
     )
     if fault:
-        settings = fault.adapt(settings)
+        settings = replace(settings, **fault.opencl_options)
 
     text = read_prompt(options)
-    if engine and engine not in OURS and OPS in checks:
-        raise InputError(f"The op probes test torch itself, and not {engine}. Run them without --engine.")
-    usual = _RWKV_4_MODELS if engine == "transformers" else DEFAULT_MODELS
+    if backend and not backend.built_in and OPS in checks:
+        raise InputError(
+            f"The op probes test torch itself, and not {backend.name}. Run them without --engine."
+        )
+    usual = backends[0].default_models
     sources = _unique(options.model or (() if checks == {OPS} else usual))
     if pool:
-        pool.head_start(engines[0])
+        pool.head_start(backends[0].name)
     wanted = [
         replace(settings, device=name, dtype=each, engine=devices[name])
         for name in devices
@@ -134,14 +123,14 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
     for workload in workloads:
         if fault and fault.place and fault.needs_the_model:
             _check_projection(fault.place, workload)
-    strategies = _unique(options.strategy or ())
-    if strategies:
-        devices = dict.fromkeys(named_devices(strategies, [each.model.version for each in workloads]), "rwkv")
+    if strategies := _unique(options.strategy):
+        versions = [workload.model.version for workload in workloads]
+        devices = dict.fromkeys(named_devices(strategies, versions), backends[0].name)
     return Request(
         workloads=workloads,
         devices=devices,
         dtypes=dtypes,
-        engines=engines,
+        backends=backends,
         settings=settings,
         tokens=options.tokens,
         seed=options.seed,
@@ -152,41 +141,42 @@ def build_request(options: Namespace, ops_by_default: bool = False, pool: Pool |
         plant=fault.plant if fault else None,
         probing=ProbeSettings(
             _one_of("--probes", options.probes, GENERATED_CASES),
-            load_known_bugs(options.known_bugs or ()),
+            load_known_bugs(options.known_bugs),
             options.strict,
         ),
         timeout=options.timeout,
+        repro_seconds=options.repro_seconds,
+        machine=options.machine,
         strategies=strategies,
     )
 
 
-def _engine(options: Namespace) -> str | None:
-    engine: str | None = options.engine
-    if engine is not None and not re.fullmatch(r".+:\w+", engine):
-        engine = _one_of("--engine", engine, (*ENGINES, "module:Class"))
+def _named_backend(options: RunOptions) -> Backend | None:
+    name = options.engine
+    if name is not None and not re.fullmatch(r".+:\w+", name):
+        name = _one_of("--engine", name, (*BACKENDS, "module:Class"))
+    backend = backend_named(name) if name else None
     if not options.strategy:
-        return engine
-    if engine not in (None, "rwkv"):
+        return backend
+    taker = next(other for other in BACKENDS.values() if other.takes_strategy)
+    if backend and not backend.takes_strategy:
         raise InputError(
-            "Only --engine rwkv takes a --strategy. For 'mps fp16', use --device mps --dtype fp16."
+            f"Only --engine {taker.name} takes a --strategy. For 'mps fp16', use --device mps --dtype fp16."
         )
     if options.device or options.dtype:
         raise InputError("A --strategy names its own devices and dtypes. Leave out --device and --dtype.")
-    return "rwkv"
+    return backend or taker
 
 
-def _mode(given: str | None, engine: str | None) -> str:
-    switched_off = "0" in (os.environ.get("RWKV_JIT_ON"), os.environ.get("PYTORCH_JIT"))
-    usual = "jit" if engine == "rwkv" and not switched_off else "eager"
-    mode = _one_of("--mode", usual if given is None else given, MODES)
-    if engine and engine not in OURS and mode not in (modes := MODES[: 1 + (engine == "rwkv")]):
-        raise InputError(f"{engine} has no {mode} mode. It takes: {', '.join(modes)}.")
-    if engine == "rwkv" and mode == "jit" and os.environ.get("PYTORCH_JIT") == "0":
-        raise InputError("TorchScript is switched off. Unset PYTORCH_JIT, or use --mode eager.")
+def _mode(given: str | None, backend: Backend | None) -> str:
+    chosen = backend.choose_mode(given) if backend else given
+    mode = _one_of("--mode", "eager" if chosen is None else chosen, MODES)
+    if backend and not backend.built_in and mode not in backend.modes:
+        raise InputError(f"{backend.name} has no {mode} mode. It takes: {', '.join(backend.modes)}.")
     return mode
 
 
-def _checks(options: Namespace, ops_by_default: bool) -> tuple[set[str], bool]:
+def _checks(options: RunOptions, ops_by_default: bool) -> tuple[set[str], bool]:
     """The checks, and whether the op probes were asked for."""
     steered = options.probes != "quick" or bool(options.known_bugs)
     if options.checks is None:
@@ -195,11 +185,6 @@ def _checks(options: Namespace, ops_by_default: bool) -> tuple[set[str], bool]:
     if steered and OPS not in checks:
         raise InputError("--probes and --known-bugs are for the op probes. Add ops to --checks.")
     return checks, OPS in checks
-
-
-def check_range(flag: str, value: float | None, low: float, high: float) -> None:
-    if value is not None and not low <= value <= high:
-        raise InputError(f"{flag} is {value}. Give a number from {low:,} to {high:,}.")
 
 
 def _unique(values: Iterable[str]) -> tuple[str, ...]:
@@ -226,36 +211,40 @@ def dtype_name(word: str) -> str:
 
 def device_name(word: str) -> str:
     """Device 0 goes by its bare name. Only torch knows which names exist, so the worker checks spelling."""
-    if engine_for(word) == "opencl":
-        if not (match := re.fullmatch(r"opencl(?::([0-9]{1,9}))?", word)):
+    if kind := backend_for(word).device_type:
+        if not (match := re.fullmatch(rf"{kind}(?::([0-9]{{1,9}}))?", word)):
             raise InputError(
-                f"{word!r} is not a device. Use opencl or opencl:1; `crosscheck devices` lists them."
+                f"{word!r} is not a device. Use {kind} or {kind}:1; `crosscheck devices` lists them."
             )
-        word = f"opencl:{int(match[1] or 0)}"
+        word = f"{kind}:{int(match[1] or 0)}"
     return re.sub(r":0$", "", word) or word
 
 
-def _engine_of(device: str, named: str | None) -> str:
-    if named == "opencl" != engine_for(device):
+def _backend_on(device: str, named: Backend | None) -> Backend:
+    if named and named.device_type not in (None, device.partition(":")[0]):
         raise InputError(
-            f"The opencl engine cannot run on {device}. Leave out --engine, or use --device opencl."
+            f"The {named.name} engine cannot run on {device}. "
+            f"Leave out --engine, or use --device {named.device_type}."
         )
-    return named or engine_for(device)
+    return named or backend_for(device)
 
 
-def _engines(
-    devices: dict[str, str], named: str | None, suits_all: bool, fault: Fault | None
-) -> tuple[str, ...]:
-    """With no device or engine named, all engines that can do what is asked."""
-    engines = _unique(devices.values()) or ((named,) if named else ())
-    if fault:
-        if other := set(engines) - set(ON_TORCH if fault.engine == "torch" else [fault.engine]):
+def _backends(
+    devices: dict[str, str], named: Backend | None, mode: str, only_ops: bool, fault: Fault | None
+) -> tuple[Backend, ...]:
+    """With no device or engine named, the built-in backends that can do what is asked."""
+    chosen = tuple(map(backend_named, _unique(devices.values()))) or ((named,) if named else ())
+    if not fault:
+        return chosen or tuple(
+            backend for backend in BUILT_IN if mode in backend.modes and (backend.probes_ops or not only_ops)
+        )
+    for backend in chosen:
+        if backend.library != fault.library:
             raise InputError(
-                f"That fault sits beneath the {fault.engine} engine, and not {other.pop()}. "
+                f"That fault is planted in {fault.library}, which the {backend.name} engine does not use. "
                 "Name another fault or another device."
             )
-        return engines or (fault.engine,)
-    return engines or (OURS if suits_all else ("torch",))
+    return chosen or tuple(backend for backend in BUILT_IN if backend.library == fault.library)
 
 
 def _check_projection(site: str, workload: Workload) -> None:

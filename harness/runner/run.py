@@ -7,22 +7,31 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.backends.base import Candidate
-from harness.backends.capacity import SHARING_MEMORY, host_bytes, host_room, require_room
-from harness.backends.journal import Journal
-from harness.checks import CHECKS
-from harness.checks.base import CheckContext, CheckResult, Progress, status_of
-from harness.checks.layers.findings import spoils_logits
-from harness.checks.layers.quantisation import quantisation_cost
-from harness.checks.ops import Prober
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Run, Severity, Verdict
-from harness.numerics.quantised import as_quantised
-from harness.ops.verdicts import KINDS, OpVerdict
-from harness.process.pool import Pool
-from harness.process.worker import Worker
+from harness.backends import (
+    SHARING_MEMORY,
+    Candidate,
+    EnginePool,
+    Host,
+    Journal,
+    backend_named,
+    host_bytes,
+    host_room,
+    require_room,
+)
+from harness.checks import (
+    CHECKS,
+    CheckContext,
+    CheckResult,
+    Prober,
+    Progress,
+    quantisation_cost,
+    spoils_logits,
+)
+from harness.core import EngineFailure, Finding, Run, Severity, Verdict, status_of, with_verdict
+from harness.numerics import as_quantised
+from harness.ops import KINDS, OpVerdict
 from harness.runner.request import OPS, Request
-from harness.workloads.workload import Workload
+from harness.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class PlannedRun:
 def run_case(
     request: Request,
     case: PlannedRun,
-    pool: Pool,
+    pool: EnginePool,
     folder: Path,
     log: str,
     progress: Progress,
@@ -52,7 +61,7 @@ def run_case(
     """What the worker prints is kept in `log`, which is relative to `folder`. Evidence goes beside it."""
     runner = _Runner(request, case, pool, progress, log, journal or Journal())
     if case.absent_because:
-        return replace(runner.run, verdict="unavailable", reason=case.absent_because)
+        return with_verdict(replace(runner.run, reason=case.absent_because), "unavailable")
     start = time.monotonic()
     try:
         if case.workload:
@@ -75,12 +84,20 @@ def run_case(
                 note = f"{name} could not be saved: {error.strerror}."
                 runner.run = replace(runner.run, notes=(*runner.run.notes, note))
     seconds = round(time.monotonic() - start, 2)
-    return replace(runner.finish(), log=log if log in runner.files else None, seconds=seconds)
+    return replace(
+        with_verdict(runner.run, runner.stopped), log=log if log in runner.files else None, seconds=seconds
+    )
 
 
 class _Runner:
     def __init__(
-        self, request: Request, case: PlannedRun, pool: Pool, progress: Progress, log: str, journal: Journal
+        self,
+        request: Request,
+        case: PlannedRun,
+        pool: EnginePool,
+        progress: Progress,
+        log: str,
+        journal: Journal,
     ) -> None:
         self.journal = journal
         self.request, self.case, self.pool, self.progress, self.log = request, case, pool, progress, log
@@ -123,13 +140,13 @@ class _Runner:
         self.progress(phase, (self.checks_done + share) / len(self.run.checks))
 
     @contextlib.contextmanager
-    def _started(self) -> Iterator[Worker]:
+    def _started(self) -> Iterator[Host]:
         with self.pool.worker(self.case.candidate.engine) as worker:
             try:
                 self.enter("start-up")
-                engine = worker.engine()
+                host = worker.host()
                 self.enter("trial op")
-                device = engine.start(self.case.candidate)
+                device = host.start(self.case.candidate)
                 if not device.available:
                     raise EngineFailure.unavailable(device.reason or "")
                 self.run = replace(
@@ -140,28 +157,28 @@ class _Runner:
                     device_type=device.type,
                     simulated=device.simulated,
                 )
-                yield worker
+                yield host
             finally:
                 if output := worker.take_output():
                     self.files[self.log] = self.files.get(self.log, b"") + output
 
     def check_model(self, workload: Workload) -> None:
         request = self.request
-        with self._started() as worker:
+        with self._started() as host:
             self.enter("model loading")
             run = self.run
             shares = run.device.partition(":")[0] in SHARING_MEMORY or run.device_type == "CPU"
             require_room(host_bytes(workload.model, self.case.candidate, shares), host_room(), "memory")
-            arithmetic = worker.call("load_from", workload.source, request.seed, request.plant)
-            engine = self.journal.wrap(worker.engine())
-            self.run = replace(self.run, settings=engine.settings(), notes=arithmetic.notes)
+            arithmetic = host.load(workload.source, request.seed, request.plant)
+            self.journal.host = host
+            self.run = replace(self.run, settings=host.settings(), notes=arithmetic.notes)
             model = as_quantised(workload.model, arithmetic)
             if model is not workload.model:
                 cost = quantisation_cost(workload.model, model, workload.prompt)
                 self.run = replace(self.run, quantisation=cost)
             decode = workload.tokenizer.decode if workload.tokenizer else None
             context = CheckContext(
-                engine,
+                self.journal,
                 model,
                 arithmetic,
                 workload.prompt,
@@ -177,7 +194,7 @@ class _Runner:
                 outcome = CHECKS[name](replace(context, known_wrong=known_wrong))
                 self._add(name, outcome)
                 if self.case.candidate.mode == "compile" and not outcome.failure:
-                    self._add_graphs(name, *worker.call("graph_verdicts"))
+                    self._add_graphs(name, *host.graph_verdicts())
                 self.checks_done += 1
                 if outcome.failure:
                     self.stop(outcome.failure, name)
@@ -194,21 +211,21 @@ class _Runner:
 
     def probe_ops(self) -> None:
         request, candidate = self.request, self.case.candidate
-        if candidate.engine != "torch":
+        if not backend_named(candidate.engine).probes_ops:
             raise EngineFailure.unsupported("has no torch ops to probe. Leave out the ops check.")
 
         @contextlib.contextmanager
-        def connect() -> Iterator[Worker]:
-            with self._started() as worker:
-                worker.call("plant", request.plant, None)
-                yield worker
+        def connect() -> Iterator[Host]:
+            with self._started() as host:
+                host.plant(request.plant)
+                yield host
 
         prober = Prober(connect, candidate.device, request.probing, request.seed)
         try:
             prober.run(request.probed_dtypes(candidate.dtype), self.enter)
         finally:
             self.run = replace(self.run, ops=prober.results(), findings=tuple(prober.findings()))
-            self.journal.steps.update(prober.steps)
+            self.journal.calls.update(prober.calls)
         decided = any((each.dtype, each.status) == (candidate.dtype, "right") for each in self.run.ops)
         status = status_of(self.run.findings, decided)
         self.run = replace(self.run, checks={OPS: status})
@@ -254,23 +271,6 @@ class _Runner:
             )
             run = replace(run, findings=(*run.findings, finding), reason=message)
         self.run = run
-
-    def finish(self) -> Run:
-        run = replace(
-            self.run, findings=tuple(sorted(self.run.findings, key=lambda f: f.severity != "error"))
-        )
-        # A device that went away after an error has still failed.
-        if (
-            self.stopped
-            and self.stopped != "unsupported"
-            and not (self.stopped == "unavailable" and run.errors)
-        ):
-            return replace(run, verdict=self.stopped)
-        if run.errors:
-            return replace(run, verdict="fail")
-        if self.stopped or "pass" not in run.checks.values():
-            return replace(run, verdict="unsupported", reason=run.reason or "No check could reach a verdict.")
-        return replace(run, verdict="pass")
 
 
 def _repeats(finding: Finding, earlier: Finding) -> bool:

@@ -5,13 +5,11 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core.results import Finding, Results, Run
-from harness.core.storage import load_results, save_results
-from harness.core.text import printable
-from harness.faults.catalogue import Plant
-from harness.ops.pending import last_call
-from harness.ops.verdicts import FAILED_CALL_FILE, PENDING_CALL_FILE, OpError, OpVerdict
-from harness.repro.bundle import ReproJob, with_repro
+from harness.backends import TORCH_BACKEND
+from harness.core import Finding, Results, Run, load_results, printable, save_results, with_verdict
+from harness.faults import Plant
+from harness.ops import FAILED_CALL_FILE, PENDING_CALL_FILE, OpError, OpVerdict, last_call
+from harness.repro import ReproJob, with_repro
 
 
 def finish(
@@ -52,10 +50,11 @@ def finish(
 
 def _with_crash(results: Results, seen: OpVerdict | None, finding: Finding) -> Results:
     device = seen.device if seen else results.runs[-1].device if results.runs else "cpu"
-    blank = Run("torch", device, seen.dtype if seen else "fp32", "eager", "crash", truth="torch fp64")
+    blank = Run(
+        TORCH_BACKEND.name, device, seen.dtype if seen else "fp32", "eager", "crash", truth="torch fp64"
+    )
     run = next((run for run in results.runs if run.device == device), blank)
-    warnings = [each for each in run.findings if each.severity != "error"]
-    run = replace(run, verdict="crash", findings=(*run.errors, finding, *warnings), checks={"ops": "fail"})
+    run = with_verdict(replace(run, findings=(*run.findings, finding), checks={"ops": "fail"}), "crash")
     return replace(
         results, runs=(*(each for each in results.runs if each.device != device), run), complete=False
     )

@@ -11,21 +11,21 @@ from pathlib import Path
 
 import torch
 
-from harness.backends import simulated
-from harness.core.environment import describe_environment
-from harness.core.results import SCHEMA_VERSION, Finding, OpResult, OpStatus, Results, Run, Severity, Verdict
-from harness.core.storage import save_results
-from harness.ops.op_call import OpCall
-from harness.ops.pending import PendingCall
-from harness.ops.verdicts import (
-    FAILED_CALL_FILE,
-    GRAPH,
-    KINDS,
-    NOT_BACKEND_ERRORS,
-    PENDING_CALL_FILE,
-    OpError,
-    OpVerdict,
+from harness.backends import SIM_DEVICE, TORCH_BACKEND
+from harness.core import (
+    SCHEMA_VERSION,
+    Finding,
+    OpResult,
+    OpStatus,
+    Results,
+    Run,
+    Severity,
+    describe_environment,
+    save_results,
+    status_of,
+    with_verdict,
 )
+from harness.ops import FAILED_CALL_FILE, GRAPH, KINDS, NOT_BACKEND_ERRORS, OpCall, OpError, OpVerdict
 from harness.watch import callsite
 
 _SAVE_SECONDS = 5.0
@@ -35,10 +35,9 @@ _FLOATS = ("fp32", "fp16", "bf16", "fp64")
 
 
 class Session:
-    def __init__(self, folder: Path, fault: str | None = None, pending_call: bool = False) -> None:
+    def __init__(self, folder: Path, fault: str | None = None) -> None:
         self._folder, self._fault = folder, fault
         self._environment = describe_environment({"torch": str(torch.__version__)}, None)
-        self._pending_call = PendingCall(folder / PENDING_CALL_FILE) if pending_call else None
         self._counts: Counter[tuple[str, str, str, OpStatus, str | None]] = Counter()
         self._findings: dict[tuple[str, str, str], Finding] = {}
         self._overflows: dict[str, tuple[int, Finding]] = {}
@@ -47,13 +46,7 @@ class Session:
         self._lock = threading.RLock()
         self._saved = time.monotonic()
 
-    def begins(self, outline: Callable[[], OpCall]) -> None:
-        if self._pending_call:
-            self._pending_call.enter(outline)
-
     def saw(self, seen: OpVerdict, op_call: Callable[[], OpCall] | None) -> None:
-        if self._pending_call:
-            self._pending_call.leave()
         wrong = seen.wrong
         status: OpStatus = "unchecked" if seen.not_checked else "right"
         if wrong and wrong.code not in NOT_BACKEND_ERRORS:
@@ -123,21 +116,19 @@ class Session:
         for each in ops:
             dtypes[each.dtype] += each.cases * (each.dtype in _FLOATS)
         findings = [finding for key, finding in self._findings.items() if key[0] == device]
-        findings.sort(key=lambda finding: finding.severity != "error")
         statuses = {each.status for each in ops}
-        verdict: Verdict = "pass" if "right" in statuses and "unsupported" not in statuses else "unsupported"
-        if findings and findings[0].severity == "error":
-            verdict = "fail"
-        return Run(
-            "torch",
+        status = status_of(findings, decided="right" in statuses and "unsupported" not in statuses)
+        run = Run(
+            TORCH_BACKEND.name,
             device,
             dtypes.most_common(1)[0][0],
             "compile" if any(each.op == GRAPH for each in ops) else "eager",
-            verdict,
+            "unsupported",
             tuple(findings),
-            checks={"ops": "pass" if verdict == "pass" else "fail" if verdict == "fail" else "unsupported"},
+            checks={"ops": "unsupported" if status == "unchecked" else status},
             fault=self._fault,
-            simulated=device == simulated.SIM_DEVICE,
+            simulated=device == SIM_DEVICE,
             ops=ops,
             truth="torch fp64",
         )
+        return with_verdict(run)

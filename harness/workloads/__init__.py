@@ -1,1 +1,6 @@
 """What is run: models, prompts and tokenizers."""
+
+from harness.workloads.prompts import read_prompt
+from harness.workloads.sites import Outline, as_rows, outline
+from harness.workloads.tokenizers import MOST_PADDING
+from harness.workloads.workload import ModelSource, Workload, load_model, make_workload, with_random_prompt

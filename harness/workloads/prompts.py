@@ -2,13 +2,10 @@
 
 import codecs
 import io
-import os
 import re
-from argparse import Namespace
-from pathlib import Path
 
-from harness.core.options import MOST_TOKENS
-from reference.errors import InputError
+from harness.core import MOST_TOKENS, RunOptions, expanded
+from reference import InputError
 
 MOST_CHARACTERS = 8 * MOST_TOKENS
 """Refused before any tokenizing: no real text fits more characters than this into the token limit."""
@@ -28,7 +25,7 @@ _NOT_TEXT = {
 """How such files start, and what to tell the user."""
 
 
-def read_prompt(options: Namespace) -> str | None:
+def read_prompt(options: RunOptions) -> str | None:
     given = [options.prompt, options.prompt_file, options.prompt_tokens]
     if len(given) - given.count(None) > 1:
         raise InputError("Give only one of --prompt, --prompt-file and --prompt-tokens.")
@@ -54,7 +51,7 @@ def read_prompt(options: Namespace) -> str | None:
 
 def _read_file(name: str, given: str) -> str:
     """Drops a BOM, and turns every kind of line end into \\n."""
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises on ~unknown.
+    path = expanded(given)
     try:
         with path.open("rb") as raw:
             start = raw.peek(8)

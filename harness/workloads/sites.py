@@ -6,12 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reference import ops
-from reference.errors import InputError, suggestion
-from reference.model import Model
-from reference.rwkv import run
-from reference.steps import Op, Recurrence, Steps
-from reference.tensors import Array, Floats
+from reference import Array, Floats, InputError, Model, Op, Recurrence, Steps, ops, run, suggestion
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from reference.errors import InputError
-from reference.loading.folders import CONFIG
-from reference.loading.hub import TOKENIZER_FILES, fetch_release
-from reference.loading.refusals import SIGNATURE_BYTES, failed_download
-from reference.loading.sources import is_preset
-from reference.model import Model
+from harness.core import expanded
+from reference import InputError, Model
+from reference.loading import (
+    CONFIG,
+    SIGNATURE_BYTES,
+    TOKENIZER_FILES,
+    failed_download,
+    fetch_release,
+    is_preset,
+)
 
 MOST_PADDING = 256
 """Models round their vocabulary up, from 50,277 to 50,432 at most. A wider gap is another tokenizer."""
@@ -148,7 +152,7 @@ def _folder_of(model: Model) -> Path:
 
 def _file_in(given: str) -> Path:
     """The file itself, or the tokenizer in a folder."""
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises on ~unknown.
+    path = expanded(given)
     inside = (path / name for name in TOKENIZER_FILES.values() if given)
     return next(filter(os.path.isfile, inside), path)
 

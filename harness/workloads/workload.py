@@ -1,7 +1,6 @@
 """What is to be run: a model, with its tokenizer and its prompt."""
 
 import os
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import reference
-from harness.backends.capacity import weights_in
-from harness.core.options import MOST_TOKENS
-from harness.core.results import ModelInfo
+from harness.core import MOST_TOKENS, ModelInfo, RunOptions
 from harness.workloads.tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
-from reference.errors import InputError
-from reference.loading.assembly import assemble
-from reference.loading.presets import PRESETS, Shape, make_tensors
-from reference.loading.sources import is_preset, locate
-from reference.model import Model, fingerprint
+from reference import InputError, Model, fingerprint
+from reference.loading import PRESETS, Shape, assemble, is_preset, locate, make_tensors
 
 DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
@@ -53,7 +47,7 @@ def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
 
 
 def make_workload(
-    source: str, text: str | None, options: Namespace, vet: Callable[[Model], None] = lambda model: None
+    source: str, text: str | None, options: RunOptions, vet: Callable[[Model], None] = lambda model: None
 ) -> Workload:
     """`vet` may refuse the model before its weights are read."""
     location = None if is_preset(source) else locate(source)
@@ -99,7 +93,7 @@ def _workload(
     name: str | None = None,
 ) -> Workload:
     preset = isinstance(source, Shape) or is_preset(source)
-    parameters = weights_in(model)
+    parameters = model.parameters
     name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
     info = ModelInfo(
         name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset

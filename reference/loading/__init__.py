@@ -1,1 +1,9 @@
 """Turns a preset's name, a file, a folder or a hub id into a `Model`."""
+
+from reference.loading.assembly import assemble
+from reference.loading.folders import CONFIG
+from reference.loading.hub import TOKENIZER_FILES, fetch_release
+from reference.loading.presets import PRESETS, Shape, make_tensors
+from reference.loading.refusals import SIGNATURE_BYTES, failed_download
+from reference.loading.sources import is_preset, locate
+from reference.loading.torch_import import import_torch, release

@@ -1,1 +1,3 @@
 """The files of a report: HTML, Markdown, CSV and JUnit."""
+
+from reports.files.write import PAGE, discard_reports, write_reports

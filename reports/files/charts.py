@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, peak
-from harness.core.results import Run, Series, Site, Speed
-from harness.core.text import printable
+from harness.core import NOT_FINITE, Run, Series, Site, Speed, has_non_finite, is_virtual, peak, printable
 from reports import words
 from reports.files.canvas import BAD, GRID, INK, MARKERS, SERIES, canvas, log_axis, logs, whole_ticks
 from reports.view import RunView

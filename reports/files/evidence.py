@@ -1,12 +1,11 @@
 """The logs and repros that results name. Results may come from anywhere, so only their own folder is read."""
 
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from harness.core.results import Run
+from harness.core import file_inside
 
 _EXCERPT_BYTES = 6000
 _BESIDE_A_REPRO = ("issue.md", "data.npz")
@@ -21,28 +20,6 @@ class FileExcerpt:
     cut: bool = False
 
 
-def _inside(folder: Path, name: str) -> Path | None:
-    try:
-        path = (folder / name).resolve()
-        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
-    except (OSError, ValueError, RuntimeError):
-        return None
-
-
-def copy_evidence(runs: tuple[Run, ...], source: Path, target: Path) -> None:
-    names = [run.log for run in runs if run.log]
-    for finding in (each for run in runs for each in run.findings):
-        names += finding.files
-        scripts = [name for name in (finding.repro, *finding.files) if name and name.endswith(".py")]
-        # A script needs what lies beside it: its data, and for OpenCL its kernels.
-        for script in filter(None, (_inside(source, name) for name in scripts)):
-            names += [str(path) for path in script.parent.iterdir()]
-    for path in filter(None, (_inside(source, name) for name in dict.fromkeys(names))):
-        copy = target / path.relative_to(source.resolve())
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
-
-
 @dataclass(frozen=True)
 class SavedFiles:
     folder: Path
@@ -50,13 +27,13 @@ class SavedFiles:
     """Where the report goes. It is `folder`, or holds it."""
 
     def link(self, name: str) -> str | None:
-        if not (path := _inside(self.folder, name)):
+        if not (path := file_inside(self.folder, name)):
             return None
         return "./" + quote(os.fsencode(path.relative_to(self.out.resolve()).as_posix()))
 
     def exhibit(self, name: str) -> FileExcerpt:
         """The end of the file, where a log says what went wrong."""
-        if not (path := _inside(self.folder, name)):
+        if not (path := file_inside(self.folder, name)):
             return FileExcerpt(name, None)
         try:
             with path.open("rb") as file:

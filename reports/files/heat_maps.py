@@ -10,7 +10,7 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from numpy.typing import NDArray
 
-from harness.core.results import Run, Series
+from harness.core import Run, Series
 from reports.files.canvas import INK, PAPER, canvas, whole_ticks
 
 STEPS = (1 / 4, 1 / 2, 1, 10)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from harness.core.results import OpResult
+from harness.core import OpResult
 from reports import words
 from reports.files.evidence import SavedFiles
 from reports.files.rendering import render, within

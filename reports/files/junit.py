@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from harness.core.measures import is_virtual, machine_name, unsettled
-from harness.core.text import printable
+from harness.core import FAILING, is_virtual, machine_name, printable, unsettled
 from reports.view import ResultsView, RunView
-from reports.words import FAILED, finite, label
+from reports.words import finite, label
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -19,7 +18,7 @@ def to_junit(sheet: ResultsView) -> str:
         suite.extend([case for row in rows for case in _cases(row)])
         if not results.complete:
             suite.append(_case("crosscheck", "matrix", "error", ["Interrupted: some runs were not checked."]))
-        elif not any(row.run.verdict in ("pass", *FAILED) for row in rows):
+        elif not any(row.run.verdict in ("pass", *FAILING) for row in rows):
             suite.append(_case("crosscheck", "matrix", "error", ["Nothing could be checked."]))
         suite.set("time", f"{sum(finite(row.run.seconds) or 0 for row in rows):.2f}")
     for element in (root, *root):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jinja2
 from markupsafe import Markup
 
-from harness.core.measures import machine_name
-from harness.core.text import printable
+from harness.backends import backend_named
+from harness.core import machine_name, printable
 from reports import words
 
 _LONGEST_TEXT = 20_000
@@ -45,7 +45,7 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"words": words, "machine_name": machine_name}
+    environment.globals |= {"words": words, "machine_name": machine_name, "backend_named": backend_named}
     return environment
 
 

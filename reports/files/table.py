@@ -3,15 +3,11 @@
 import csv
 import dataclasses
 import io
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from harness.core.measures import is_virtual, machine_name, peak
-from harness.core.results import Environment, Results, Run
-from harness.core.storage import load_results
-from harness.core.text import printable
+from harness.core import Environment, Results, Run, is_virtual, machine_name, peak, printable
 from reports.words import finite, undecided
 
 if TYPE_CHECKING:
@@ -134,14 +130,9 @@ def to_csv(results: Iterable[Results]) -> str:
     return file.getvalue()
 
 
-def dataframe(*results: Results | str | os.PathLike[str]) -> "pandas.DataFrame":
-    """One row for each run, with the columns of `results.csv` and its text unescaped.
-
-    Takes results folders, or what `harness.load_results` gave, and raises as that does.
-    """
+def to_dataframe(results: Iterable[Results]) -> "pandas.DataFrame":
     import pandas
 
-    loaded = [each if isinstance(each, Results) else load_results(each) for each in results]
     kinds: dict[object, str] = {
         int | None: "Int64",
         float | None: "float64",
@@ -151,5 +142,5 @@ def dataframe(*results: Results | str | os.PathLike[str]) -> "pandas.DataFrame":
     }
     fields = dataclasses.fields(Record)
     # As objects at first: Arrow's strings refuse a lone surrogate, and floats would round a large seed.
-    frame = pandas.DataFrame(_records(loaded), columns=[field.name for field in fields], dtype=object)
+    frame = pandas.DataFrame(_records(results), columns=[field.name for field in fields], dtype=object)
     return frame.astype({field.name: kinds[field.type] for field in fields if field.type in kinds})

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.core.results import Results
-from harness.core.storage import save_text
-from reports.files.evidence import SavedFiles, copy_evidence
+from harness.core import Results, copy_evidence, save_text
+from reports.files.evidence import SavedFiles
 from reports.files.html import to_html
 from reports.files.junit import to_junit
 from reports.files.rendering import render, within

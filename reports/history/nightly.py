@@ -13,11 +13,21 @@ from urllib.parse import quote
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.measures import unsettled
-from harness.core.storage import save_text
-from harness.history.changes import latest_nights, latest_results
-from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Change, Event, Point, Review, Track
-from harness.history.store import RUNS, moment
+from harness.core import save_text, unsettled
+from harness.history import (
+    FAILURES,
+    RUNS,
+    UNSETTLED,
+    WARNINGS,
+    Change,
+    Event,
+    Point,
+    Review,
+    Track,
+    latest_nights,
+    latest_results,
+    moment,
+)
 from reports import words
 from reports.files.html import MOST_BYTES
 from reports.files.junit import to_junit

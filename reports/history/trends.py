@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from harness.core.measures import peak
-from harness.core.results import Series
-from harness.history.records import Point, Track
+from harness.core import Series, peak
+from harness.history import Point, Track
 from reports.files.canvas import BAD, GRID, SERIES, canvas, log_axis, logs
 
 _NIGHTS_DRAWN = 400

@@ -1,1 +1,7 @@
 """What the commands print."""
+
+from reports.terminal.output import Terminal, plain
+from reports.terminal.progress import MatrixProgress
+from reports.terminal.selftest import print_faults, print_selftest
+from reports.terminal.summary import print_devices, print_merged, print_summary
+from reports.terminal.watch import print_watch

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from harness.core.results import OpResult, Run
+from harness.core import OpResult, Run
 from reports.op_table import OP_WORDS, op_status, op_table
 from reports.terminal.output import STYLES, plain, table_of
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.core.text import printable
+from harness.core import printable
 
 STYLES = {"good": "green", "bad": "bold red", "doubt": "yellow"}
 

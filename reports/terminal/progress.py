@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from harness.core.text import printable
+from harness.core import printable
 
 LONG_SECONDS = 30.0
 """Before this, start-up rules the estimate, and a short matrix is over before one is of use."""

@@ -1,30 +1,30 @@
 """What `crosscheck selftest` and `crosscheck faults` print."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.runner.selftest.results import ScoredRun, SelfTest
+from harness.faults import Fault
+from harness.runner import ScoredRun, SelfTest
 from reports.terminal.output import plain, table_of
 from reports.terminal.summary import machine
 
 _STYLES = {"caught": "green", "passed": "green", "not run": "yellow"}
 
 
-def print_faults(console: Console, faults: Sequence[Mapping[str, Any]]) -> None:
-    for family, members in itertools.groupby(faults, lambda fault: fault["family"]):
+def print_faults(console: Console, faults: Iterable[Fault]) -> None:
+    for family, members in itertools.groupby(faults, lambda fault: fault.family):
         console.print(plain(family, "bold"))
         for fault in members:
-            needs = [fault["device"], *(fault["dtypes"] if len(fault["dtypes"]) == 1 else ())]
+            needs = [fault.device, *(fault.dtypes if len(fault.dtypes) == 1 else ())]
             only = f" ({', '.join(filter(None, needs))} only)" if any(needs) else ""
-            console.print(plain(f"  {fault['name']}: {fault['summary']}{only}."), soft_wrap=True)
+            console.print(plain(f"  {fault.name}: {fault.summary}{only}."), soft_wrap=True)
             console.print(
-                plain(f"    {fault['source'] or 'No one report: a common kind of fault'}", "dim"),
+                plain(f"    {fault.source or 'No one report: a common kind of fault'}", "dim"),
                 soft_wrap=True,
             )
 

@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.core.results import Device, Environment, Finding, Results, Run
+from harness.backends import backend_named
+from harness.core import Device, Environment, Finding, Results, Run
 from reports import words
 from reports.generations import Span, show
 from reports.terminal.ops import op_counts, op_tables
 from reports.terminal.output import STYLES, plain, table_of
-from reports.view import ResultsView
+from reports.view import ResultsView, make_view
 
 _STYLES = {"pass": "green", "unsupported": "yellow", "unavailable": "yellow", "warning": "yellow"}
 _FINDINGS_IN_ALL = 4
@@ -60,8 +61,9 @@ def print_summary(console: Console, results: Results, folder: Path) -> None:
             words.drift(run),
             *_speeds(run)[: len(speeds)],
         )
-    traces = all(run.engine == "trace" for run in results.runs)
-    console.print(machine(results.environment, "A saved trace, judged" if traces else "No usable engine"))
+    usable = dict.fromkeys(run.engine for run in results.runs if run.verdict != "unavailable")
+    names = [name if backend_named(name).runs_model else "A saved trace, checked" for name in usable]
+    console.print(machine(results.environment, " and ".join(names) or "No usable engine"))
     console.print(table)
     for table in op_tables(results.runs):
         console.print()
@@ -84,7 +86,8 @@ def merged_table(sheet: ResultsView) -> Table:
     return table
 
 
-def print_merged(console: Console, sheet: ResultsView, page: Path) -> None:
+def print_merged(console: Console, everyone: Sequence[Results], page: Path) -> None:
+    sheet = make_view(everyone)
     lines = [plain(f"{sheet.headline.words}.", STYLES[sheet.headline.tone])]
     lines += [plain(f"Root cause, in {row.label}: {row.why}") for row in sheet.failed[:1]]
     coverages = dict.fromkeys(row.run.coverage for row in sheet.rows if row.run.verdict == "pass")
@@ -197,7 +200,7 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         names = dict.fromkeys(name for run in passed for name in run.checks)
         checks = [name for name in names if all(run.checks.get(name, "pass") == "pass" for run in passed)]
         covered = [
-            f", in {run.mode} mode" * (run.engine != "trace")
+            f", in {run.mode} mode" * backend_named(run.engine).runs_model
             + f", on {' + '.join(f'{each:,}' for each in (run.prompt_tokens, run.tokens) if each)} tokens"
             for run in passed
             if run.model and (run.prompt_tokens or run.tokens)
@@ -211,14 +214,15 @@ def _closing(results: Results, folder: Path) -> Iterator[Text]:
         if any(run.checks[name] != "pass" for run in passed for name in run.checks):
             yield plain("Not every check reached a verdict: see `checks` in results.json.", "yellow")
     yield from op_counts(runs)
-    yield from _opencl_devices(runs)
+    for engine in dict.fromkeys(run.engine for run in runs):
+        yield from map(plain, backend_named(engine).describe([run for run in runs if run.engine == engine]))
     yield from _careless_timers(runs)
     if limits := [run.layers.own_error_limit for run in runs if run.layers and run.layers.steps_judged]:
         yield plain(f"Own error is in units of honest rounding: over {limits[0]:g} is a fault.")
     if results.absent_devices:
         absent = ", ".join(device.device for device in results.absent_devices)
         yield plain(f"Not checked, as absent: {absent}. `crosscheck devices` says why.")
-    presets = {run.model.preset for run in runs if run.model and run.engine != "trace"}
+    presets = {run.model.preset for run in runs if run.model and backend_named(run.engine).runs_model}
     if len(passed) == len(runs) and presets == {True}:
         best = next(
             (run for run in passed if "cpu" not in (run.device, (run.device_type or "").lower())), passed[0]
@@ -238,21 +242,4 @@ def _careless_timers(runs: Sequence[Run]) -> Iterator[Text]:
         _, claimed, true, label = max(claims)
         yield plain(
             f"Without waiting for the device, {label} would claim {claimed:,.0f} t/s, not {true:,.0f}."
-        )
-
-
-def _opencl_devices(runs: Sequence[Run]) -> Iterator[Text]:
-    """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
-    ran = [run for run in runs if run.engine == "opencl" and "kernels" in run.settings]
-    halves = {run.device: run.settings["half"] for run in ran if run.settings.get("half")}
-    for device, run in {run.device: run for run in ran}.items():
-        how = [f"{run.settings['kernels']} kernels"]
-        how += (
-            [{"native": "native half", "storage": "half storage"}[str(halves[device])]]
-            if device in halves
-            else []
-        )
-        how += ["fast-math"] if run.settings["fast_math"] else []
-        yield plain(
-            f"{device} is the {run.device_type} {run.device_name}, driver {run.driver}: {', '.join(how)}."
         )

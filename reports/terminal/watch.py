@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.results import Results, Run
+from harness.core import Results, Run
 from reports.terminal.output import plain
 from reports.terminal.summary import finding_lines, machine, where_saved
 

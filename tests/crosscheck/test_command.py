@@ -10,6 +10,7 @@ from helpers import COMMAND, crosscheck, saved
 from runtimes import wheel_knows_this_processor
 
 from crosscheck._cli import main
+from harness.backends.host import Host
 from harness.checks import CHECKS
 from harness.checks.layers.check import check_layers
 from harness.core import environment
@@ -136,7 +137,7 @@ def test_spellings_and_an_absent_device(tmp_path):
         ("--device opncl", "Did you mean opencl?"),
         ("--opencl-half full", "It takes: auto, storage, native"),
         ("--opencl-kernels cuda", "It takes: auto, cpu, gpu"),
-        ("--device opencl --fault hang", "beneath the torch engine"),
+        ("--device opencl --fault hang", "planted in torch, which the opencl engine does not use"),
         ("--strategy mps", "rejects the strategy 'mps'"),
         ("--strategy mps --engine torch", "use --device mps"),
         ("--strategy mps --device mps", "Leave out --device"),
@@ -170,9 +171,9 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
 
 
 def test_a_fault_of_our_own_is_exit_4(monkeypatch, capsys):
-    monkeypatch.setattr("crosscheck._commands.build_request", lambda _: 1 / 0)
+    monkeypatch.setattr("crosscheck._commands.build_request", lambda *_, **__: 1 / 0)
     assert main(["run"]) == 4
-    assert "a fault in Crosscheck" in capsys.readouterr().err
+    assert "a bug in Crosscheck" in capsys.readouterr().err
 
 
 def test_users_text_stays_text(checkpoints, tmp_path):
@@ -292,9 +293,9 @@ def test_probes_that_could_not_run_are_never_green(tmp_path, monkeypatch, fate, 
     real, probes = Worker.call, []
 
     def call(worker, method, *args):
-        if method == "start" and probes:
+        if method is Host.start and probes:
             return Device("cpu", False, reason="It is gone.")
-        if method == "call_op" and args[0].operands()[0].dtype != "int64":
+        if method is Host.call_op and args[0].operands()[0].dtype != "int64":
             probes.append(args)
             if fate == "wedged":
                 raise EngineFailure("timeout", "timeout", "gave no answer.")

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from helpers import ROOT, arrays, crosscheck, from_arrays, make_context, saved
 
 import reference
 from harness.checks.layers.check import check_layers
+from harness.core.options import RunOptions
 from harness.workloads.workload import DEFAULT_PROMPT, make_workload
 from reference.model import fingerprint
 from training import network
@@ -29,7 +29,7 @@ def test_the_weights_never_change():
 
 
 def test_it_is_a_preset_with_text_of_its_own():
-    workload = make_workload(NAME, None, Namespace(seed=0, tokenizer=None, prompt_tokens=None))
+    workload = make_workload(NAME, None, RunOptions())
     assert (workload.source, workload.info.name, workload.info.preset) == (NAME, NAME, True)
     assert workload.tokenizer.decode(workload.prompt) == bytes(workload.prompt).decode() == DEFAULT_PROMPT
 

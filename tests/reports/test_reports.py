@@ -414,7 +414,7 @@ def quick_runs(monkeypatch, tmp_path):
         return replace(bare(PASSED), dtype=case.candidate.dtype)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("harness.runner.matrix.survey", lambda *_: Survey("2.0", ("cpu",), ()))
+    monkeypatch.setattr("harness.runner.matrix.survey_devices", lambda *_: Survey({"torch": "2.0"}, ("cpu",)))
     monkeypatch.setattr("harness.runner.matrix.run_case", run_case)
     return ["run", "--model", "rwkv4-tiny", "--device", "cpu", "--out", "out"]
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pkgutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -13,7 +12,8 @@ import numpy as np
 import pytest
 
 from harness.backends.base import Candidate
-from harness.backends.registry import engine_class, engine_for
+from harness.backends.pytorch import TORCH_BACKEND
+from harness.backends.registry import backend_for, backend_named
 from harness.checks.base import CheckContext
 from harness.checks.ops import Prober, ProbeSettings
 from harness.core.results import Sampling
@@ -51,7 +51,7 @@ def from_arrays(weights):
 def make_context(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
     device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
     if engine is None or isinstance(engine, str):
-        engine = engine_class(engine or engine_for(device))()
+        engine = (backend_named(engine) if engine else backend_for(device)).make_engine()
     found = engine.start(Candidate(device, dtype, mode, **options))
     require(found.available, found.reason)
     if isinstance(prompt, int):
@@ -64,22 +64,27 @@ def make_context(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, 
 
 
 def planted(plant, model):
-    return pkgutil.resolve_name(plant.location)(model, plant.site)
+    return plant.apply(model)
 
 
 def probed(ops, dtype, seed=0, known=(), strict=False, **options):
     """Runs the probes of these ops, or of all, on the CPU in this process."""
-    engine = engine_class("torch")()
+    engine = TORCH_BACKEND.make_engine()
     engine.start(Candidate("cpu", "fp32", **options))
 
-    def call(method, *args):
+    def call_op(call):
         try:
-            return getattr(engine, method)(*args)
+            return engine.call_op(call)
         except Exception as error:
             raise engine.explain(error) from error
 
     settings = ProbeSettings(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
-    prober = Prober(lambda: contextlib.nullcontext(SimpleNamespace(call=call)), "cpu", settings, seed)
+    prober = Prober(
+        lambda: contextlib.nullcontext(SimpleNamespace(call_op=call_op, survey=engine.survey)),
+        "cpu",
+        settings,
+        seed,
+    )
     prober.run([dtype], lambda *_: None)
     return prober
 

@@ -7,39 +7,33 @@ import inspect
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, joined
-from harness.backends.registry import engine_class, engine_for
-from harness.core.failures import EngineFailure
-from harness.core.results import Device, Sampling, Setting
-from harness.numerics.arithmetic import port_arithmetic
-from harness.numerics.declared import Arithmetic
-from harness.numerics.sampling import TokenIds, apply_filters
-from harness.workloads.sites import as_rows, outline
-from reference.errors import InputError, suggestion
-from reference.model import Model
-from reference.tensors import Floats
+from harness.backends.base import Backend, Candidate, Ceilings, ForwardOutput, Survey, joined
+from harness.core import Device, EngineFailure, Sampling, Setting
+from harness.numerics import Arithmetic, TokenIds, apply_filters, port_arithmetic
+from harness.workloads import as_rows, outline
+from reference import Floats, InputError, Model, suggestion
 
 _INTERFACE = "docs/engines.md describes the interface."
 _HOST_SAMPLER = "Tokens are drawn on the host from the engine's logits, so no sampler of its own is checked."
 
 
 class CustomEngine:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, backend_for: Callable[[str], Backend]) -> None:
+        self._name, self._backend_for = name, backend_for
         self._states: dict[str, Any] = {}
         self._last_logits: dict[str, Floats] = {}
 
     def survey(self, named: Sequence[str]) -> Survey:
         theirs = _find(self._name)
         version = getattr(theirs, "version", None)
-        return Survey(str(version) if version else None, (str(getattr(theirs, "device", "cpu")),), ())
+        return Survey({self._name: str(version)} if version else {}, (str(getattr(theirs, "device", "cpu")),))
 
     def start(self, candidate: Candidate) -> Device:
         self._candidate, self._class = candidate, _find(self._name)
@@ -121,10 +115,9 @@ class CustomEngine:
 
     def ceilings(self, working_set: int) -> Ceilings:
         """Measured by our own engine for that device, if there is one."""
-        candidate = self._candidate
         with contextlib.suppress(Exception):
-            ours = engine_class(engine_for(candidate.device))()
-            if ours.start(replace(candidate, dtype="fp32")).available:
+            ours = self._backend_for(self._candidate.device).make_engine()
+            if ours.start(replace(self._candidate, dtype="fp32")).available:
                 return ours.ceilings(working_set)
         return Ceilings(0.0, 0.0)
 

@@ -1,1 +1,7 @@
 """transformers' `RwkvForCausalLM`, which is RWKV-4."""
+
+from harness.backends.outside import outside_backend
+
+TRANSFORMERS_BACKEND = outside_backend(
+    "transformers", f"{__name__}.engine:TransformersEngine", default_models=("rwkv4-tiny", "rwkv4-wide")
+)

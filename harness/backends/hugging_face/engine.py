@@ -1,25 +1,19 @@
-"""transformers' `RwkvForCausalLM`, which is RWKV-4."""
+"""Loads and runs a model with transformers."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from packaging.version import Version
 from torch import Tensor
 
-from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored, require_package
+from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored
 from harness.backends.pytorch.network import DTYPES
-from harness.core.failures import EngineFailure
-from harness.core.results import Sampling
-from harness.numerics.arithmetic import usual_arithmetic
-from harness.numerics.declared import Arithmetic
-from harness.numerics.sampling import TokenIds
-from reference.model import Model
-
-require_package("transformers")
-
-import transformers  # noqa: E402 - After the check, which explains its absence.
+from harness.core import EngineFailure, Sampling
+from harness.numerics import Arithmetic, TokenIds, usual_arithmetic
+from reference import Model
 
 _THEIR_WORDS = {
     "emb": "embeddings",

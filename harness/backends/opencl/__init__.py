@@ -1,21 +1,53 @@
-"""RWKV in OpenCL kernels of our own. Importing this package checks that pyopencl can be used."""
+"""Crosscheck's own RWKV in OpenCL kernels."""
 
 import os
 import warnings
+from collections.abc import Iterator, Sequence
 
-from reference.errors import InputError
+from harness.backends.base import Backend, Engine
+from harness.core import Run
+from reference import InputError
 
-# pyopencl's own caches need a writable home folder, and hide the build log. Drivers keep their own.
-os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
-try:
-    import pyopencl
-except ImportError as error:
-    _cause = "is not installed" if error.name == "pyopencl" else f"cannot be imported ({error})"
-    raise InputError(
-        f"OpenCL needs pyopencl, which {_cause}. Install it: pip install pyopencl. "
-        "On x86-64 Linux, pip install 'pyopencl[pocl]' brings a CPU driver too."
-    ) from error
+def _engine() -> Engine:
+    # pyopencl's own caches need a writable home folder, and hide the build log. Drivers keep their own.
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+    try:
+        import pyopencl
+    except ImportError as error:
+        cause = "is not installed" if error.name == "pyopencl" else f"cannot be imported ({error})"
+        raise InputError(
+            f"OpenCL needs pyopencl, which {cause}. Install it: pip install pyopencl. "
+            "On x86-64 Linux, pip install 'pyopencl[pocl]' brings a CPU driver too."
+        ) from error
+    warnings.simplefilter("ignore", pyopencl.CompilerWarning)  # Some drivers log every build that succeeds.
+    from harness.backends.opencl.engine import OpenCLEngine
 
-# Some drivers log every build that succeeds.
-warnings.simplefilter("ignore", pyopencl.CompilerWarning)
+    return OpenCLEngine()
+
+
+def _describe(runs: Sequence[Run]) -> Iterator[str]:
+    """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
+    ran = [run for run in runs if "kernels" in run.settings]
+    halves = {run.device: run.settings["half"] for run in ran if run.settings.get("half")}
+    for device, run in {run.device: run for run in ran}.items():
+        how = [f"{run.settings['kernels']} kernels"]
+        if device in halves:
+            how.append("native half" if halves[device] == "native" else "half storage")
+        if run.settings.get("fast_math"):
+            how.append("fast-math")
+        yield f"{device} is the {run.device_type} {run.device_name}, driver {run.driver}: {', '.join(how)}."
+
+
+OPENCL_BACKEND = Backend(
+    "opencl",
+    _engine,
+    library="pyopencl",
+    built_in=True,
+    devices=("opencl",),
+    device_type="opencl",
+    repro="kernel_launch",
+    subject="The OpenCL device",
+    advice="Try another driver or dtype, or other --opencl-kernels, and report the bug.",
+    describe=_describe,
+)

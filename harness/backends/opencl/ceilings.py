@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from harness.backends.base import CEILING_BYTES, Ceilings
 from harness.backends.opencl.memory import Buffer, largest_buffer
 from harness.backends.opencl.program import Launch, Program
-from harness.core.dtypes import FP32
+from harness.core import FP32
 
 _VECTORS = 512
 _GROUP_WORDS = 4 * _VECTORS * 8

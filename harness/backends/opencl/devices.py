@@ -11,7 +11,7 @@ import pyopencl as cl
 from harness.backends.base import Survey
 from harness.backends.opencl import drivers, errors
 from harness.backends.opencl.program import kernel_source
-from harness.core.results import Device
+from harness.core import Device
 
 _TYPES = {"GPU": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "CPU": cl.device_type.CPU}
 _NO_DRIVER = (
@@ -58,7 +58,7 @@ def survey(named: Sequence[str]) -> Survey:
     absent = [Device(f"opencl ({name})", False, reason=reason) for name, reason in broken.items()]
     if not devices:
         absent.insert(0, Device("opencl", False, reason=" ".join([_NO_DRIVER, *broken.values()])))
-    return Survey(cl.VERSION_TEXT, names, tuple(absent))
+    return Survey({"pyopencl": cl.VERSION_TEXT}, names, tuple(absent))
 
 
 def open_device(name: str) -> tuple[Device, cl.CommandQueue | None]:

@@ -11,13 +11,9 @@ from harness.backends.opencl import ceilings, devices, errors, sampler
 from harness.backends.opencl.memory import Buffer, decode, encode
 from harness.backends.opencl.network import OpenCLNetwork
 from harness.backends.opencl.program import Program
-from harness.core.dtypes import FP16
-from harness.core.failures import EngineFailure
-from harness.core.results import Device, Sampling, Setting
-from harness.numerics.arithmetic import usual_arithmetic
-from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import TokenIds
-from reference.model import Model
+from harness.core import FP16, Device, EngineFailure, Sampling, Setting
+from harness.numerics import Arithmetic, Shortcut, TokenIds, usual_arithmetic
+from reference import Model
 
 
 class OpenCLEngine:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection
 
-from harness.core.failures import EngineFailure
-from harness.core.results import Verdict
+from harness.core import EngineFailure, Verdict
 
 HALF_EXTENSION = "cl_khr_fp16"
 

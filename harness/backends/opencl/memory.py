@@ -12,10 +12,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from harness.backends.base import BadWrite
-from harness.core.dtypes import BF16, FP16, FP32, Format
-from harness.core.failures import EngineFailure
-from harness.numerics.casting import round_to
-from reference.tensors import Floats
+from harness.core import BF16, FP16, FP32, EngineFailure, Format
+from harness.numerics import round_to
+from reference import Floats
 
 GUARD_BYTES = 4096
 """More than a work-group of surplus items writes."""

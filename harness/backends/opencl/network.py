@@ -8,16 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.backends.base import BadWrite, SavedLaunch
-from harness.backends.capacity import weights_in
 from harness.backends.opencl import chains, v4, v5, v6, v7
 from harness.backends.opencl.memory import Buffer, encode, guard_bytes
 from harness.backends.opencl.plan import LaunchPlan
 from harness.backends.opencl.program import Program
 from harness.backends.opencl.weights import upload
-from harness.core.dtypes import FP32, Format
-from harness.numerics.declared import Arithmetic
-from reference.model import Model
-from reference.tensors import Floats
+from harness.core import FP32, Format
+from harness.numerics import Arithmetic
+from reference import Floats, Model
 
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
@@ -72,7 +70,7 @@ class OpenCLNetwork:
         p.block = ""
         p.linear("head", p.norm("ln_out", x))
         p.launches = [launch for step in p.steps for launch in step.launches]
-        if positions == 1 and not traced and weights_in(self.model) >= JOINED_FROM:
+        if positions == 1 and not traced and self.model.parameters >= JOINED_FROM:
             p.launches = chains.chained(self.program, p.launches)
         return p
 

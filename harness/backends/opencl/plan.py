@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.program import Argument, Launch, Program
 from harness.backends.opencl.weights import DeviceWeights
-from harness.core.dtypes import FP32
-from harness.numerics.declared import Arithmetic, within_block
-from reference.model import Model
+from harness.core import FP32
+from harness.numerics import Arithmetic, within_block
+from reference import Model
 
 LAYER_NORM_EPS = 1e-5
 

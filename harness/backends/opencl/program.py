@@ -12,7 +12,7 @@ import pyopencl as cl
 from harness.backends.base import Candidate
 from harness.backends.opencl import errors
 from harness.backends.opencl.memory import Buffer
-from harness.core.results import Setting
+from harness.core import Setting
 
 Argument = Buffer | int | float
 

@@ -4,9 +4,8 @@ import numpy as np
 
 from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.program import Program
-from harness.core.dtypes import FP32
-from harness.core.results import Sampling
-from harness.numerics.sampling import TokenIds
+from harness.core import FP32, Sampling
+from harness.numerics import TokenIds
 
 _PLAIN = Sampling(temperature=1.0, repetition_penalty=1.0)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.plan import LaunchPlan
-from reference.tensors import Floats
+from reference import Floats
 
 
 def initial_state(width: int, head_size: int) -> Floats:

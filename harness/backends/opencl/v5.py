@@ -5,7 +5,7 @@ import numpy as np
 from harness.backends.opencl import v4
 from harness.backends.opencl.memory import Buffer
 from harness.backends.opencl.plan import LaunchPlan
-from reference.tensors import Floats
+from reference import Floats
 
 channel_mix = v4.channel_mix
 

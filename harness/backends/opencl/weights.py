@@ -4,12 +4,9 @@ import numpy as np
 import pyopencl as cl
 
 from harness.backends.opencl.memory import Buffer, encode, largest_buffer
-from harness.core.dtypes import Format
-from harness.core.failures import EngineFailure
-from harness.numerics.arithmetic import upload_scale
-from harness.numerics.declared import Arithmetic
-from reference.model import Model
-from reference.tensors import TILE_ELEMENTS, Stored, Tensor
+from harness.core import EngineFailure, Format
+from harness.numerics import Arithmetic, upload_scale
+from reference import TILE_ELEMENTS, Model, Stored, Tensor
 
 DeviceWeights = dict[str, list[Buffer]]
 """Every matrix is (outputs, inputs), in parts. Any other tensor is one row."""

@@ -1,6 +1,5 @@
 """What the outside torch engines share: they differ from ours in the network and the sampler alone."""
 
-import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,16 +14,9 @@ from harness.backends.base import Survey
 from harness.backends.outside.recorder import SiteRecorder
 from harness.backends.pytorch import devices
 from harness.backends.pytorch.engine import TorchEngine
-from harness.numerics.declared import Arithmetic
-from harness.workloads.sites import outline
-from reference.errors import InputError
-from reference.model import Model
-from reference.tensors import Stored
-
-
-def require_package(name: str) -> None:
-    if importlib.util.find_spec(name) is None:
-        raise InputError(f"The {name} package is not installed here. Install it with: pip install {name}")
+from harness.numerics import Arithmetic
+from harness.workloads import outline
+from reference import Model, Stored
 
 
 def as_stored(model: Model) -> dict[str, Tensor]:
@@ -78,7 +70,7 @@ class OutsideEngine(TorchEngine):
 
     def survey(self, named: Sequence[str]) -> Survey:
         found = devices.survey(named)
-        return replace(found, version=metadata.version(self.package), libraries={"torch": self.version()})
+        return replace(found, versions={self.package: metadata.version(self.package)} | found.versions)
 
     def _reduced_sums_note(self) -> tuple[str, ...]:
         """Left on, that switch would excuse an error of any size in a wide bf16 product."""

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.numerics.declared import Arithmetic, layer_of
-from harness.workloads.sites import Outline
+from harness.numerics import Arithmetic, layer_of
+from harness.workloads import Outline
 
 _NORMS = {"native_layer_norm": 2, "native_group_norm": 1}
 """Where the weight stands among each op's arguments. The input is the first."""

@@ -1,6 +1,26 @@
-"""The torch engine. It shares no model code with the reference."""
+"""Crosscheck's own RWKV in torch, on any torch device. It shares no model code with the reference."""
 
-from reference.loading.torch_import import import_torch
+from harness.backends.base import Backend, Engine
+from harness.core import MODES
+from reference.loading import import_torch
 
-# Before any module here imports torch, so that a broken installation is explained.
-import_torch()
+
+def _engine() -> Engine:
+    import_torch()  # First, so that a broken installation is explained.
+    from harness.backends.pytorch.engine import TorchEngine
+
+    return TorchEngine()
+
+
+TORCH_BACKEND = Backend(
+    "torch",
+    _engine,
+    library="torch",
+    built_in=True,
+    devices=("cpu", "cuda", "mps"),
+    modes=MODES,
+    probes_ops=True,
+    repro="torch_op",
+    subject="The backend",
+    advice="Try another torch release, driver or dtype, and report the bug.",
+)

@@ -9,11 +9,8 @@ from typing import Any
 import torch
 
 from harness.backends.base import Survey
-from harness.core.environment import chip, command_output
-from harness.core.results import Device
-from harness.core.text import first_sentence
-from reference.errors import InputError, suggestion
-from reference.tensors import Floats
+from harness.core import Device, chip, command_output, first_sentence
+from reference import Floats, InputError, suggestion
 
 _NICKNAMES = {
     "gpu": "cuda or mps",
@@ -40,7 +37,7 @@ def survey(named: Sequence[str]) -> Survey:
     for kind in ("xpu", _plugged_in()):
         if hasattr(_backend(kind), "is_available") and _backend(kind).is_available():
             present += _numbered(kind)
-    return Survey(str(torch.__version__), tuple(present), tuple(absent))
+    return Survey({"torch": str(torch.__version__)}, tuple(present), tuple(absent))
 
 
 def _check_spelling(name: str) -> None:

@@ -9,19 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey
-from harness.backends.capacity import require_room, weights_in
+from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, require_room
 from harness.backends.pytorch import ceilings, devices, flags, probing, sampler
 from harness.backends.pytorch.network import DTYPES, TorchNetwork
 from harness.backends.pytorch.stages import Recorded
-from harness.core.dtypes import FORMATS
-from harness.core.failures import EngineFailure
-from harness.core.results import Device, Sampling, Setting
-from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import TokenIds
-from harness.ops import torch_errors
-from harness.ops.probes.calls import Answer, Call
-from reference.model import Model
+from harness.core import FORMATS, Device, EngineFailure, Sampling, Setting
+from harness.numerics import Arithmetic, Shortcut, TokenIds
+from harness.ops import Answer, Call, explain_torch_error
+from reference import Model
 
 
 class _Network(Protocol):
@@ -52,7 +47,7 @@ class TorchEngine:
 
     def load(self, model: Model) -> Arithmetic:
         if self._device.type == "cuda":
-            needed = weights_in(model) * FORMATS[self._candidate.dtype].size
+            needed = model.parameters * FORMATS[self._candidate.dtype].size
             require_room(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
         self._network = TorchNetwork(model, self._device, self._candidate.dtype, self._candidate.mode)
         return self._network.arithmetic
@@ -106,11 +101,8 @@ class TorchEngine:
             values, self._shortcuts(), seconds=seconds, launch_seconds=launching, late_seconds=late
         )
 
-    def version(self) -> str:
-        return str(torch.__version__)
-
     def call_op(self, call: Call) -> Answer:
-        """This and `version` serve the op probes, which only this engine has."""
+        """For the op probes."""
         return replace(
             probing.answer(call, self._device), shortcuts=flags.shortcuts(self._device, self._candidate.dtype)
         )
@@ -119,4 +111,4 @@ class TorchEngine:
         return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)
 
     def explain(self, error: Exception) -> EngineFailure:
-        return torch_errors.explain(error)
+        return explain_torch_error(error)

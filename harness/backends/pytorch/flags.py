@@ -3,8 +3,8 @@
 import torch
 
 from harness.backends.base import Candidate
-from harness.core.results import Setting
-from harness.numerics.declared import Shortcut
+from harness.core import Setting
+from harness.numerics import Shortcut
 
 _MATMUL = torch.backends.cuda.matmul
 _REDUCED_SUMS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.core.failures import EngineFailure
+from harness.core import EngineFailure
 
 Stage = Callable[..., Any]
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from harness.backends.pytorch import stages, v4, v5, v6, v7
 from harness.backends.pytorch.modes import Stage, prepare
 from harness.backends.pytorch.stages import Passed, Recorded, Weights
-from harness.numerics.arithmetic import upload_scale, usual_arithmetic
-from harness.numerics.declared import layer_of, within_block
-from reference.model import Model
+from harness.numerics import layer_of, upload_scale, usual_arithmetic, within_block
+from reference import Model
 
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from harness.core.results import Sampling
-from harness.numerics.sampling import TokenIds
+from harness.core import Sampling
+from harness.numerics import TokenIds
 
 
 def penalised(logits: Tensor, sampling: Sampling, seen: TokenIds) -> Tensor:

@@ -1,4 +1,4 @@
-"""The `rwkv` package, as ChatRWKV and KoboldAI run it."""
+"""Loads and runs a model with the `rwkv` package."""
 
 import contextlib
 import importlib
@@ -20,24 +20,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.backends.base import Candidate, Ceilings
-from harness.backends.capacity import require_room, weights_in
-from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored, require_package
+from harness.backends.base import Candidate, Ceilings, require_room
+from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored
 from harness.backends.pytorch import ceilings, devices, flags, sampler
 from harness.backends.pytorch.network import DTYPES
 from harness.backends.rwkv_package.strategies import read_strategy
-from harness.core.dtypes import FORMATS
-from harness.core.failures import EngineFailure
-from harness.core.results import Device, Sampling, Setting
-from harness.numerics.arithmetic import usual_arithmetic
-from harness.numerics.casting import stored_format
-from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.sampling import TokenIds
-from reference.errors import InputError
-from reference.loading.torch_import import release
-from reference.model import GROUP_NORM_EPS, Model
-
-require_package("rwkv")
+from harness.core import FORMATS, Device, EngineFailure, Sampling, Setting
+from harness.numerics import Arithmetic, Shortcut, TokenIds, stored_format, usual_arithmetic
+from reference import GROUP_NORM_EPS, InputError, Model
+from reference.loading import release
 
 _FORMATS = {kind: FORMATS[name] for name, kind in DTYPES.items()}
 _TF32 = "Importing the rwkv package turns TF32 on, so its fp32 products on CUDA keep only 11 bits."
@@ -166,7 +157,7 @@ def _checkpoint(model: Model) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.pth")
-        size = weights_in(model) * stored_format(model.tensors["emb.weight"]).size
+        size = model.parameters * stored_format(model.tensors["emb.weight"]).size
         require_room(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
         # It works out the version as it goes through the names, so those that tell it must come first.
         ordered = sorted(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.backends.base import Candidate
-from reference.errors import InputError
+from reference import InputError
 
 _STAGE = re.compile(r" *(\S+) (fp16|fp32|bf16)(i8|i4|i3)?(?: \*\d+\+?)? *")
 _DEVICE = re.compile(r"cuda(:\d+)?|cpu|mps|dml")
@@ -70,7 +70,7 @@ def with_strategy(settings: Candidate, text: str, version: str) -> Candidate:
     except InputError:
         strategy = read_strategy(text, "4" if version == "7" else "7")
     device, dtype = strategy.main
-    return replace(settings, engine="rwkv", device=device.removesuffix(":0"), dtype=dtype, strategy=text)
+    return replace(settings, device=device.removesuffix(":0"), dtype=dtype, strategy=text)
 
 
 def named_devices(strategies: Sequence[str], versions: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from harness.backends.simulated import SIM_DEVICE
+from harness.backends.base import SIM_DEVICE
 from harness.backends.simulated.clock import CLOCK
 
 _FACTORIES = ("empty.memory_format", "empty_strided")

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from harness.backends.simulated import SIM_DEVICE
+from harness.backends.base import SIM_DEVICE
 from harness.backends.simulated.clock import CLOCK
 
 aten = torch.ops.aten
@@ -57,13 +58,12 @@ class SimTensor(Tensor):
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Computes at once on the host, and charges the device's clock."""
     op = func.overloadpacket
-    operands: list[Tensor] = []
     target = kwargs.get("device")
     if target is not None:
         kwargs["device"] = torch.device("cpu") if target.type == SIM_DEVICE else target
 
-    plain = _unwrap(args, operands)
-    plain_keywords = {key: _unwrap(value, operands) for key, value in kwargs.items()}
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    plain, plain_keywords = tree_map_only(SimTensor, lambda tensor: tensor.host, (args, kwargs))
     visitors = [each for each in operands if not isinstance(each, SimTensor)]
     if (
         any(each.dim() for each in visitors)
@@ -82,22 +82,11 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if not func.is_view:
         CLOCK.charge(sum(each.numel() * each.element_size() for each in operands[op in _READ_FEW_ROWS :]))
-    return _wrap(result, operands if func._schema.is_mutable else [])
+    mutable = operands if func._schema.is_mutable else []
+    return tree_map_only(Tensor, lambda tensor: _wrap(tensor, mutable), result)
 
 
-def _unwrap(value: Any, operands: list[Tensor]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_unwrap(each, operands) for each in value]
-    if isinstance(value, Tensor):
-        operands.append(value)
-    return value.host if isinstance(value, SimTensor) else value
-
-
-def _wrap(result: Any, mutable: list[Tensor]) -> Any:
-    if isinstance(result, (list, tuple)):
-        return type(result)(_wrap(each, mutable) for each in result)
-    if not isinstance(result, Tensor):
-        return result
+def _wrap(result: Tensor, mutable: list[Tensor]) -> Tensor:
     for operand in mutable:
         if isinstance(operand, SimTensor) and operand.host is result:
             if (operand.shape, operand.stride()) != (result.shape, result.stride()):

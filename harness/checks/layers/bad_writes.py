@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from harness.backends.base import BadWrite
+from harness.backends import BadWrite
 from harness.checks.layers.replay import SiteError
-from harness.numerics.diagnosis import OutOfTolerance
+from harness.numerics import OutOfTolerance
 
 
 class BadWrites:

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.backends.base import ForwardOutput, joined
-from harness.checks.base import CheckContext, CheckResult, chunks, status_of, windows
+from harness.backends import ForwardOutput, joined
+from harness.checks.base import CheckContext, CheckResult, chunks, windows
 from harness.checks.layers.bad_writes import BadWrites
 from harness.checks.layers.findings import site_findings, spoils_logits
 from harness.checks.layers.tracing import TraceJudge, window_size
 from harness.checks.layers.window import TracedCall, gather
 from harness.checks.logits.judge import LogitVerdict, distances
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding
+from harness.core import EngineFailure, Finding, errors_first, status_of
 
 _FIRST, _UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
 _RACE = "Two runs on the same tokens differ by more than rounding: suspect a race or stale memory."
@@ -50,8 +49,7 @@ class _LayerCheck:
         traced_right = not any(map(spoils_logits, findings))
         untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
         if traced_right:
-            findings = self._untraced_findings(untraced) + findings
-            findings.sort(key=lambda finding: finding.severity != "error")
+            findings = list(errors_first(self._untraced_findings(untraced) + findings))
         # Own error can decide every step where logits alone cannot be judged; a warning then says so.
         decided = self.trace.decides() or untraced.right is not None
         report = self.trace.report(untraced, self.first_difference is None)

@@ -8,10 +8,8 @@ import numpy as np
 from harness.checks.layers.series import Worst
 from harness.checks.layers.window import Window
 from harness.checks.logits.steps import ExactSteps, residual_scale
-from harness.numerics.declared import Arithmetic
-from reference.model import Model
-from reference.steps import Op, Recurrence
-from reference.tensors import Array
+from harness.numerics import Arithmetic
+from reference import Array, Model, Op, Recurrence
 
 
 class Drift(ExactSteps):

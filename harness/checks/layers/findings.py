@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterable
 
-from harness.backends.base import BadWrite
+from harness.backends import BadWrite
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.series import figure
 from harness.checks.logits.judge import FLUSH_ADVICE, WIDER_RANGE
-from harness.core.codes import Code
-from harness.core.results import Finding, Kind
-from harness.numerics.declared import Arithmetic, layer_of
-from harness.numerics.diagnosis import Cause
-from harness.numerics.thresholds import OWN_ERROR_LIMIT
+from harness.core import Code, Finding, Kind
+from harness.numerics import OWN_ERROR_LIMIT, Arithmetic, Cause, layer_of
 
 _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite", "overflow": "overflow"}
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from harness.checks.base import LONGEST_CALL
 from harness.checks.layers.drift import divergence, relative
 from harness.checks.layers.series import figure
-from harness.core.results import Quantisation
-from reference import forward
-from reference.model import Model
+from harness.core import Quantisation
+from reference import Model, forward
 
 
 def quantisation_cost(model: Model, quantised: Model, prompt: Sequence[int]) -> Quantisation:

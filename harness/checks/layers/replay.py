@@ -6,19 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from harness.backends.base import BadWrite
+from harness.backends import BadWrite
 from harness.checks.layers.series import Worst
 from harness.checks.layers.unseen import UnseenSteps
 from harness.checks.layers.window import StepsFromTrace, Window
-from harness.numerics.declared import Arithmetic, layer_of
-from harness.numerics.diagnosis import Cause, OutOfTolerance, StepValues, diagnose
-from harness.numerics.thresholds import DECISIVE_SHARE, OWN_ERROR_LIMIT, WILD_VALUE
-from harness.numerics.tolerances import tolerance, with_tolerance
-from harness.workloads.sites import outline
-from reference.model import Model, largest_weight
-from reference.rwkv import State, run
-from reference.steps import Op, Recurrence
-from reference.tensors import Array
+from harness.numerics import (
+    DECISIVE_SHARE,
+    OWN_ERROR_LIMIT,
+    WILD_VALUE,
+    Arithmetic,
+    Cause,
+    OutOfTolerance,
+    StepValues,
+    diagnose,
+    layer_of,
+    tolerance,
+    with_tolerance,
+)
+from harness.workloads import outline
+from reference import Array, Model, Op, Recurrence, State, largest_weight, run
 
 
 @dataclass(frozen=True)

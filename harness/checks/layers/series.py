@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from harness.core.results import Series
-from reference.tensors import Array
+from harness.core import Series
+from reference import Array
 
 MOST_BUCKETS = 128
 

@@ -8,12 +8,9 @@ from harness.checks.layers.replay import LayerReplay
 from harness.checks.layers.series import bucket_size, figure
 from harness.checks.layers.window import Window
 from harness.checks.logits.judge import LogitJudge, LogitVerdict, distances
-from harness.core.results import Layer, LayerReport, Site
-from harness.numerics.declared import Arithmetic, Shortcut, layer_of
-from harness.numerics.thresholds import OWN_ERROR_LIMIT
-from reference.model import Model
-from reference.rwkv import initial_state
-from reference.tensors import Array
+from harness.core import Layer, LayerReport, Site
+from harness.numerics import OWN_ERROR_LIMIT, Arithmetic, Shortcut, layer_of
+from reference import Array, Model, initial_state
 
 TRACE_BYTES = 1 << 29
 """About how much of a trace is held before it is judged."""

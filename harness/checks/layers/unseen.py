@@ -11,15 +11,8 @@ from typing import Any
 import numpy as np
 
 from harness.checks.layers.window import StepsFromTrace, Window
-from harness.numerics.declared import Arithmetic
-from harness.numerics.rounding import Rounding
-from harness.numerics.thresholds import BRIDGE_DRAWS
-from harness.numerics.tolerances import taking_all, tolerance, with_tolerance
-from reference import ops
-from reference.model import Model
-from reference.rwkv import State, run
-from reference.steps import Op, Recurrence
-from reference.tensors import Array
+from harness.numerics import BRIDGE_DRAWS, Arithmetic, Rounding, taking_all, tolerance, with_tolerance
+from reference import Array, Model, Op, Recurrence, State, ops, run
 
 _SiteCallback = Callable[[str, Array, Recurrence | None], None]
 

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.backends.base import ForwardOutput
+from harness.backends import ForwardOutput
 from harness.checks.logits.steps import RoundedWeights
-from harness.numerics.declared import Shortcut
-from harness.numerics.diagnosis import Mask
-from reference.steps import Recurrence
-from reference.tensors import Array, Floats
+from harness.numerics import Mask, Shortcut
+from reference import Array, Floats, Recurrence
 
 
 @dataclass(frozen=True)

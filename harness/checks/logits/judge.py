@@ -9,12 +9,17 @@ import numpy as np
 from harness.checks.logits.cache import shared
 from harness.checks.logits.simulation import Simulation
 from harness.checks.logits.steps import ExactSteps
-from harness.core.results import Finding
-from harness.numerics.declared import Arithmetic, Shortcut, layer_of
-from harness.numerics.thresholds import BEYOND_LUCK, DECISIVE_SHARE, DRIFT_LIMIT, SIMULATIONS
-from reference.model import Model
-from reference.rwkv import State, initial_state, run
-from reference.tensors import Array, Floats
+from harness.core import Finding
+from harness.numerics import (
+    BEYOND_LUCK,
+    DECISIVE_SHARE,
+    DRIFT_LIMIT,
+    SIMULATIONS,
+    Arithmetic,
+    Shortcut,
+    layer_of,
+)
+from reference import Array, Floats, Model, State, initial_state, run
 
 WIDER_RANGE = "The dtype is at fault, not the backend: use bf16 or fp32."
 

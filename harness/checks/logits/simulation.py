@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from harness.checks.logits.steps import RoundedWeights
-from harness.core.dtypes import FP16
-from harness.numerics.casting import round_to
-from harness.numerics.declared import Arithmetic, Shortcut
-from harness.numerics.rounding import A
-from harness.numerics.thresholds import EXP_ULPS, FAST_MATH_ERROR, MEAN_TRUNCATION
-from harness.numerics.tolerances import WITH_FUNCTIONS, taking_all
-from reference import ops
-from reference.model import Model, largest_weight
-from reference.rwkv import State, run
-from reference.steps import Op, Recurrence
-from reference.tensors import Array, Floats
+from harness.core import FP16
+from harness.numerics import (
+    EXP_ULPS,
+    FAST_MATH_ERROR,
+    MEAN_TRUNCATION,
+    WITH_FUNCTIONS,
+    A,
+    Arithmetic,
+    Shortcut,
+    round_to,
+    taking_all,
+)
+from reference import Array, Floats, Model, Op, Recurrence, State, largest_weight, ops, run
 
 
 class Simulation(RoundedWeights):

@@ -4,16 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.core.dtypes import FP16, FP32
-from harness.numerics.arithmetic import upload_scale
-from harness.numerics.casting import round_to
-from harness.numerics.declared import Arithmetic
-from harness.numerics.quantised import Quantised
-from harness.numerics.rounding import Rounding
-from reference import ops
-from reference.model import Model
-from reference.steps import Steps
-from reference.tensors import Array, Floats
+from harness.core import FP16, FP32
+from harness.numerics import Arithmetic, Quantised, Rounding, round_to, upload_scale
+from reference import Array, Floats, Model, Steps, ops
 
 
 class Rescaled(Steps):

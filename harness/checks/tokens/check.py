@@ -5,17 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.backends.base import ForwardOutput, joined
-from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, status_of, windows
+from harness.backends import ForwardOutput, joined
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, windows
 from harness.checks.logits.judge import LogitJudge, distances
 from harness.checks.tokens.stuck import StuckSampler
 from harness.checks.tokens.texts import pieces, written_by_reference
-from harness.core.failures import EngineFailure
-from harness.core.results import Finding, Generation, Sampling
-from harness.numerics.plausibility import Plausibility
-from harness.numerics.sampling import apply_filters, objection
-from harness.numerics.thresholds import FALSE_ALARM_RATE
-from reference.tensors import Array
+from harness.core import EngineFailure, Finding, Generation, Sampling, status_of
+from harness.numerics import FALSE_ALARM_RATE, Plausibility, apply_filters, objection
+from reference import Array
 
 
 @dataclass(frozen=True)

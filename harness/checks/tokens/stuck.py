@@ -9,10 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from harness.checks.base import CheckContext
-from harness.core.results import Finding, Sampling, Severity
-from harness.numerics.sampling import TokenIds, apply_filters
-from harness.numerics.thresholds import DRAW_ALARM_RATE, STUCK_POSITIONS, SUREST_TOKEN
-from reference.tensors import Floats
+from harness.core import Finding, Sampling, Severity
+from harness.numerics import DRAW_ALARM_RATE, STUCK_POSITIONS, SUREST_TOKEN, TokenIds, apply_filters
+from reference import Floats
 
 
 class StuckSampler:

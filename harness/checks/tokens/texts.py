@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from harness.backends.capacity import weights_in
 from harness.checks.base import LONGEST_CALL, chunks
-from reference import forward
-from reference.model import Model
+from reference import Model, forward
 
 _MOST_TOKENS = 256
 _MOST_WEIGHT_READS = 4e9
@@ -15,7 +13,7 @@ _LONGEST_CHARACTER = 4
 
 def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], tokens: int) -> list[int]:
     """Goes on greedily from `start`, which the reference has written already."""
-    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // weights_in(model)))
+    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // model.parameters))
     written, state, pending = list(start), None, [*prompt, *start]
     while len(written) < wanted:
         for chunk in chunks(pending, LONGEST_CALL):

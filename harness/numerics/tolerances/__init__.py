@@ -7,14 +7,12 @@ returns the error made before the result is stored. Nothing here comes from a ru
 from dataclasses import replace
 from typing import Any
 
-from harness.core.dtypes import FP32
+from harness.core import FP32
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.thresholds import EXP_ULPS, FAST_MATH_ERROR
 from harness.numerics.tolerances import common, products, versions
-from reference import ops
-from reference.steps import Op
-from reference.tensors import Array
+from reference import Array, Op, ops
 
 _ON_THE_WAY = common.ON_THE_WAY | versions.ON_THE_WAY
 

@@ -7,9 +7,7 @@ import numpy as np
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.thresholds import EXP_ULPS, RSQRT_ULPS, TANH_ULPS
 from harness.numerics.tolerances.products import product_error
-from reference import ops
-from reference.steps import Op
-from reference.tensors import Array
+from reference import Array, Op, ops
 
 Error = Array | float
 

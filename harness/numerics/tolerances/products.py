@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from harness.core.dtypes import FP32
+from harness.core import FP32
 from harness.numerics.rounding import Rounding
-from reference.matrix import Matrix
-from reference.tensors import Array
+from reference import Array, Matrix
 
 _SOUND_IN_FP32 = (1e-30, 1e38)
 """A sum of squares in this range has lost nothing that matters to underflow or overflow."""

@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from harness.core.dtypes import FP32
+from harness.core import FP32
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.thresholds import EXP_ULPS
 from harness.numerics.tolerances.common import Error, exp_error, multiply, rss
-from reference import ops, v4, v5, v7
-from reference.steps import Op
-from reference.tensors import Array
+from reference import Array, Op, ops, v4, v5, v7
 
 
 def _product(r: Rounding, n: int, y: Array, spread: Array) -> Array:

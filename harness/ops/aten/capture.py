@@ -1,13 +1,12 @@
 """Turns live tensors and arguments into a `OpCall`, which is plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.ops.aten.replay import mapped
 from harness.ops.op_call import Input, Node, OpCall, Storage, Verbatim
 
 _SPARE = 64
@@ -22,6 +21,17 @@ def as_source(value: Any) -> Any:
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
         return Verbatim(str(value))
     return None if isinstance(value, torch.Generator) else value
+
+
+def make_node(name: str, op: str, args: Any, kwargs: Any, refer: Callable[[Any], Any]) -> Node:
+    """`refer` gives the source for a tensor. Lists become plain ones, which pickle without torch."""
+
+    def plain(argument: Any) -> Any:
+        if isinstance(argument, (list, tuple)):
+            return list(map(plain, argument))
+        return as_source(refer(argument))
+
+    return Node(name, op, plain(args), {key: plain(value) for key, value in kwargs.items()})
 
 
 def device_of(tensors: Sequence[Tensor], kwargs: Any) -> str:
@@ -67,8 +77,12 @@ def one_call(
     func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], values: Sequence[Tensor] | None
 ) -> OpCall:
     names = iter(range(len(tensors)))
-    plain = mapped(
-        [args, kwargs], lambda x: Verbatim(f"x{next(names)}") if isinstance(x, Tensor) else as_source(x)
+    node = make_node(
+        "result",
+        str(func),
+        args,
+        kwargs,
+        lambda x: Verbatim(f"x{next(names)}") if isinstance(x, Tensor) else x,
     )
     device = device_of(tensors, kwargs)
-    return OpCall(device, inputs_of(tensors, values, device), (Node("result", str(func), *plain),))
+    return OpCall(device, inputs_of(tensors, values, device), (node,))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from harness.numerics.thresholds import DRAW_ALARM_RATE
+from harness.numerics import DRAW_ALARM_RATE
 from harness.ops.aten.compare import is_right, own_errors, wrong_values
 from harness.ops.aten.replay import OpReplay
 from harness.ops.aten.tolerances import roundoff

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from harness.numerics.thresholds import OWN_ERROR_LIMIT
+from harness.numerics import OWN_ERROR_LIMIT
 from harness.ops.verdicts import OpError, ScriptCheck
 
 _SHOWN = 4

@@ -4,17 +4,18 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+import cachetools
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch.utils._python_dispatch import _disable_current_modes
 
-from harness.numerics.thresholds import SIMULATIONS
+from harness.numerics import SIMULATIONS
 from harness.ops.aten import capture, interpreter, tolerances
 from harness.ops.aten.compare import dtype_name, is_right, own_errors, wrong_values
 from harness.ops.aten.replay import to_host
@@ -34,7 +35,7 @@ def is_running() -> bool:
 
 
 @contextlib.contextmanager
-def checking(report: OnVerdict) -> Iterator[None]:
+def checking_graphs(report: OnVerdict) -> Iterator[None]:
     """Graphs compiled in this block are checked whenever they are called in such a block."""
     compile_graph = OutputGraph.call_user_compiler
 
@@ -54,17 +55,12 @@ def checking(report: OnVerdict) -> Iterator[None]:
 
 
 def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    traces: dict[Any, interpreter.TracedGraph] = {}
+    def signature(args: Sequence[Any]) -> Hashable:
+        return tuple((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args)
 
+    @cachetools.cached(cachetools.LRUCache(_KEPT_TRACES), signature)
     def trace(args: Sequence[Any]) -> interpreter.TracedGraph:
-        key = tuple(
-            (each.shape, each.stride(), each.dtype) if isinstance(each, Tensor) else each for each in args
-        )
-        if key not in traces:
-            if len(traces) >= _KEPT_TRACES:
-                del traces[next(iter(traces))]
-            traces[key] = interpreter.trace(graph, args)
-        return traces[key]
+        return interpreter.trace(graph, args)
 
     def call(*args: Any) -> Any:
         if not _listeners or is_running():

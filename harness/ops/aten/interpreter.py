@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 
 from harness.ops.aten import tolerances
-from harness.ops.aten.capture import as_source
+from harness.ops.aten.capture import make_node
 from harness.ops.aten.kinds import base_name, is_attention, kind_of
-from harness.ops.aten.replay import OpReplay, mapped, tensors_in, to_host
+from harness.ops.aten.replay import OpReplay, tensors_in, to_host
 from harness.ops.op_call import GETITEM, Node, Verbatim
 from harness.ops.verdicts import NotChecked
 
@@ -48,8 +49,8 @@ def trace(graph: Any, args: Sequence[Any]) -> TracedGraph:
     dtypes: dict[str, torch.dtype] = {}
     returned: tuple[str, ...] = ()
 
-    def plain(value: Any) -> Any:
-        return Verbatim(names[value]) if isinstance(value, torch.fx.Node) else as_source(value)
+    def refer(value: Any) -> Any:
+        return Verbatim(names[value]) if isinstance(value, torch.fx.Node) else value
 
     for node in module.graph.nodes:
         if node.op == "placeholder":
@@ -67,14 +68,14 @@ def trace(graph: Any, args: Sequence[Any]) -> TracedGraph:
                     raise NotChecked("it draws random numbers")
             names[node] = name = f"t{len(nodes)}"
             op = GETITEM if node.target is operator.getitem else str(node.target)
-            nodes.append(Node(name, op, *mapped([node.args, dict(node.kwargs)], plain)))
+            nodes.append(make_node(name, op, node.args, node.kwargs, refer))
             if results := tensors_in(node.meta.get("val")):
                 dtypes[name] = results[0].dtype
     writes = any(node.op != GETITEM and function_of(node)._schema.is_mutable for node in nodes)
     return TracedGraph(tuple(nodes), returned, constants, dtypes, writes)
 
 
-def run(
+def run_nodes(
     nodes: Sequence[Node], inputs: Sequence[Tensor], step: Callable[[Node, Any, Any, Any], Any]
 ) -> dict[str, Any]:
     """Returns every value by name. `step` takes a node, its function, and its live arguments."""
@@ -88,7 +89,7 @@ def run(
         return torch.device("cpu") if value.text == "device" else values[value.text]
 
     for node in nodes:
-        values[node.name] = step(node, function_of(node), *mapped([node.args, node.kwargs], live))
+        values[node.name] = step(node, function_of(node), *tree_map(live, [node.args, node.kwargs]))
     return values
 
 
@@ -124,7 +125,7 @@ def in_fp64(traced: TracedGraph, before: Sequence[Tensor], draw: int | None) -> 
         for each in before
     ]
     with torch.autocast("cpu", enabled=False):
-        values = run(traced.nodes, inputs, step)
+        values = run_nodes(traced.nodes, inputs, step)
     return [to_host(values[name]) for name in traced.returned] + inputs
 
 

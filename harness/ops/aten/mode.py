@@ -6,7 +6,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,10 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.ops.aten import capture, graphs
 from harness.ops.aten.compare import dtype_name
+from harness.ops.aten.graphs import OnVerdict
 from harness.ops.aten.kinds import kind_of
 from harness.ops.aten.observation import Observation
 from harness.ops.aten.replay import switched_off, tensors_in
-from harness.ops.op_call import OpCall
+from harness.ops.pending import PendingCall
 from harness.ops.verdicts import GRAPH, NotChecked, OpError, OpVerdict
 
 _BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
@@ -28,19 +30,12 @@ if hasattr(os, "register_at_fork"):  # A forked child would write over its paren
     os.register_at_fork(after_in_child=lambda: list(map(threading.Event.set, _under_way)))
 
 
-class OpObserver(Protocol):
-    def begins(self, outline: Callable[[], OpCall]) -> None:
-        """Told of each call before it is made, in case it never returns."""
-
-    def saw(self, seen: OpVerdict, op_call: Callable[[], OpCall] | None) -> None: ...
-
-
 class _Watching(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: OpObserver, over: threading.Event) -> None:
+    def __init__(self, saw: OnVerdict, over: threading.Event, pending: PendingCall | None) -> None:
         super().__init__()
-        self._observer, self._over = observer, over
+        self._saw, self._over, self._pending = saw, over, pending
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,7 +48,7 @@ class _Watching(TorchDispatchMode):
             return func(*args, **kwargs)
         tensors = tensors_in([args, kwargs])
         if not isinstance(func, torch._ops.OpOverload):
-            self._observer.saw(
+            self._saw(
                 OpVerdict(
                     str(func), capture.device_of(tensors, {}), "", not_checked="it runs code of its own"
                 ),
@@ -68,7 +63,7 @@ class _Watching(TorchDispatchMode):
         if kind_of(func) == "passive" or device == "meta" or any("Fake" in each.__name__ for each in types):
             return func(*args, **kwargs)
         if device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
-            self._observer.saw(
+            self._saw(
                 OpVerdict(_name(func), device, "", not_checked="it was captured into a CUDA graph"), None
             )
             return func(*args, **kwargs)
@@ -92,12 +87,15 @@ class _Watching(TorchDispatchMode):
                 or tensors_in(results)
             )
             dtype = dtype_name(typed[0].dtype) if typed else ""
-            self._observer.saw(
+            if self._pending:
+                self._pending.leave()
+            self._saw(
                 OpVerdict(_name(func), device, dtype, wrong, not_checked),
                 lambda: capture.one_call(func, args, kwargs, tensors, observation.operands),
             )
 
-        self._observer.begins(lambda: capture.one_call(func, args, kwargs, tensors, None))
+        if self._pending:
+            self._pending.enter(lambda: capture.one_call(func, args, kwargs, tensors, None))
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -124,14 +122,12 @@ def _is_made_of_others(func: Any, device: str) -> bool:
         return False
 
 
-def _noting_eager_compiles(observer: OpObserver) -> contextlib.AbstractContextManager[Any]:
+def _noting_eager_compiles(saw: OnVerdict) -> contextlib.AbstractContextManager[Any]:
     if hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return contextlib.nullcontext()
 
     def uncompiled(model: Any = None, **_: Any) -> Any:
-        observer.saw(
-            OpVerdict(GRAPH, "cpu", "", not_checked="this torch cannot compile while it is watched"), None
-        )
+        saw(OpVerdict(GRAPH, "cpu", "", not_checked="this torch cannot compile while it is watched"), None)
         return model if model is not None else lambda function: function
 
     return mock.patch.object(torch, "compile", uncompiled)
@@ -158,20 +154,25 @@ def in_every_thread(make: Callable[[], contextlib.AbstractContextManager[Any]]) 
 
 @contextlib.contextmanager
 def watching(
-    observer: OpObserver,
+    saw: OnVerdict,
+    pending_file: Path | None = None,
     beneath: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Iterator[None]:
-    """`beneath` is entered first in each thread."""
+    """Calls `saw` after each op. `beneath` is entered first in each thread.
+
+    `pending_file` holds the call that is running, in case it ends the process.
+    """
+    pending = PendingCall(pending_file) if pending_file else None
     over = threading.Event()
     _under_way.add(over)
 
     @contextlib.contextmanager
     def both() -> Iterator[None]:
-        with beneath(), _Watching(observer, over):
+        with beneath(), _Watching(saw, over, pending):
             yield
 
     try:
-        with graphs.checking(observer.saw), _noting_eager_compiles(observer), in_every_thread(both):
+        with graphs.checking_graphs(saw), _noting_eager_compiles(saw), in_every_thread(both):
             yield
     finally:
         over.set()

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ops import torch_errors
 from harness.ops.aten import judge, tolerances
 from harness.ops.aten.compare import dtype_name
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
 from harness.ops.aten.replay import OpReplay, switched_off, tensors_in, to_host
+from harness.ops.torch_errors import explain_torch_error
 from harness.ops.verdicts import NotChecked, OpError, ScriptCheck
 
 _MARGIN = 256
@@ -88,7 +88,7 @@ class Observation:
 
     def refusal(self, error: Exception) -> OpError | None:
         """None if the program is at fault: the CPU would refuse the call too."""
-        failure, operands = torch_errors.explain(error), self.operands
+        failure, operands = explain_torch_error(error), self.operands
         lacks = failure.verdict == "unsupported"
         if not lacks and len({each.device for each in self.tensors if each.dim()}) > 1:
             return None

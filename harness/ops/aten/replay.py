@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
 
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
 from harness.ops.verdicts import NotChecked
@@ -31,18 +32,7 @@ def switched_off(what: Literal["TorchDispatch", "Autocast"]) -> Iterator[None]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [each for item in value for each in tensors_in(item)] if isinstance(value, (list, tuple)) else []
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Applies `change` to every leaf, in the order of `tensors_in`."""
-    if isinstance(value, dict):
-        return {key: mapped(item, change) for key, item in value.items()}
-    return [mapped(item, change) for item in value] if isinstance(value, (list, tuple)) else change(value)
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
 
 
 def to_host(tensor: Tensor, copy: bool = False) -> Tensor:
@@ -75,8 +65,8 @@ class OpReplay:
         self.skipped = 0
         """How many of the op's results `exact` leaves out, so that the one being judged comes first."""
         copies = iter(operands)
-        self.args, self.kwargs = mapped(
-            [args, kwargs], lambda x: next(copies) if isinstance(x, Tensor) else x
+        self.args, self.kwargs = tree_map(
+            lambda x: next(copies) if isinstance(x, Tensor) else x, [list(args), dict(kwargs)]
         )
 
     @property
@@ -103,7 +93,7 @@ class OpReplay:
         def copy(x: Any) -> Any:
             return x.clone() if isinstance(x, Tensor) else _CPU if isinstance(x, torch.device) else x
 
-        return self.func(*mapped(self.args, copy), **mapped(self.kwargs, copy))
+        return self.func(*tree_map(copy, self.args), **tree_map(copy, self.kwargs))
 
     def exact(
         self, change: Transform = lambda x: x, scalars: Callable[[float], float] = float, floats: bool = False
@@ -123,13 +113,13 @@ class OpReplay:
             *bias, x, w = self.args
             y = _tiled_product(widen(x), w, widen)
             return [y + widen(bias[0]) if bias else y]
-        args, kwargs = mapped([self.args, self.kwargs], widen)
+        args, kwargs = tree_map(widen, [self.args, self.kwargs])
         if floats and not any(each.is_floating_point() for each in self.operands):
             # Otherwise a factory, or a function of integers, would work in fp32.
             if any(each.name == "dtype" and each.kwarg_only for each in self.func._schema.arguments):
                 kwargs["dtype"] = torch.float64
             elif kind_of(self.func) == "pointwise" and self.operands:
-                args = mapped(args, lambda x: x.double() if isinstance(x, Tensor) else x)
+                args = tree_map(lambda x: x.double() if isinstance(x, Tensor) else x, args)
         kwargs.pop("pin_memory", None)
         result = self._call(args, kwargs)
         return [torch.tensor(result)] if isinstance(result, bool) else tensors_in(result)[self.skipped :]

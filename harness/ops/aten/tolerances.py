@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from harness.numerics.thresholds import EXP_ULPS, TRUNCATING_ADDS
+from harness.numerics import EXP_ULPS, TRUNCATING_ADDS
 from harness.ops.aten.kinds import kind_of
 from harness.ops.aten.replay import OpReplay
 

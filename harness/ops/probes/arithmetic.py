@@ -6,17 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from harness.numerics.rounding import A
-from harness.numerics.thresholds import OWN_ERROR_LIMIT
-from harness.numerics.tolerances import shortcuts_in, tolerance
-from harness.numerics.tolerances.common import exp_error, stored
+from harness.numerics import OWN_ERROR_LIMIT, A, exp_error, shortcuts_in, stored, tolerance
 from harness.ops.probes.calls import Call, Operand
 from harness.ops.probes.operands import OperandMaker
 from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, giving
-from reference import ops
-from reference.matrix import Matrix
-from reference.steps import Op
-from reference.tensors import Array
+from reference import Array, Matrix, Op, ops
 
 _BOTH = ("out=", "in place")
 _F = "nn.functional."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.numerics.declared import Shortcut
+from harness.numerics import Shortcut
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.core.dtypes import FORMATS
+from harness.core import FORMATS
 from harness.ops.probes.calls import Call, Named, Operand
 from harness.ops.probes.cases import ProbeCase
 from harness.ops.probes.operands import OperandMaker

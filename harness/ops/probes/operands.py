@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.dtypes import FORMATS
-from harness.numerics.casting import round_to
-from harness.numerics.declared import Shortcut
-from harness.numerics.rounding import Rounding
+from harness.core import FORMATS
+from harness.numerics import Rounding, Shortcut, round_to
 from harness.ops.probes.calls import Operand
 from harness.ops.probes.cases import ProbeCase
 

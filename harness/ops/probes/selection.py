@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.dtypes import FORMATS
-from harness.numerics.casting import round_to
-from harness.numerics.thresholds import DRAW_ALARM_RATE
+from harness.core import FORMATS
+from harness.numerics import DRAW_ALARM_RATE, round_to
 from harness.ops.probes.calls import Call, Operand
 from harness.ops.probes.cases import ProbeCase
 from harness.ops.probes.operands import OperandMaker
 from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, giving
-from reference.tensors import Array
+from reference import Array
 
 Indices = NDArray[np.int64]
 

@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.codes import Code
-from harness.core.dtypes import FORMATS
-from harness.core.results import Kind
-from harness.numerics.declared import Shortcut
-from harness.numerics.thresholds import OWN_ERROR_LIMIT
+from harness.core import FORMATS, Code, Kind
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.ops.probes.calls import Answer, Call, Operand
 from harness.ops.probes.cases import SWEEP, VALUES, ProbeCase
 from harness.ops.probes.operands import OperandMaker
-from reference.tensors import Array
+from reference import Array
 
 FLOATS = tuple(FORMATS)
 ANY = (*FLOATS, "int64")

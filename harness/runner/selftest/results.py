@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from harness.core.results import Environment, Finding
+from harness.core import Environment, ExitStatus, Finding
 
 SELFTEST_VERSION = 1
 SELFTEST_FILE = "selftest.json"
@@ -44,7 +44,11 @@ class SelfTest:
     honest: tuple[ScoredRun, ...] = ()
     complete: bool = False
 
-    @property
-    def exit_status(self) -> int:
-        outcomes = {each.outcome for each in (*self.faults, *self.honest)}
-        return 1 if outcomes & {"wrong kind", "missed", "false alarm"} else 0 if outcomes - {"not run"} else 3
+    def exit_status(self, device: str) -> ExitStatus:
+        """Only the runs on `device` say anything of it, so one of them must have run."""
+        runs = (*self.faults, *self.honest)
+        deciding = [run for run in runs if run.device == device] or runs
+        return ExitStatus.of(
+            failed=any(run.outcome in ("wrong kind", "missed", "false alarm") for run in runs),
+            checked=any(run.outcome != "not run" for run in deciding),
+        )

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 import reference
-from harness.backends.base import Candidate, ForwardOutput
-from harness.backends.journal import Journal
-from harness.process.pool import Pool
-from harness.workloads.workload import Workload
-from reference.tensors import Array, Floats
+from harness.backends import TORCH_BACKEND, Candidate, EnginePool, ForwardOutput, Journal
+from harness.workloads import Workload
+from reference import Array, Floats
 
 RULES = ("allclose", "NMSE", "RMSE ratio")
 
@@ -25,28 +23,28 @@ class LogitRecorder(Journal):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Sequence[int]] = []
+        self.tokens: list[Sequence[int]] = []
         self.logits: list[Floats] = []
         self._stream: str | None = None
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        output: ForwardOutput = self.call("forward", stream, tokens, trace)
+        output = super().forward(stream, tokens, trace)
         self._stream = self._stream or stream
         if stream == self._stream:
-            self.calls.append(tokens)
+            self.tokens.append(tokens)
             self.logits.append(output.logits.copy())
         return output
 
 
 def objections(
-    recorder: LogitRecorder, workload: Workload, dtype: str, seed: int, pool: Pool
+    recorder: LogitRecorder, workload: Workload, dtype: str, seed: int, pool: EnginePool
 ) -> dict[str, bool]:
-    with pool.worker("torch") as worker:
-        engine = worker.engine()
-        engine.start(Candidate("cpu", dtype))
-        worker.call("load_from", workload.source, seed, None)
-        honest = np.concatenate([engine.forward("honest", call, False).logits for call in recorder.calls])
-    exact, _ = reference.forward(workload.model, [token for call in recorder.calls for token in call])
+    with pool.worker(TORCH_BACKEND.name) as worker:
+        host = worker.host()
+        host.start(Candidate("cpu", dtype))
+        host.load(workload.source, seed)
+        honest = np.concatenate([host.forward("honest", call, False).logits for call in recorder.tokens])
+    exact, _ = reference.forward(workload.model, [token for call in recorder.tokens for token in call])
     return judge(np.concatenate(recorder.logits), honest, exact, dtype)
 
 

@@ -5,21 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.backends.base import Candidate
-from harness.checks import CHECKS
-from harness.checks.base import Progress
-from harness.checks.ops import ProbeSettings
-from harness.core.failures import EngineFailure
-from harness.core.results import Run, Sampling
-from harness.faults.catalogue import Fault, Plant
-from harness.ops.known_bugs import load_known_bugs
-from harness.process.pool import Pool
+from harness.backends import Candidate, EnginePool, backend_for
+from harness.checks import CHECKS, ProbeSettings, Progress
+from harness.core import EngineFailure, Run, Sampling
+from harness.faults import Fault, Plant
+from harness.ops import load_known_bugs
 from harness.runner.matrix import free_log
 from harness.runner.request import OPS, Request
 from harness.runner.run import PlannedRun, run_case
 from harness.runner.selftest import rivals, variants
 from harness.runner.selftest.results import Score, ScoredRun
-from harness.workloads.workload import Workload, with_random_prompt
+from harness.workloads import Workload, with_random_prompt
 
 PROMPT_TOKENS, TOKENS = 9, 8
 TIMEOUT = 120.0
@@ -29,12 +25,13 @@ _HANG_TIMEOUT = 10.0
 
 @dataclass(frozen=True)
 class SelfTestRunner:
-    pool: Pool
+    pool: EnginePool
     device: str
     folder: Path
 
     def fault(self, fault: Fault, dtype: str, seed: int, progress: Progress) -> ScoredRun:
-        candidate = fault.adapt(Candidate(fault.device or self.device, dtype, engine=fault.engine))
+        device = fault.device or self.device
+        candidate = Candidate(device, dtype, engine=backend_for(device).name, **fault.opencl_options)
         workload = with_random_prompt(fault.model, seed, PROMPT_TOKENS)
         self.pool.timeout = _HANG_TIMEOUT if fault.shows_as == ("timeout",) else TIMEOUT
         run, objections = self._check(workload, candidate, fault.plant, seed, progress)
@@ -67,7 +64,7 @@ class SelfTestRunner:
         run = self._run(PlannedRun(workload, candidate), plant, seed, progress, recorder)
         self.pool.timeout = TIMEOUT
         # Any rule notices a program that dies or is refused.
-        if run.verdict in ("crash", "timeout", "unsupported") or not recorder.calls:
+        if run.verdict in ("crash", "timeout", "unsupported") or not recorder.tokens:
             return run, dict.fromkeys(rivals.RULES, True)
         with contextlib.suppress(EngineFailure):  # An old torch cannot make the honest fp16 run.
             return run, rivals.objections(recorder, workload, candidate.dtype, seed, self.pool)
@@ -85,7 +82,7 @@ class SelfTestRunner:
         request = Request(
             workloads=(),
             devices={},
-            engines=(),
+            backends=(),
             dtypes=(case.candidate.dtype,),
             settings=case.candidate,
             tokens=TOKENS,

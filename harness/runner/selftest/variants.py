@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.backends.base import Candidate
-from harness.backends.registry import engine_for
-from harness.core.dtypes import FORMATS
-from harness.faults.catalogue import Plant
-from harness.workloads.workload import ModelSource
-from reference.loading.presets import Shape
-from reference.versions import VERSIONS
+from harness.backends import Candidate, backend_for
+from harness.core import FORMATS
+from harness.faults import Plant
+from harness.workloads import ModelSource
+from reference import VERSIONS
+from reference.loading import Shape
 
 LONGEST_SUM = 20_480
 """The FFN of RWKV-4 14B."""
@@ -39,7 +38,7 @@ class Variant:
             device,
             dtype,
             self.mode,
-            engine_for(device),
+            backend_for(device).name,
             self.allow_tf32,
             kernels=self.kernels,
             half=self.half,

@@ -6,17 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.checks.base import Progress, status_of
-from harness.checks.layers.findings import site_findings
-from harness.checks.layers.tracing import TraceJudge, window_size
-from harness.checks.layers.window import Window
-from harness.core.results import Finding, LayerReport, ModelInfo, Run, Status
-from harness.numerics.arithmetic import port_arithmetic
-from harness.numerics.declared import Shortcut
+from harness.backends import TRACE_BACKEND
+from harness.checks import Progress, TraceJudge, Window, site_findings, window_size
+from harness.core import Finding, LayerReport, ModelInfo, Run, Status, errors_first, status_of, with_verdict
+from harness.numerics import Shortcut, port_arithmetic
 from harness.runner.traces.files import Trace
 from harness.runner.traces.variants import Reading, coarser, honest_readings, variants
-from reference.errors import InputError
-from reference.model import Model
+from reference import InputError, Model
 
 _NAME = "The trace"
 
@@ -64,12 +60,12 @@ def compare(
         for first in blurred[:1]
     ]
     undecided = judged.status == "unchecked"
-    return Run(
-        engine="trace",
-        device="trace",
+    run = Run(
+        engine=TRACE_BACKEND.name,
+        device=TRACE_BACKEND.name,
         dtype=dtype,
         mode="eager",
-        verdict="unsupported" if undecided else "fail" if judged.status == "fail" else "pass",
+        verdict="unsupported",
         findings=tuple(replace(each, check="layers", phase=None) for each in findings),
         model=info,
         reason="Rounding alone moves the logits too far to tell. Add sites." if undecided else None,
@@ -82,6 +78,7 @@ def compare(
         coverage=judged.coverage,
         notes=tuple(notes),
     )
+    return with_verdict(run)
 
 
 def _explained(plain: Reading, judged: _Judged, shortcuts: frozenset[Shortcut]) -> tuple[Finding, ...]:
@@ -118,10 +115,9 @@ def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Judged:
     wrong = status_of(findings, decided=True) == "fail"
     logits = judge.logits.judge(_NAME, thorough=not wrong)
     findings += [logits.finding] if logits.finding and not wrong else []
-    findings.sort(key=lambda finding: finding.severity != "error")
     return _Judged(
         status_of(findings, decided=judge.decides() or logits.right is not None),
-        tuple(findings),
+        errors_first(findings),
         judge.report(logits, repeat_identical=True),
         judge.coverage(),
         reading.arithmetic.rescale_every,

@@ -10,12 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.dtypes import BF16, FP16, FP32, Format
-from harness.workloads.sites import as_rows, outline
-from harness.workloads.tokenizers import MOST_PADDING
-from reference.errors import InputError
-from reference.model import Model
-from reference.tensors import Floats, Stored
+from harness.core import BF16, FP16, FP32, Format
+from harness.workloads import MOST_PADDING, as_rows, outline
+from reference import Floats, InputError, Model, Stored
 
 VERSION = 1
 SUFFIXES = (".safetensors", ".npz")

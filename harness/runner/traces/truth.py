@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.workloads.sites import outline
-from reference.errors import InputError
-from reference.model import Model
-from reference.rwkv import run
-from reference.steps import Op, Recurrence, Steps
-from reference.tensors import Array, Floats
+from harness.workloads import outline
+from reference import Array, Floats, InputError, Model, Op, Recurrence, Steps, run
 
 MOST_BYTES = 1 << 32
 

@@ -5,15 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.backends.capacity import weights_in
-from harness.core.dtypes import FORMATS
-from harness.numerics.arithmetic import RESCALE_EVERY, port_arithmetic
-from harness.numerics.casting import stored_format
-from harness.numerics.declared import Arithmetic, layer_of
-from harness.numerics.diagnosis import Mask
-from reference.model import GROUP_NORM_EPS, Model
-from reference.shapes import RESIDUAL_WRITERS
-from reference.tensors import Floats, Tensor
+from harness.core import FORMATS
+from harness.numerics import RESCALE_EVERY, Arithmetic, Mask, layer_of, port_arithmetic, stored_format
+from reference import GROUP_NORM_EPS, RESIDUAL_WRITERS, Floats, Model, Tensor
 
 _SEARCH_PRODUCTS, _MOST_PLACES = 1e11, 32
 """Limits on the search for a token that was fed twice."""
@@ -89,7 +83,7 @@ def _fed_twice(plain: Reading, first_wrong: int) -> Iterator[tuple[str, Reading]
     """The file then holds the outputs of the second feed, or of the first and goes wrong one token later."""
     places = [(first_wrong, first_wrong), (first_wrong - 1, first_wrong)]
     if all(len(rows) == 1 for rows in plain.sites.values()):  # It could have been anywhere.
-        tries = int(_SEARCH_PRODUCTS // (weights_in(plain.model) * len(plain.tokens)))
+        tries = int(_SEARCH_PRODUCTS // (plain.model.parameters * len(plain.tokens)))
         places += [(first_wrong - back, first_wrong - back) for back in range(2, min(tries, _MOST_PLACES))]
     for position, unlisted in places:
         if position >= 0:

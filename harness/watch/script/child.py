@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import os
-import pickle
 import pkgutil
 import signal
 import sys
@@ -12,41 +11,36 @@ import traceback
 import types
 from pathlib import Path
 
-from harness.backends.simulated import device as simulated
-from harness.faults.catalogue import Plant
-from harness.ops.aten.mode import watching
+from harness.backends import install_simulated_device
+from harness.core import ROOT, ExitStatus, forget
+from harness.faults import Plant
+from harness.ops import PENDING_CALL_FILE
+from harness.ops.aten import watching
 from harness.watch.session import Session
 
 
-def main(settings: str, script: str, arguments: list[str]) -> int:
-    """Returns the script's exit status."""
-    folder: Path
-    plant: Plant | None
-    folder, fault, plant, simulate = pickle.loads(bytes.fromhex(settings))
+def main(folder: Path, fault: str | None, plant: Plant | None, simulate: bool) -> int:
+    """Runs the script in `sys.argv`, and returns its exit status."""
     faulthandler.enable()
     if simulate:
-        simulated.install()
-    planter = pkgutil.resolve_name(plant.location) if plant else None
-    session = Session(folder, fault, pending_call=True)
+        install_simulated_device()
+    planter = pkgutil.resolve_name(plant.location) if plant else None  # Imported while `reference` is ours.
+    session = Session(folder, fault)
     session.save(complete=False)
 
     # The script starts as it would under plain Python, free to have modules with the names of ours.
-    home = Path(script).resolve().parent
-    theirs = {"reference"}
-    if (
-        any((home / name).exists() for name in ("harness.py", "harness/__init__.py"))
-        and home != Path(__file__).parents[3]
-    ):
-        theirs.add("harness")
-    for name in [name for name in sys.modules if name.split(".")[0] in theirs]:
-        del sys.modules[name]
-    sys.argv = [script, *arguments]
+    del sys.argv[0]
+    home = Path(script := sys.argv[0]).resolve().parent
+    forget("reference")
+    if home != ROOT and any((home / name).exists() for name in ("harness.py", "harness/__init__.py")):
+        forget("harness")
     sys.path.insert(0, str(home))
 
-    status = 130
     try:
         with watching(
-            session, lambda: planter(None, plant.site) if planter and plant else contextlib.nullcontext()
+            session.saw,
+            folder / PENDING_CALL_FILE,
+            lambda: planter(None, plant.site) if planter and plant else contextlib.nullcontext(),
         ):
             status = _run(script)
             threading._shutdown()  # type: ignore[attr-defined]  # Waits for threads, as Python does at exit.
@@ -54,7 +48,7 @@ def main(settings: str, script: str, arguments: list[str]) -> int:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         session.save(complete=False)
         sys.stdout.flush()
-        os._exit(130)
+        os._exit(ExitStatus.INTERRUPTED)
     session.save(complete=status == 0)
     return status
 

@@ -15,7 +15,7 @@ PORT = """
 import numpy as np
 import torch
 from helpers import from_arrays
-from harness.backends.pytorch.network import Network
+from harness.backends.pytorch.network import TorchNetwork
 
 class Port:
     SHOWN, LAST_ONLY, SPOILT = (), False, None
@@ -24,7 +24,7 @@ class Port:
         weights = dict(weights)
         if self.SPOILT:
             weights[self.SPOILT] *= 1.01
-        self.network = Network(from_arrays(weights), torch.device(device), dtype, "eager")
+        self.network = TorchNetwork(from_arrays(weights), torch.device(device), dtype, "eager")
         self.rescale_every = self.network.arithmetic.rescale_every
 
     def forward(self, tokens, state, record):

@@ -18,7 +18,7 @@ from harness.checks.tokens.check import check_tokens
 from harness.core.dtypes import FORMATS
 from harness.core.failures import EngineFailure
 from harness.numerics.casting import round_to
-from harness.ops import torch_errors
+from harness.ops.torch_errors import explain_torch_error
 from reference.loading.presets import Shape
 from reference.versions import VERSIONS as EQUATIONS
 
@@ -193,7 +193,7 @@ def test_host_rounding_is_torchs(dtype):
     ],
 )
 def test_exceptions_become_verdicts(error, verdict, kind, op):
-    failure = torch_errors.explain(error)
+    failure = explain_torch_error(error)
     assert (failure.verdict, failure.kind, failure.op) == (verdict, kind, op)
 
 
@@ -211,10 +211,9 @@ def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda stage, **options: real(stage, backend=backend, **options))
     torch._dynamo.reset()
-    host = Host()
-    host.open("torch")
+    host = Host("torch")
     host.start(Candidate("cpu", "fp16", "compile"))
-    host.load_from(Shape(version, 1, 32, 41, 16, (4, 4, 4, 4)), 0, None)
+    host.load(Shape(version, 1, 32, 41, 16, (4, 4, 4, 4)), 0, None)
     host.forward("own", [1], True)
     torch._dynamo.reset()
     judged, wrong = host.graph_verdicts()

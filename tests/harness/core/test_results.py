@@ -72,6 +72,10 @@ def test_other_files_are_refused(tmp_path, text, message):
         load_results(tmp_path)
 
 
+def status_for(runs, named):
+    return exit_status([Results(SCHEMA_VERSION, Environment(), tuple(runs))], named)
+
+
 @pytest.mark.parametrize(
     ("verdicts", "named", "status"),
     [
@@ -89,7 +93,7 @@ def test_other_files_are_refused(tmp_path, text, message):
 def test_exit_status(verdicts, named, status):
     pairs = [pair.split(":") for pair in verdicts.split()]
     assert (
-        exit_status(
+        status_for(
             [Run("torch", device, "fp32", "eager", verdict) for device, verdict in pairs], named.split()
         )
         == status
@@ -99,5 +103,5 @@ def test_exit_status(verdicts, named, status):
 def test_right_ops_do_not_make_up_for_a_model_that_could_not_run():
     model = load_results(SAMPLES / "results-v1.json").runs[0].model
     ops = Run("torch", "cpu", "fp32", "eager", "pass")
-    assert exit_status([ops], ["cpu"]) == 0
-    assert exit_status([dataclasses.replace(ops, model=model, verdict="unsupported"), ops], ["cpu"]) == 3
+    assert status_for([ops], ["cpu"]) == 0
+    assert status_for([dataclasses.replace(ops, model=model, verdict="unsupported"), ops], ["cpu"]) == 3

@@ -12,7 +12,7 @@ from helpers import ROOT, crosscheck, holds, make_context, planted, probed, requ
 from crosscheck._cli import main
 from harness.checks.layers.check import check_layers
 from harness.core.results import Environment, Finding, Run
-from harness.core.storage import _build
+from harness.core.storage import from_json
 from harness.faults.catalogue import FAULTS
 from harness.runner.selftest import rivals, runs, variants
 from harness.runner.selftest.results import ScoredRun, SelfTest
@@ -113,7 +113,10 @@ def test_scoring(verdict, findings, as_fault, as_honest):
     ("outcome", "status"), [("caught", 0), ("missed", 1), ("false alarm", 1), ("not run", 3)]
 )
 def test_exit_status(outcome, status):
-    assert SelfTest(1, Environment(), (ScoredRun("a", "m", "cpu", "fp32", 0, outcome),)).exit_status == status
+    assert (
+        SelfTest(1, Environment(), (ScoredRun("a", "m", "cpu", "fp32", 0, outcome),)).exit_status("cpu")
+        == status
+    )
 
 
 def test_the_rival_rules():
@@ -127,7 +130,7 @@ def test_the_rival_rules():
 
 def test_a_stored_selftest_opens_whole():
     stored = json.loads((ROOT / "tests/samples/selftest-v1.json").read_text())
-    assert holds(dataclasses.asdict(_build(SelfTest, stored)), stored)
+    assert holds(dataclasses.asdict(from_json(stored, SelfTest)), stored)
 
 
 def test_the_listing_gives_sources(capsys):

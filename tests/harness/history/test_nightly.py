@@ -10,10 +10,10 @@ import pytest
 from helpers import COMMAND, crosscheck, holds, saved
 from reporting import FAILED, PASSED, SAMPLES, bare, news, page, results, stored
 
-from crosscheck import _nightly
+from crosscheck import _commands
 from crosscheck._cli import main
-from crosscheck._config import matrices
 from harness.history.changes import review
+from harness.history.config import matrices
 from harness.history.records import HISTORY_VERSION
 from harness.history.store import load_nights
 
@@ -178,7 +178,7 @@ def test_folders_and_engines_are_looked_for_beside_the_file(tmp_path):
     (tmp_path / "port.py").touch()
     (tmp_path / "n.toml").write_text('model = "mine"\ntokenizer = "mine"\nengine = "port.py:Model"')
     (only,) = matrices(tmp_path / "n.toml", {})
-    assert (only.model, only.tokenizer) == ([str(tmp_path / "mine")], str(tmp_path / "mine"))
+    assert (only.model, only.tokenizer) == ((str(tmp_path / "mine"),), str(tmp_path / "mine"))
     assert only.engine == f"{tmp_path / 'port.py'}:Model"
 
 
@@ -188,8 +188,8 @@ def test_an_option_overrides_those_that_it_cannot_be_combined_with(tmp_path):
         '[[matrix]]\nstrategy = "cpu fp32"\nprompt-tokens = 3\n[[matrix]]\ndevice = "cpu"'
     )
     first, second = matrices(tmp_path / "n.toml", {})
-    assert (first.strategy, first.device, first.dtype, first.prompt) == (["cpu fp32"], None, None, None)
-    assert (second.device, second.dtype, second.prompt) == (["cpu"], ["fp16"], "a")
+    assert (first.strategy, first.device, first.dtype, first.prompt) == (("cpu fp32",), (), (), None)
+    assert (second.device, second.dtype, second.prompt) == (("cpu",), ("fp16",), "a")
 
 
 def test_a_machine_that_sends_nothing_fails_until_it_is_retired(history, capsys):
@@ -234,14 +234,14 @@ def test_a_damaged_night_costs_only_itself(history, capsys, damage, message):
 
 
 def test_a_page_written_late_still_holds_the_other_writers_night(history, monkeypatch):
-    write = _nightly.write_history
+    write = _commands.write_history
 
     def overtaken(*arguments):
-        monkeypatch.setattr(_nightly, "write_history", write)
+        monkeypatch.setattr(_commands, "write_history", write)
         add(history, results(BAD, machine="quick"))
         write(*arguments)
 
-    monkeypatch.setattr(_nightly, "write_history", overtaken)
+    monkeypatch.setattr(_commands, "write_history", overtaken)
     assert add(history, results(GOOD, machine="slow")) == 0
     assert all(name in page(history).text for name in ("quick: ", "slow: "))
 
@@ -288,9 +288,9 @@ def test_the_command_line_overrides_a_table_which_overrides_the_top(tmp_path):
         '[[matrix]]\ndevice = "mps"\n[[matrix]]\ntokens = 7\nallow-tf32 = true\ntimeout = 9'
     )
     first, second = matrices(tmp_path / "n.toml", {"seed": 0})
-    assert (first.tokens, first.device, first.allow_tf32, first.checks) == (5, ["mps"], False, "layers,ops")
-    assert (second.tokens, second.device, second.allow_tf32, second.timeout) == (7, None, True, 9)
-    assert (first.seed, first.model) == (0, [str(tmp_path / "mine.pth"), "rwkv4-tiny"])
+    assert (first.tokens, first.device, first.allow_tf32, first.checks) == (5, ("mps",), False, "layers,ops")
+    assert (second.tokens, second.device, second.allow_tf32, second.timeout) == (7, (), True, 9)
+    assert (first.seed, first.model) == (0, (str(tmp_path / "mine.pth"), "rwkv4-tiny"))
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_the_command_line_overrides_a_table_which_overrides_the_top(tmp_path):
         ('devices = ["cpu"]', "", "Did you mean device?"),
         ('tokens = "9"', "", "Give a whole number"),
         ("tokens = true", "", "Give a whole number"),
-        ("dtype = []", "", "or a list of it"),
+        ("dtype = []", "", "dtype is an empty list"),
         ("[matrix]", "", "[[matrix]]"),
         ("tokens =", "", "not valid TOML"),
         ('model = "rwkv4-tiny"\n[[matrix]]\n[[matrix]]\ndtype = "fp61"', "", "It takes: fp32"),

@@ -14,6 +14,7 @@ import harness
 from harness.core.results import Environment, Finding, Run
 from harness.faults.catalogue import find_fault
 from harness.ops.aten import graphs
+from harness.ops.aten.first_failure import FirstFailure
 from harness.repro import bundle, in_worker
 from harness.repro.script import script_of
 from harness.repro.shrink import Shrinker
@@ -28,9 +29,9 @@ LARGE = torch.arange(9) << 40
 def _in_this_process(monkeypatch):
     """The shrinker's tries run here, and its budget never ends."""
 
-    def ask(self, method, *args):
+    def ask(self, function, *args):
         with planted(self._plant, None) if self._plant else contextlib.nullcontext():
-            return getattr(in_worker, method)(*pickle.loads(pickle.dumps(args)))
+            return function(None, *pickle.loads(pickle.dumps(args)))
 
     monkeypatch.setattr(Shrinker, "_ask", ask)
 
@@ -115,7 +116,7 @@ def test_a_graph_is_cut_down_to_the_nodes_that_fail(monkeypatch):
 
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
-    with graphs.checking((first_failure := in_worker.Lookout()).saw):
+    with graphs.checking_graphs((first_failure := FirstFailure()).saw):
         torch.compile(f)(torch.randn(5), torch.randn(5))
     seen, op_call = first_failure.found
     (case, _), *_ = Shrinker(seen, 1e6, None, None).shrink(op_call)

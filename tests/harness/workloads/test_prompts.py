@@ -1,7 +1,6 @@
-from argparse import Namespace
-
 import pytest
 
+from harness.core.options import RunOptions
 from harness.workloads.prompts import read_prompt
 from harness.workloads.workload import make_workload
 from reference import InputError
@@ -10,7 +9,9 @@ TEXT = "It was late.\n夜已经深了。\n"
 
 
 def options(path):
-    return Namespace(prompt=None, prompt_tokens=None, prompt_file=str(path), seed=0, tokenizer=None)
+    return RunOptions(
+        prompt_file=str(path),
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

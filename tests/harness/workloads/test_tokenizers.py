@@ -1,8 +1,7 @@
-from argparse import Namespace
-
 import pytest
 from helpers import small
 
+from harness.core.options import RunOptions
 from harness.workloads.prompts import read_prompt
 from harness.workloads.tokenizers import choose_tokenizer
 from reference import InputError
@@ -66,7 +65,7 @@ def test_bad_tokenizer_files(tmp_path, contents, message):
 
 def from_file(path, contents):
     path.write_bytes(contents)
-    return read_prompt(Namespace(prompt=None, prompt_tokens=None, prompt_file=str(path)))
+    return read_prompt(RunOptions(prompt_file=str(path)))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import threading
-from argparse import Namespace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,12 +16,13 @@ from helpers import crosscheck, saved, small
 from layouts import as_fla, as_transformers, blinkdl, save_folder, save_tokenizer
 
 import reference
+from harness.core.options import RunOptions
 from harness.workloads.workload import load_model, make_workload
 from reference import InputError
 from reference.loading.sources import PILE
 from reference.model import fingerprint
 
-OPTIONS = Namespace(seed=0, tokenizer=None, prompt_tokens=None)
+OPTIONS = RunOptions()
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,29 +1,37 @@
-"""`crosscheck nightly`: adds a night to a history, and says what changed."""
+"""Adds a night to a history, by running its matrices or from saved results, and has its pages written."""
 
 import contextlib
 import functools
 import os
 import shutil
-from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from crosscheck._config import given_options, matrices
-from crosscheck._report import expanded, load_sources, merged_status
-from crosscheck._running import matrix, with_run_options
-from harness.core.environment import describe_environment
-from harness.core.measures import machine_name
-from harness.core.results import SCHEMA_VERSION, Results
-from harness.core.storage import RESULTS_FILE, load_results, output_folder, save_results
+from harness.checks import ShowProgress
+from harness.core import (
+    RESULTS_FILE,
+    SCHEMA_VERSION,
+    Results,
+    RunOptions,
+    SavedResults,
+    copy_evidence,
+    describe_environment,
+    find_results,
+    load_results,
+    machine_name,
+    output_folder,
+    save_results,
+)
 from harness.history.changes import (
     SAME_NIGHT,
     latest_nights,
-    latest_results,
     names_for,
     review,
     with_regressions,
 )
+from harness.history.config import matrices
 from harness.history.identity import configuration, variant
 from harness.history.records import Entry, Night, Review
 from harness.history.store import (
@@ -36,44 +44,58 @@ from harness.history.store import (
     moment,
     save_night,
 )
-from harness.runner.request import build_request
-from reference.errors import InputError, suggestion
-from reports.files.evidence import copy_evidence
-from reports.files.write import PAGE, write_reports
-from reports.history.nightly import print_night, write_history
-from reports.terminal.output import Terminal
-from reports.terminal.summary import print_summary
-
-SavedResults = tuple[Results, Path]
+from harness.runner import build_request, run_matrix
+from reference import InputError, suggestion
 
 
-def nightly(options: Namespace) -> int:
-    history, given = expanded(options.history), given_options(options)
-    if options.add and (given or options.config):
+@dataclass(frozen=True)
+class NightlyOptions:
+    history: Path
+    config: Path | None
+    given: dict[str, Any]
+    """The fields of `RunOptions` that were typed."""
+    add: Sequence[str]
+    retire: Sequence[str]
+    out: Path | None
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """What a nightly needs from `reports`, which this package may not import."""
+
+    write_reports: Callable[[Sequence[SavedResults], Path], None]
+    write_history: Callable[[Review, Path, Collection[str]], None]
+    print_summary: Callable[[Results, Path], None]
+    show_progress: ShowProgress
+
+
+def run_nightly(options: NightlyOptions, reporter: Reporter) -> tuple[Review, dict[str, int]]:
+    """Returns the whole history, and for each machine the last of the nights that were added."""
+    history = options.history
+    if options.add and (options.given or options.config):
         raise InputError(
             "--add runs nothing, so it takes neither --config nor run's options. Leave them out."
         )
-    if options.out and expanded(options.out).resolve() == history.resolve():
+    if options.out and options.out.resolve() == history.resolve():
         raise InputError("--out and --history would both write index.html. Give --out another folder.")
     with _writing(history):
         if options.add:
-            retired = _known(options.retire or [], history)
-            added = _add(load_sources(options.add), history, retired)
+            retired = _known(options.retire, history)
+            added = _add(find_results(options.add), history, retired)
         else:
-            added = [_start(options, history)]
-        found = _update(history, added)
+            added = [_start(options, reporter)]
+        found = _update(history, added, reporter)
         latest = latest_nights(found, _indices(found, added))
         if options.out:
-            _copy_out(history, found, latest, output_folder(options.out, RESULTS_FILE))
-    print_night(Terminal(), found, latest, history / PAGE)
-    return merged_status(latest_results(found, latest))
+            _copy_out(history, found, latest, output_folder(options.out, RESULTS_FILE), reporter)
+    return found, latest
 
 
 def _indices(found: Review, names: Sequence[str]) -> list[int]:
     return [index for index, night in enumerate(found.nights) if night.name in names]
 
 
-def _copy_out(history: Path, found: Review, latest: Mapping[str, int], out: Path) -> None:
+def _copy_out(history: Path, found: Review, latest: Mapping[str, int], out: Path, reporter: Reporter) -> None:
     *earlier, last = nights = sorted(set(latest.values()))
     shutil.copytree(history / RUNS / found.nights[last].name, out, dirs_exist_ok=True)
     if earlier:
@@ -83,7 +105,7 @@ def _copy_out(history: Path, found: Review, latest: Mapping[str, int], out: Path
             for results, folder in _with_news(history, found, night)
             if latest.get(machine_name(results.environment)) == night
         ]
-        write_reports(sources, out)
+        reporter.write_reports(sources, out)
 
 
 @contextlib.contextmanager
@@ -119,40 +141,39 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def _start(options: Namespace, history: Path) -> str:
+def _start(options: NightlyOptions, reporter: Reporter) -> str:
     """A night that cannot start is recorded too. Otherwise yesterday's page would stand for tonight."""
-    given, tag = given_options(options), os.urandom(6).hex()
+    history, given, tag = options.history, options.given, os.urandom(6).hex()
     machine = given.get("machine")
     try:
-        tables = matrices(options.config and expanded(options.config), given)
+        tables = matrices(options.config, given)
         machine = tables[0].machine
-        return _run(tables, history, make_night((), _known(options.retire or [], history), tag))
+        return _run(tables, history, make_night((), _known(options.retire, history), tag), reporter)
     except (Exception, KeyboardInterrupt) as error:
         with contextlib.suppress(OSError):
             stored = listing(history)
             if stored and not any(path.stem.endswith(tag) for path in stored):
-                _record_no_start(history, machine, tag, str(error) or type(error).__name__)
+                _record_no_start(history, machine, tag, str(error) or type(error).__name__, reporter)
         raise
 
 
-def _record_no_start(history: Path, machine: str | None, tag: str, why: str) -> None:
-    about = describe_environment({}, None)
-    about = replace(about, machine=(machine or "").strip() or about.machine)
+def _record_no_start(history: Path, machine: str | None, tag: str, why: str, reporter: Reporter) -> None:
+    about = describe_environment({}, None, machine)
     entry = make_entry(Results(SCHEMA_VERSION, about, (), complete=False), discovered=False)
     night = replace(make_night([entry], tag=tag), not_started=why)
     save_night(night, history)
-    _update(history, [night.name])
+    _update(history, [night.name], reporter)
 
 
-def _run(tables: Sequence[Namespace], history: Path, night: Night) -> str:
+def _run(tables: Sequence[RunOptions], history: Path, night: Night, reporter: Reporter) -> str:
     """The night is saved after every run, so that a kill loses only the run in progress."""
-    requests = [with_run_options(build_request(each), each) for each in tables]
+    requests = list(map(build_request, tables))
     entries: list[Entry] = []
     latest = None
     try:
         for number, (request, table) in enumerate(zip(requests, tables, strict=True)):
             folder = functools.partial(_made, _folder(history, night, number, len(tables)))
-            for latest in matrix(request, table.machine, folder):
+            for latest in run_matrix(request, folder, reporter.show_progress):
                 # While matrices are still to come, their runs are not missing.
                 so_far = replace(latest[0], complete=latest[0].complete and table is tables[-1])
                 entries[number:] = [make_entry(so_far, discovered=not request.devices)]
@@ -163,11 +184,11 @@ def _run(tables: Sequence[Namespace], history: Path, night: Night) -> str:
         save_night(replace(night, entries=tuple(entries)), history)
     except (Exception, KeyboardInterrupt):
         if latest and latest[0].runs:
-            print_summary(Terminal(), *latest)
+            reporter.print_summary(*latest)
         # Otherwise yesterday's page would stand for tonight.
         if entries:
             with contextlib.suppress(OSError):
-                _update(history, [night.name])
+                _update(history, [night.name], reporter)
         raise
     return night.name
 
@@ -219,7 +240,7 @@ def _by_night(entries: Sequence[Entry]) -> list[list[Entry]]:
     return nights
 
 
-def _update(history: Path, added: Sequence[str]) -> Review:
+def _update(history: Path, added: Sequence[str], reporter: Reporter) -> Review:
     """Writes the reports of the `added` nights, then the history's own."""
     before = listing(history)
     found = review(*load_nights(history))
@@ -227,13 +248,13 @@ def _update(history: Path, added: Sequence[str]) -> Review:
         raise OSError(f"{NIGHTS}/{missing.pop()}.json cannot be read back")
     indices = _indices(found, added)
     for index in indices:
-        write_reports(_with_news(history, found, index), history / RUNS / found.nights[index].name)
+        reporter.write_reports(_with_news(history, found, index), history / RUNS / found.nights[index].name)
     machines = set(latest_nights(found, indices))
-    write_history(found, history, machines)
+    reporter.write_history(found, history, machines)
     # Another writer may have added a night since, and had its page replaced by this older one.
     while (now := listing(history)) != before:
         before = now
-        write_history(found := review(*load_nights(history)), history, machines)
+        reporter.write_history(found := review(*load_nights(history)), history, machines)
     return found
 
 

@@ -1,0 +1,83 @@
+"""The matrices of a nightly, from a TOML file and the command line."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness.core import RunOptions, validated
+from reference import InputError
+from reference.loading import TOKENIZER_FILES, is_preset
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_PATHS = ("model", "prompt_file", "tokenizer", "known_bugs")
+_RIVALS = (
+    ({"strategy"}, {"device", "dtype"}),
+    ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}),
+)
+"""Ways to say one thing, which cannot be combined. So one overrides the others, as it would itself."""
+
+
+def matrices(file: Path | None, given: dict[str, Any]) -> list[RunOptions]:
+    """The options that were `given` override a `[[matrix]]` table, which overrides the top of the file."""
+    if file is None:
+        return [RunOptions(**given)]
+    try:
+        top = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{file} is not valid TOML in UTF-8: {error}. Correct it there.") from error
+    tables = top.pop("matrix", [{}])
+    if not (tables and isinstance(tables, list) and all(isinstance(each, dict) for each in tables)):
+        raise InputError(f"In {file}, each matrix must be a table that starts with the line [[matrix]].")
+    return [RunOptions(**_merged(_options(top, file), _options(each, file), given)) for each in tables]
+
+
+def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for ways in _RIVALS:
+            if any(way & layer.keys() for way in ways):
+                beaten = {name for way in ways if not way & layer.keys() for name in way}
+                merged = {name: value for name, value in merged.items() if name not in beaten}
+        merged |= layer
+    return merged
+
+
+def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
+    if isinstance(checks := table.get("checks"), list) and checks:
+        table = table | {"checks": ",".join(map(str, checks))}
+    try:
+        whole = validated(table, RunOptions)
+    except ValueError as error:
+        raise InputError(f"In {file}, {error}") from error
+    options = {name: getattr(whole, name) for name in (key.replace("-", "_") for key in table)}
+    for name in options.keys() & _PATHS:
+        value = options[name]
+        paths = [
+            _beside(file, path, _may_be_a_folder(name, path))
+            for path in (value if isinstance(value, tuple) else [value])
+        ]
+        options[name] = tuple(paths) if isinstance(value, tuple) else paths[0]
+    location, _, attribute = options.get("engine", "").rpartition(":")
+    if location.endswith(".py"):
+        options["engine"] = f"{_beside(file, location, or_folder=False)}:{attribute}"
+    return options
+
+
+def _may_be_a_folder(key: str, name: str) -> bool:
+    """A folder of results may well be named after a preset, and must not take its place."""
+    built_in = is_preset(name) if key == "model" else name.lower() in ("bytes", *TOKENIZER_FILES)
+    return key in ("model", "tokenizer") and bool(name) and not built_in
+
+
+def _beside(file: Path, name: str, or_folder: bool) -> str:
+    """A scheduler starts a job in any folder, so a file is first looked for beside the TOML file."""
+    paths = (file.parent / (name + suffix) for suffix in ("", ".pth", ".safetensors"))
+    folder = file.parent / name
+    otherwise = str(folder) if or_folder and folder.is_dir() else name
+    return next((str(path) for path in paths if path.is_file()), otherwise)

@@ -1,0 +1,86 @@
+"""What `crosscheck selftest` does: the runs with planted faults, and then those on correct backends."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import reference
+from harness.backends import BUILT_IN, EnginePool, backend_for, survey_devices, versions_in
+from harness.checks import ShowProgress
+from harness.core import (
+    DEFAULT_DTYPES,
+    ExitStatus,
+    check_range,
+    describe_environment,
+    save_json,
+    writing_results,
+)
+from harness.faults import FAULTS, Fault, find_fault
+from harness.runner.request import device_name
+from harness.runner.selftest.results import SELFTEST_FILE, SELFTEST_VERSION, SelfTest
+from harness.runner.selftest.runs import TIMEOUT, SelfTestRunner
+from reference import InputError
+
+
+@dataclass(frozen=True)
+class SelfTestOptions:
+    device: str
+    faults: str
+    correct_runs: int
+    probes: bool
+    models: Sequence[str]
+    seed: int
+
+
+def run_selftest(
+    options: SelfTestOptions,
+    folder: Callable[[], Path],
+    show: ShowProgress,
+    report: Callable[[SelfTest, Path], None],
+) -> ExitStatus:
+    """`report` is called with the results and their file, even if the runs are interrupted."""
+    check_range("--correct-runs", options.correct_runs, 0, 1_000_000)
+    check_range("--seed", options.seed, 0, 2**62)
+    device = device_name(options.device.strip().lower())
+    if not backend_for(device).probes_ops:
+        raise InputError("--device takes a torch device here. The kernel faults always run on `opencl`.")
+    for model in options.models:
+        reference.load(model)
+    planted = [(fault, dtype) for fault in _chosen(options.faults) for dtype in fault.dtypes]
+    seeds = range(options.seed, options.seed + options.correct_runs)
+    probed = DEFAULT_DTYPES if seeds and options.probes else ()
+    with closing(EnginePool(TIMEOUT, reuse=True)) as pool:
+        surveys = [
+            survey_devices(pool, backend, [device] if backend.probes_ops else []) for backend in BUILT_IN
+        ]
+        result = SelfTest(SELFTEST_VERSION, describe_environment(versions_in(surveys), options.seed))
+        runner = SelfTestRunner(pool, device, out := folder())
+        try:
+            with show(len(planted) + len(seeds) + len(probed)) as display:
+                for fault, dtype in planted:
+                    scored = runner.fault(fault, dtype, options.seed, display.begin(f"{fault.name} {dtype}"))
+                    result = replace(result, faults=(*result.faults, scored))
+                for seed in seeds:
+                    scored = runner.honest(
+                        seed, options.models, display.begin(f"correct backend, seed {seed}")
+                    )
+                    result = replace(result, honest=(*result.honest, scored))
+                for dtype in probed:
+                    scored = runner.honest_ops(dtype, options.seed, display.begin(f"correct ops, {dtype}"))
+                    result = replace(result, honest=(*result.honest, scored))
+            result = replace(result, complete=True)
+        finally:
+            with writing_results():
+                save_json(result, out / SELFTEST_FILE)
+            report(result, out / SELFTEST_FILE)
+    return result.exit_status(device)
+
+
+def _chosen(text: str) -> list[Fault]:
+    names = [name.strip().lower() for name in text.split(",")]
+    if names in (["all"], ["none"]):
+        return list(FAULTS.values()) if names == ["all"] else []
+    if any(":" in name for name in names):
+        raise InputError("--faults takes names without sites. To move a fault, use `crosscheck run --fault`.")
+    return [find_fault(name) for name in dict.fromkeys(names)]
