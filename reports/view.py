@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.backends import backend_named
-from harness.core import Environment, Finding, Results, Run, is_virtual, machine_name, unsettled
+from harness.core import Environment, Finding, Results, Run, counted, is_virtual, machine_name, unsettled
 from reports import words
 from reports.words import Badge
 
@@ -113,13 +113,13 @@ class ResultsView:
         if self.failed and total == 1:
             return Badge("✗", "The run failed", "bad")
         if self.failed:
-            return Badge("✗", f"{len(self.failed):,} of {words.counted(total, 'run')} failed", "bad")
+            return Badge("✗", f"{len(self.failed):,} of {counted(total, 'run')} failed", "bad")
         if not any(row.run.verdict == "pass" for row in self.rows):
             return Badge("–", "Nothing could be checked", "doubt")
         if not self.complete:
             return Badge("◐", "Cut short: no error so far", "doubt")
         if passed < total:
-            share = f"{total - passed:,} of {words.counted(total, 'run')}"
+            share = f"{total - passed:,} of {counted(total, 'run')}"
             return Badge("◐", f"No error found, but {share} gave no full verdict", "doubt")
         return Badge("✓", f"All {total:,} runs passed" if total > 1 else "The run passed", "good")
 

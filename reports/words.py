@@ -167,10 +167,6 @@ def share(value: float) -> str:
     return f"{math.floor(100 * value + 1e-9)}%" if 0 <= value <= 1 else "an unknown share"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else text[:length] + "…"
 

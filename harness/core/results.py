@@ -72,6 +72,8 @@ class Finding:
     probe: str | None = None
     dtype: str | None = None
     """With `probe`, the row of the run's `ops` that this belongs to."""
+    other_sites: tuple[str, ...] = ()
+    """Where else the same cause struck, in order."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "symptom", self.code and SYMPTOMS.get(self.code))

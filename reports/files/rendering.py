@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.backends import backend_named
-from harness.core import machine_name, printable
+from harness.core import counted, machine_name, printable
 from reports import words
 
 _LONGEST_TEXT = 20_000
@@ -45,7 +45,12 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"words": words, "machine_name": machine_name, "backend_named": backend_named}
+    environment.globals |= {
+        "words": words,
+        "machine_name": machine_name,
+        "counted": counted,
+        "backend_named": backend_named,
+    }
     return environment
 
 

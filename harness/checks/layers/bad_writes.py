@@ -25,7 +25,7 @@ class BadWrites:
                 call,
                 position,
                 OutOfTolerance("mismatch"),
-                bad_write,
+                bad_write=bad_write,
             )
             for bad_write, call, position in self._first.values()
         ]

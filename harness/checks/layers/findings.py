@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 
 from harness.backends import BadWrite
+from harness.checks.layers.causes import CauseGroup, group_by_cause
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.series import figure
 from harness.checks.logits.judge import FLUSH_ADVICE, WIDER_RANGE
-from harness.core import Code, Finding, Kind
+from harness.core import Code, Finding, Kind, counted, describe_wrong_values, first_few
 from harness.numerics import OWN_ERROR_LIMIT, Arithmetic, Cause, layer_of
 
 _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite", "overflow": "overflow"}
@@ -24,18 +25,9 @@ def site_findings(faults: Iterable[SiteError], arithmetic: Arithmetic, prompt_le
     )
     errors = [fault for fault in ordered if not minor(fault)]
 
-    # Cheaper arithmetic is one cause however many sites it touches; any other fault stands alone.
-    groups: dict[tuple[Cause, bool, str, BadWrite | None], list[SiteError]] = {}
-    for fault in ordered:
-        cause = fault.excess.cause
-        if not _inherits(fault, errors):
-            key = (cause, fault.excess.allowed, fault.site if cause in _KINDS else "", fault.bad_write)
-            groups.setdefault(key, []).append(fault)
     return [
-        _finding(
-            group[0], len(group) - 1, arithmetic, prompt_length, first=not _follows_an_error(group[0], errors)
-        )
-        for group in groups.values()
+        _finding(group, arithmetic, prompt_length, first=not _follows_an_error(group.first, errors))
+        for group in group_by_cause([fault for fault in ordered if not _inherits(fault, errors)])
     ]
 
 
@@ -44,6 +36,8 @@ def _inherits(fault: SiteError, errors: list[SiteError]) -> bool:
     state, so where a state was stored wrongly, there is no telling which value the output was made from."""
     if fault.excess.cause == "overflow":
         return _follows_an_error(fault, errors)
+    if fault.excess.allowed and any(other.site == fault.site for other in errors):
+        return True  # At some tokens, that site's error is small enough to pass for cheaper arithmetic.
     state = fault.site.removesuffix("wkv") + "state"
     return not fault.bad_write and any(
         (other.site, other.position) == (state, fault.position) for other in errors
@@ -55,15 +49,15 @@ def _follows_an_error(fault: SiteError, errors: list[SiteError]) -> bool:
     return any(other.order < fault.order and other.position <= fault.position for other in errors)
 
 
-def _finding(
-    fault: SiteError, other_sites: int, arithmetic: Arithmetic, prompt_length: int, first: bool
-) -> Finding:
-    excess = fault.excess
+def _finding(group: CauseGroup, arithmetic: Arithmetic, prompt_length: int, first: bool) -> Finding:
+    fault, excess = group.first, group.first.excess
     phase = "prefill" if fault.position < prompt_length else "decode"
     what = _describe_bad_write(fault.bad_write) if fault.bad_write else _describe(fault, arithmetic, first)
     message = f"{fault.site}, token {fault.position}: {what}"
-    if other_sites:
-        message += f" The same goes for {other_sites} more sites."
+    if others := group.other_sites:
+        message += f" Also seen at {counted(len(others), 'other site')}: {first_few(others)}."
+        if group.shared_op:
+            message += f" All of these use {group.shared_op}."
     return Finding(
         kind=_KINDS.get(excess.cause, "precision"),
         severity="warning" if excess.allowed else "error",
@@ -74,6 +68,7 @@ def _finding(
         phase=phase,
         own_error=figure(excess.own_error),
         code=_CODES.get(excess.cause),
+        other_sites=others,
         element=None if fault.bad_write else excess.element,
         expected=excess.exact if math.isfinite(excess.exact) else None,
         tolerance=figure(OWN_ERROR_LIMIT * abs(excess.got - excess.exact) / excess.own_error),
@@ -88,38 +83,35 @@ def _describe_bad_write(bad_write: BadWrite) -> str:
 
 
 def _describe(fault: SiteError, arithmetic: Arithmetic, first: bool) -> str:
-    excess, dtype = fault.excess, arithmetic.site_format(fault.site)
-    element = f"element {excess.element} is {excess.got:.7g} and should be {excess.exact:.7g}"
-    inputs = (
-        "Its inputs were correct." if first else "It is judged on its own inputs, so this is a fault too."
+    excess, dtype = fault.excess, arithmetic.site_format(fault.site).name
+    values = describe_wrong_values(
+        excess.elements_out, excess.elements, excess.exact, excess.got, excess.gain
     )
     if excess.bridged:
-        inputs = "The fault is in this step, or in an unseen one since the last site shown."
-    if excess.cause == "overflow":
-        return f"a value or weight is beyond the range of {dtype.name}: {element}. {WIDER_RANGE}"
-    if excess.cause == "non_finite":
-        return f"finite inputs gave a result that is not finite: {element}. {inputs}"
-
-    times = f"{excess.own_error:,.0f}" if 10 <= excess.own_error < 1e9 else f"{excess.own_error:.2g}"
-    size = f"error is {times} × what {dtype.name} rounding allows."
-    if excess.cause == "fp16 flushing":
-        return f"{size} {FLUSH_ADVICE}"
-    if excess.cause == "checkpoint_dtype" and arithmetic.stored:
-        return (
-            f"{size} The engine normalises the embedding in the checkpoint's own {arithmetic.stored.name}. "
-            "That is too small to cause gibberish. To avoid it, save the checkpoint in fp32."
-        )
-    if excess.cause != "mismatch":
-        if excess.allowed:
-            return f"{size} It is within the error of {excess.cause}, which the backend's flags allowed."
-        return f"{size} It has the size and spread of {excess.cause}, though no flag allowed that."
-
-    if excess.gain is not None:
-        detail = f"The result is {excess.gain:.5g} × what it should be"
+        inputs = "The error is in this step, or in one before it that the engine does not record."
+    elif first:
+        inputs = "Its inputs were correct."
     else:
-        detail = f"{excess.elements_out} of {excess.elements} elements are off; {element}"
-    tokens = "this token only" if excess.count == 1 else f"{excess.count} tokens"
-    return f"{size} {inputs} {detail}. Seen at {tokens}."
+        inputs = "This is a separate error: the step was checked on the inputs that it really had."
+    if excess.cause == "overflow":
+        return f"a value or weight is too large for {dtype}. {values} {WIDER_RANGE}"
+    if excess.cause == "non_finite":
+        return f"finite inputs gave NaN or infinity in {dtype}. {values} {inputs}"
+    if excess.cause == "mismatch":
+        tokens = "this token only" if excess.count == 1 else f"{excess.count:,} tokens"
+        return f"the result is wrong in {dtype}, at {tokens}. {values} {inputs}"
+    if excess.cause == "fp16 flushing":
+        why = FLUSH_ADVICE
+    elif excess.cause == "checkpoint_dtype" and arithmetic.stored:
+        why = (
+            f"The engine normalises the embedding in the checkpoint's own dtype, {arithmetic.stored.name}. "
+            "That error is too small to cause gibberish. To avoid it, save the checkpoint in fp32."
+        )
+    elif excess.allowed:
+        why = f"That is normal for {excess.cause}, which the backend's flags allowed."
+    else:
+        why = f"The error looks like {excess.cause}, but no flag allowed that."
+    return f"the result is less precise than {dtype} should be. {values} {why}"
 
 
 def spoils_logits(finding: Finding) -> bool:

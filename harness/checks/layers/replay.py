@@ -35,8 +35,9 @@ class SiteError:
     call: int
     position: int
     excess: OutOfTolerance
+    op: Op | None = None
     bad_write: BadWrite | None = None
-    """If given, it is the cause, and `excess` says only that this is a mismatch."""
+    """In place of `op`. It is then the cause, and `excess` says only that this is a mismatch."""
 
 
 class LayerReplay(StepsFromTrace):
@@ -119,7 +120,9 @@ class LayerReplay(StepsFromTrace):
             excesses = [replace(each, count=1) for each in excesses if each.row <= row]
         for excess in excesses:
             self._add(
-                SiteError(site, self._order, self.window.calls[excess.row], self._start + excess.row, excess)
+                SiteError(
+                    site, self._order, self.window.calls[excess.row], self._start + excess.row, excess, op
+                )
             )
 
         judged = int((~np.isnan(own)).sum())

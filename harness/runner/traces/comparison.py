@@ -29,7 +29,9 @@ class _Judged:
     def distance(self) -> tuple[int, float]:
         """Of two readings that both fail, the nearer one names the better place."""
         worst = self.layers.untraced_drift_ratio
-        return len(self.findings), np.inf if worst is None else worst
+        # Cheaper arithmetic is one cause, however many sites it touches.
+        others = sum(len(finding.other_sites) for finding in self.findings if finding.kind != "precision")
+        return len(self.findings) + others, np.inf if worst is None else worst
 
 
 def compare(

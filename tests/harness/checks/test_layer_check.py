@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -6,11 +8,15 @@ from planting import Planted, Replacing, one_element
 
 import reference
 from harness.backends.pytorch.engine import TorchEngine
+from harness.checks.layers import causes
 from harness.checks.layers.check import check_layers
 from harness.checks.tokens.check import check_tokens
 from harness.core.failures import EngineFailure
 from harness.faults import correct, products
+from harness.faults.catalogue import find_fault
 from harness.numerics.declared import within_block
+from reference.rwkv import run
+from reference.steps import Steps
 
 PROJECTIONS = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value")
 
@@ -29,7 +35,9 @@ def test_one_percent_in_a_projection_is_the_only_finding(version, projection):
     outcome = planted(small(version, layers=3), f"blocks.1.{projection}", lambda row, _: row * 1.01)
     assert places(outcome) == [("mismatch", f"blocks.1.{projection}", 0)]
     assert (outcome.status, outcome.findings[0].layer) == ("fail", 1)
-    assert "Its inputs were correct. The result is 1.0" in outcome.findings[0].message
+    assert re.search(
+        r"are (1|0.99)% too large \(expected .* Its inputs were correct", outcome.findings[0].message
+    )
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -55,7 +63,7 @@ def test_a_fault_late_in_a_long_run_is_found_where_it_starts():
 
     outcome = planted(small("7", layers=1), "blocks.0.att.value", late, prompt=600)
     assert places(outcome) == [("mismatch", "blocks.0.att.value", 555)]
-    assert "Seen at 49 tokens" in outcome.findings[0].message
+    assert "at 49 tokens" in outcome.findings[0].message
 
 
 def test_two_faults_come_in_the_order_in_which_they_ran():
@@ -64,8 +72,38 @@ def test_two_faults_come_in_the_order_in_which_they_ran():
 
     with Replacing(sigmoid=shifted_sigmoid):
         outcome = planted(small("4", layers=1), "blocks.0.att.key", one_element(10, 3, 1.0))
-    sites = ["blocks.0.att.receptance.sigmoid", "blocks.0.ffn.receptance.sigmoid", "blocks.0.att.key"]
-    assert [finding.site for finding in outcome.findings] == sites
+    assert [(finding.site, finding.other_sites) for finding in outcome.findings] == [
+        ("blocks.0.att.receptance.sigmoid", ("blocks.0.ffn.receptance.sigmoid",)),
+        ("blocks.0.att.key", ()),
+    ]
+
+
+@pytest.mark.parametrize("version", ["4", "6", "7"])
+@pytest.mark.parametrize(
+    ("fault", "op"),
+    [("stale-buffers", "matmul"), ("op-gain:mm", "matmul"), ("op-gain:mul", "mul"), ("op-gain:add", "add")],
+)
+def test_one_faulty_op_is_one_finding_that_lists_its_other_sites(version, fault, op):
+    context = make_context(small(version), "fp16")
+    with find_fault(fault).plant.apply():
+        (finding,) = check_layers(context).findings
+    assert len(set(finding.other_sites) - {finding.site}) == len(finding.other_sites) > 3
+    assert f"{len(finding.other_sites)} other sites: {finding.other_sites[0]}" in finding.message
+    assert f"All of these use {op}." in finding.message
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_kind_of_step_can_be_grouped(version):
+    class Collecting(Steps):
+        def compute(self, site, op, *args):
+            assert op in causes._OPS_IN_STEP, site
+            return op(*args)
+
+        def scan(self, recurrence, *inputs):
+            assert {recurrence.update, recurrence.read} <= causes._OPS_IN_STEP.keys()
+            return super().scan(recurrence, *inputs)
+
+    assert run(Collecting(small(version)), [1], None)[0].shape == (1, 131)
 
 
 @pytest.mark.parametrize("version", ["4", "6", "7"])
