@@ -1,4 +1,4 @@
-"""What a test does when it cannot reach a verdict."""
+"""What a test does when it cannot check: it fails if the user asked for it, and otherwise skips."""
 
 from typing import NoReturn
 

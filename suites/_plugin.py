@@ -45,7 +45,7 @@ def _plan(config: pytest.Config) -> tuple[Request, MatrixPlan, EnginePool]:
         parsed["strict"] = parsed["strict"] or config.getoption("strict", None)
         try:
             request = build_request(RunOptions(**given_options(parsed)), ops_by_default=True)
-            pool = EnginePool(request.timeout)
+            pool = EnginePool(request.options.timeout)
             config.add_cleanup(pool.close)
             config.stash[_PLAN] = (request, make_plan(request, pool), pool)
         except InputError as error:
@@ -74,7 +74,8 @@ def _checks(request: Request, plan: MatrixPlan) -> list[tuple[str, int, str]]:
     labels = ["-".join(case.label) for case in plan.cases]
     # Two checkpoints may have one name.
     names = [
-        label + f"-{labels[:at].count(label) + 1}" * (label in labels[:at]) for at, label in enumerate(labels)
+        f"{label}-{labels[:at].count(label) + 1}" if label in labels[:at] else label
+        for at, label in enumerate(labels)
     ]
     return [
         (f"{names[index]}-{check}", index, check)
@@ -108,7 +109,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Drops the placeholder that pytest makes for a suite that was not asked for."""
+    """Drops the skipped test that pytest makes for a suite that has no cases."""
     specs = [(item, _parameters(item)) for item in items]
     items[:] = [
         item

@@ -8,11 +8,11 @@ from suites._outcomes import not_checked, require_device
 
 def test_op(run: Run, row: tuple[str, str], request: pytest.FixtureRequest) -> None:
     require_device(run, request)
-    result = next((each for each in run.ops if (each.op, each.dtype) == row), None)
+    result = next((op for op in run.ops if (op.op, op.dtype) == row), None)
     if result is None or result.status == "unchecked":
         not_checked(request, f"The probe did not run: {run.reason}", asked_for=True)
-    if errors := [each for each in run.errors if (each.probe, each.dtype) == row]:
-        pytest.fail("\n".join(printable(f"{each.kind}: {each.message}") for each in errors), pytrace=False)
+    if errors := [error for error in run.errors if (error.probe, error.dtype) == row]:
+        pytest.fail("\n".join(printable(f"{error.kind}: {error.message}") for error in errors), pytrace=False)
     if result.status == "wrong":
         pytest.xfail(printable(str(result.detail)))
     if result.status != "right":

@@ -16,17 +16,15 @@ def test_check(run: Run, check: str, request: pytest.FixtureRequest) -> None:
         if finding.check == check and finding.severity == "warning":
             warnings.warn(printable(f"{finding.kind}: {finding.message}"), stacklevel=1)
 
-    status = run.checks[check]
-    if status == "pass":
+    if run.checks[check] == "pass":
         return
     if run.errors:
         pytest.fail(_diagnosis(run, check), pytrace=False)
-    reason = (
-        run.reason or (run.speed and run.speed.invalid_because) or "rounding alone moves the logits too far"
-    )
-    # fp32 is always asked for, so that a device which can do nothing is never green.
+    too_noisy = "normal rounding moves the logits so far that an error would not show"
+    reason = run.reason or (run.speed and run.speed.invalid_because) or too_noisy
+    # fp32 counts as asked for, so that a device which can run nothing does not pass.
     asked_for = run.dtype == "fp32" or request.config.getoption("crosscheck_dtype")
-    not_checked(request, " ".join([f"The {check} check is {status}: {reason}", *_evidence(run)]), asked_for)
+    not_checked(request, " ".join([f"Not checked ({check}): {reason}", *_evidence(run)]), asked_for)
 
 
 def _diagnosis(run: Run, check: str) -> str:

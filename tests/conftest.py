@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import ROOT, require
+from helpers import NO_SHARED, shared
 from hypothesis import settings
 
 from harness.backends.base import Candidate
@@ -15,12 +15,20 @@ torch.set_num_threads(1)
 
 @pytest.fixture(scope="session")
 def checkpoints():
-    folder = ROOT.parent / "shared" / "checkpoints"
-    require(folder.is_dir(), f"the trained checkpoints are not in {folder}")
-    return folder
+    return shared("checkpoints")
 
 
 @pytest.fixture(autouse=True)
 def _reset_flags():
     yield
     flags.apply(Candidate("cpu", "fp32"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [
+        report for report in terminalreporter.stats.get("skipped", ()) if NO_SHARED in str(report.longrepr)
+    ]
+    if skipped:
+        terminalreporter.section(f"{len(skipped)} tests were skipped because {NO_SHARED}", yellow=True)
+        for name in sorted(report.nodeid for report in skipped):
+            terminalreporter.write_line(name)

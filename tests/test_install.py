@@ -75,4 +75,4 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, form):
 
 
 def test_no_torch_build_misses_the_requirement():
-    assert [each for each in metadata.requires("rwkv-crosscheck") if each.startswith("torch")] == ["torch"]
+    assert [line for line in metadata.requires("rwkv-crosscheck") if line.startswith("torch")] == ["torch"]

@@ -36,7 +36,7 @@ def script(step):
 def test_the_history_outlives_each_nights_runner(tmp_path):
     def shell(text, cwd, **variables):
         path = f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"PATH": path} | {name: str(each) for name, each in variables.items()}
+        environment = os.environ | {"PATH": path} | {name: str(value) for name, value in variables.items()}
         done = subprocess.run(["bash", "-ec", text], cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -59,7 +59,6 @@ from harness.core.results import (
 from harness.core.storage import (
     DAMAGE,
     RESULTS_FILE,
-    NotSaved,
     from_json,
     load_results,
     save_json,

@@ -60,7 +60,7 @@ def describe_environment(
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         # Never the host's name: results get shared.
         machine=(machine or "").strip() or os.environ.get("CROSSCHECK_MACHINE", "").strip() or None,
-        # A guest on a Mac gets a paravirtual GPU. Elsewhere a guest's GPU is usually a real one.
+        # A virtual machine on a Mac gets an emulated GPU. Elsewhere its GPU is usually a real one.
         virtual_gpu=_sysctl("kern.hv_vmm_present") == "1" or (bool(mac) and chip().endswith("(Virtual)")),
     )
 

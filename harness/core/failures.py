@@ -8,11 +8,12 @@ from harness.core.results import Kind, Verdict
 
 @dataclass(eq=False)
 class EngineFailure(Exception):
-    """The candidate could not go on. This is a verdict on it, not a fault in Crosscheck."""
+    """The candidate could not go on. This is a result of the check, not a bug in Crosscheck."""
 
     verdict: Verdict
     kind: Kind
     detail: str
+    """Completes a sentence that starts with the device, as in "ran out of memory"."""
     op: str | None = None
     files: dict[str, str] = field(default_factory=dict)
     """Evidence to save with the results, by name."""

@@ -26,32 +26,25 @@ def writing_results() -> Iterator[None]:
         ) from error
 
 
-def set_aside(path: Path) -> None:
-    """Renames an earlier run's file, if there is one, as in `results.N.json` with the first free N."""
-    if path.exists():
-        names = (path.with_suffix(f".{number}.json") for number in itertools.count(1))
-        path.rename(next(name for name in names if not name.exists()))
-
-
 def output_folder(named: str | os.PathLike[str] | None, file: str) -> Path:
-    """An earlier `file` in it is kept under another name."""
+    """Makes the folder. An earlier `file` in it is kept under a name such as `results.1.json`."""
     with writing_results():
         out = _new_folder() if named is None else expanded(named)
         out.mkdir(parents=True, exist_ok=True)
-        set_aside(out / file)
+        if (out / file).exists():
+            names = ((out / file).with_suffix(f".{number}.json") for number in itertools.count(1))
+            (out / file).rename(next(name for name in names if not name.exists()))
     return out
 
 
 def _new_folder() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        folder = Path("crosscheck-out", stamp if number == 1 else f"{stamp}-{number}")
-        folder.parent.mkdir(exist_ok=True)
-        try:
+    first = folder = Path("crosscheck-out", time.strftime("%Y%m%d-%H%M%S"))
+    first.parent.mkdir(exist_ok=True)
+    for number in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
+        folder = Path(f"{first}-{number}")
     return folder
 
 
@@ -66,10 +59,10 @@ def file_inside(folder: Path, name: str) -> Path | None:
 
 def copy_evidence(runs: tuple[Run, ...], source: Path, target: Path) -> None:
     names = [run.log for run in runs if run.log]
-    for finding in (each for run in runs for each in run.findings):
+    for finding in (finding for run in runs for finding in run.findings):
         names += finding.files
         scripts = [name for name in (finding.repro, *finding.files) if name and name.endswith(".py")]
-        # A script needs what lies beside it: its data, and for OpenCL its kernels.
+        # A script needs the files beside it: its data, and for OpenCL its kernels.
         for script in filter(None, (file_inside(source, name) for name in scripts)):
             names += [str(path) for path in script.parent.iterdir()]
     for path in filter(None, (file_inside(source, name) for name in dict.fromkeys(names))):
@@ -87,7 +80,7 @@ def find_results(names: Iterable[str]) -> list[SavedResults]:
     files: dict[Path, Path] = {}
     for name in names:
         path = expanded(name)
-        found = [each for each in (path, *sorted(path.rglob(RESULTS_FILE))) if each.is_file()]
+        found = [file for file in (path, *sorted(path.rglob(RESULTS_FILE))) if file.is_file()]
         if not found:
             raise input_error(
                 f"There is no {RESULTS_FILE} in {name}. Give a folder that `crosscheck run` wrote."

@@ -1,4 +1,4 @@
-"""Reads a run's measurements, in one way for the history and for every report."""
+"""Facts that follow from a run's results. The history and every report read them here."""
 
 import re
 
@@ -12,10 +12,10 @@ def is_virtual(run: Run, environment: Environment) -> bool:
 
 
 def has_non_finite(run: Run) -> bool:
-    """Whether a None in its series may be NaN or infinity, and not just a value that was not shown."""
-    if any(each.kind in NOT_FINITE for each in run.findings):
+    """Whether a None in its series may be NaN or infinity, and not just a value that was not recorded."""
+    if any(finding.kind in NOT_FINITE for finding in run.findings):
         return True
-    # What only follows from another error has no finding of its own.
+    # A NaN that an earlier error caused has no finding of its own.
     drift = run.layers.logit_drift if run.layers else ()
     if not run.errors or None not in drift:
         return False
@@ -25,17 +25,18 @@ def has_non_finite(run: Run) -> bool:
 
 
 def peak(run: Run, series: Series) -> float | None:
-    """The worst of the values shown. None if there is none, or one was not finite."""
-    shown = series if has_non_finite(run) else tuple(each for each in series if each is not None)
-    values = [each for each in shown if each is not None and each < float("inf")]
+    """The largest recorded value. None if there is none, or one was not finite."""
+    shown = series if has_non_finite(run) else tuple(value for value in series if value is not None)
+    values = [value for value in shown if value is not None and value < float("inf")]
     return max(values) if values and len(values) == len(shown) else None
 
 
 def machine_name(environment: Environment) -> str:
-    """Without a name, a machine goes by what an upgrade does not change."""
+    """An unnamed machine is known by its processor and OS, which an upgrade does not change."""
     system = re.split("[- ]", environment.os or "unknown OS")[0]
     return environment.machine or f"{environment.chip or 'unknown chip'} ({system})"
 
 
 def unsettled(findings: tuple[Finding, ...]) -> Finding | None:
-    return next((each for each in findings if each.code == "fix_not_confirmed"), None)
+    """The nightly's warning that an earlier failure was not checked again."""
+    return next((finding for finding in findings if finding.code == "fix_not_confirmed"), None)

@@ -91,6 +91,10 @@ class RunOptions:
         None, "NAME", "what reports call this machine (default: $CROSSCHECK_MACHINE, or else its processor)"
     )
 
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p, self.repetition_penalty)
+
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             check_range(flag_of(name), getattr(self, name), low, high)

@@ -32,7 +32,7 @@ Kind = Literal[
 ]
 Setting = bool | int | str | None
 Series = tuple[float | None, ...]
-"""None stands for a value that was not finite or could not be judged."""
+"""None stands for a value that was not finite or was not checked."""
 
 FLAG_FIELDS = {
     "probes": "probe_depth",
@@ -49,6 +49,8 @@ FLAG_FIELDS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem. Only an `error` fails a run."""
+
     kind: Kind
     severity: Severity
     message: str
@@ -150,7 +152,7 @@ class Generation:
     invalid_token: int | None
     plausible: bool | None
     pieces: tuple[str, ...] = ()
-    """Each token's share of `text`."""
+    """Each token's part of `text`."""
     bad: tuple[int, ...] = ()
     """The indices of the tokens that the reference rules out, given the tokens before them."""
     reference_tokens: tuple[int, ...] = ()
@@ -160,7 +162,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Quantisation:
-    """What quantising costs by itself: the reference on the quantised weights, against the true one."""
+    """What quantising costs by itself: the reference on quantised weights, against the original ones."""
 
     logit_drift: float | None
     kl_divergence: float | None
@@ -175,7 +177,7 @@ class OpResult:
     cases: int
     detail: str | None = None
     known_bug: str | None = None
-    """Given only if known bugs explain all that was wrong."""
+    """Given only if known bugs explain every wrong result."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Run:
+    """One model, or the op probes, on one device in one dtype."""
+
     engine: str
     device: str
     dtype: str
@@ -223,7 +227,7 @@ class Run:
     truth: str = "NumPy fp64"
     strategy: str | None = None
     coverage: str | None = None
-    """How coarse the verdict is, where the engine does not show every step."""
+    """For people: what was checked, if the engine does not record every step."""
     notes: tuple[str, ...] = ()
     """What an outside engine does that its user may not expect."""
     quantisation: Quantisation | None = None

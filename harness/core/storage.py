@@ -1,4 +1,4 @@
-"""Writes and reads `results.json`."""
+"""Writes and reads `results.json`, and the other dataclasses that are stored as JSON."""
 
 import dataclasses
 import functools
@@ -19,19 +19,8 @@ DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Recurs
 _Stored = TypeVar("_Stored")
 
 
-class NotSaved(OSError):
-    """Carries the results that could not be written, so that they can still be shown or put elsewhere."""
-
-    results: Results
-
-
 def save_results(results: Results, folder: Path) -> None:
-    try:
-        save_json(results, folder / RESULTS_FILE)
-    except OSError as error:
-        failure = NotSaved(str(error))
-        failure.results = results
-        raise failure from error
+    save_json(results, folder / RESULTS_FILE)
 
 
 def to_json(value: Any) -> str:
@@ -43,8 +32,8 @@ def save_json(value: Any, path: Path) -> None:
 
 
 def save_text(text: str, path: Path) -> None:
-    """Replaces the file in one step, so that a reader or a kill never meets half of it."""
-    # Not the process's id, which writers on two machines may share.
+    """Replaces the file in one step, so that it is never half written, even after a kill."""
+    # A random name, since writers on two machines may have the same process id.
     partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:

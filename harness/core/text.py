@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 def printable(text: str) -> str:
     """Spells out control characters and line breaks, so that a user's text cannot act on a terminal."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def first_sentence(text: str) -> str:

@@ -14,7 +14,10 @@ MOST_AT_ONCE = 4
 
 
 class Pool(Generic[HostT]):
-    """No worker is still starting while another works. The pool must be closed."""
+    """Waits until its workers have started, so that none disturbs another's timing.
+
+    The pool must be closed.
+    """
 
     host_type: Callable[[str], HostT]
 
@@ -33,7 +36,7 @@ class Pool(Generic[HostT]):
 
     @contextlib.contextmanager
     def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker[HostT]]:
-        """A worker that ran nothing on a device need not be `used_up`, unless it failed."""
+        """Pass `used_up=False` if nothing will run on a device. The worker then serves again."""
         idle = self._idle[engine]
         if not idle:
             self._start_several(engine)
@@ -47,7 +50,8 @@ class Pool(Generic[HostT]):
 
     def _start_several(self, engine: str) -> None:
         idle = self._idle[engine]
-        idle += [self._early.pop(engine)] if engine in self._early else []
+        if engine in self._early:
+            idle.append(self._early.pop(engine))
         while len(idle) < (1 if self._reuse else min(self.runs, MOST_AT_ONCE, os.cpu_count() or 1)):
             idle.append(Worker(self.host_type, engine, self.timeout))
         for worker in idle:

@@ -18,7 +18,7 @@ from harness.core import EngineFailure
 from reference import InputError
 
 _OUR_FOLDERS = (Path(__file__).parent.parent, Path(reference.__file__).parent)
-_PYTHON_SLIPS = (AttributeError, ImportError, KeyError, NameError, ZeroDivisionError)
+_PROGRAMMING_ERRORS = (AttributeError, ImportError, KeyError, NameError, ZeroDivisionError)
 """No backend raises these from inside an op."""
 
 
@@ -46,8 +46,8 @@ def _answer(host: Served | None, function: Callable[..., Any], args: tuple[Any, 
     except Exception as error:
         traceback.print_exc()
         raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        ours = any(raised_in.is_relative_to(folder) for folder in _OUR_FOLDERS)
-        if host is None or (ours and isinstance(error, _PYTHON_SLIPS)):
+        in_our_code = any(raised_in.is_relative_to(folder) for folder in _OUR_FOLDERS)
+        if host is None or (in_our_code and isinstance(error, _PROGRAMMING_ERRORS)):
             return WorkerBug(traceback.format_exc())
         return host.explain(error)
 

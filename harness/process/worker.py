@@ -1,4 +1,4 @@
-"""The parent's side: starts a worker, makes calls on it, and turns its death or silence into a verdict."""
+"""The parent's side: starts a worker, makes calls on it, and turns a crash or a hang into a verdict."""
 
 import contextlib
 import functools
@@ -80,7 +80,7 @@ class Worker(Generic[HostT]):
 
     @property
     def failed(self) -> bool:
-        """A refusal leaves a worker sound."""
+        """A worker that only refused an unsupported op can still be used."""
         return self._failure is not None
 
     def take_output(self) -> bytes:
@@ -90,7 +90,7 @@ class Worker(Generic[HostT]):
         return output
 
     def _output(self) -> bytes:
-        """Of a flood, the end."""
+        """Only the end, if there is a lot."""
         self._log.seek(max(self._output_taken, self._log.seek(0, os.SEEK_END) - _MOST_OUTPUT))
         return self._log.read()
 
@@ -129,25 +129,25 @@ class Worker(Generic[HostT]):
             self._process.send_signal(signal.SIGUSR1)  # Makes the worker log where it is stuck.
             time.sleep(0.3)
         return EngineFailure(
-            "timeout", "timeout", f"gave no answer in {timeout:g} s. If it is only slow, raise --timeout."
+            "timeout", "timeout", f"did not answer in {timeout:g} s. If it is only slow, raise --timeout."
         )
 
     def _died(self) -> EngineFailure:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         code = self._process.returncode
-        names = {each.value: each.name for each in signal.Signals}
+        names = {sig.value: sig.name for sig in signal.Signals}
         if code is not None and -code in names:
             detail = f"was ended by {names[-code]}."
             if names[-code] == "SIGKILL":
                 detail += " The system does that when memory runs out: try fp16 or a smaller model."
         else:
             detail = f"exited with status {code}."
-        # The fault handler's own report follows what the driver said.
-        said = self._output().decode(errors="replace").split("Fatal Python error")[0].strip()
-        return EngineFailure(
-            "crash", "crash", detail + (f" Last words: {said.splitlines()[-1][-300:]}" if said else "")
-        )
+        # Python's own crash report follows the driver's message.
+        output = self._output().decode(errors="replace").split("Fatal Python error")[0].strip()
+        if output:
+            detail += f" Its last output was: {output.splitlines()[-1][-300:]}"
+        return EngineFailure("crash", "crash", detail)
 
 
 class _StandIn:

@@ -8,12 +8,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.backends import EnginePool, Journal, backend_named, survey_devices, versions_in, with_strategy
+from harness.backends import (
+    Candidate,
+    EnginePool,
+    Journal,
+    backend_named,
+    survey_devices,
+    versions_in,
+    with_strategy,
+)
 from harness.checks import ProgressDisplay, ShowProgress, flag_fast_and_wrong
 from harness.core import (
     RESULTS_FILE,
     SCHEMA_VERSION,
-    NotSaved,
     Results,
     Run,
     SavedResults,
@@ -32,49 +39,42 @@ from reference import InputError
 class MatrixPlan:
     cases: tuple[PlannedRun, ...]
     blank: Results
+    """With no runs yet."""
 
 
 def make_plan(request: Request, pool: EnginePool) -> MatrixPlan:
-    pool.runs = max(1, len(request.workloads)) * len(request.strategies or request.dtypes)
-    surveys = {
-        backend.name: survey_devices(
-            pool, backend, [device for device, engine in request.devices.items() if engine == backend.name]
-        )
-        for backend in request.backends
-    }
-    absent = tuple(device for found in surveys.values() for device in found.absent)
-    reasons = {device.device: device.reason for device in absent}
-    devices = request.devices or {
-        device: engine
-        for engine, found in surveys.items()
-        # A torch that cannot be used, or the only engine finding nothing, must show as a run.
-        for device in found.devices
-        or ([found.absent[0].device] if engine == request.backends[0].name else [])
-    }
-    candidates = [
-        (workload, replace(request.settings, device=device, dtype=dtype, engine=engine))
-        for device, engine in devices.items()
-        for workload in _workloads(request, device, engine)
-        for dtype in request.dtypes
-    ]
-    if request.strategies:
-        candidates = [
-            (
-                workload,
-                with_strategy(
-                    replace(request.settings, engine=request.backends[0].name),
-                    strategy,
-                    workload.model.version,
-                ),
-            )
-            for strategy in request.strategies
+    options, first = request.options, request.backends[0].name
+    strategies = dict.fromkeys(options.strategy)
+    pool.runs = max(1, len(request.workloads)) * len(strategies or request.dtypes)
+    surveys = {}
+    for backend in request.backends:
+        named = [device for device, engine in request.devices.items() if engine == backend.name]
+        surveys[backend.name] = survey_devices(pool, backend, named)
+    absent = tuple(device for survey in surveys.values() for device in survey.absent)
+    if strategies:
+        settings = replace(request.settings, engine=first)
+        pairs: list[tuple[Workload | None, Candidate]] = [
+            (workload, with_strategy(settings, strategy, workload.model.version))
+            for strategy in strategies
             for workload in request.workloads
         ]
-    cases = tuple(PlannedRun(workload, each, reasons.get(each.device)) for workload, each in candidates)
-    environment = describe_environment(versions_in(surveys.values()), request.seed, request.machine)
-    return MatrixPlan(
-        cases, Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent)
+    else:
+        # If the first backend finds no device, as when torch is broken, that must show as a run.
+        present = dict.fromkeys(surveys[first].devices or [surveys[first].absent[0].device], first)
+        present |= {device: engine for engine, survey in surveys.items() for device in survey.devices}
+        pairs = [
+            (workload, replace(request.settings, device=device, dtype=dtype, engine=engine))
+            for device, engine in (request.devices or present).items()
+            for workload in _workloads(request, device, engine)
+            for dtype in request.dtypes
+        ]
+    reasons = {device.device: device.reason for device in absent}
+    cases = tuple(
+        PlannedRun(workload, candidate, reasons.get(candidate.device)) for workload, candidate in pairs
     )
+    environment = describe_environment(versions_in(surveys.values()), options.seed, options.machine)
+    blank = Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent)
+    return MatrixPlan(cases, blank)
 
 
 def _workloads(request: Request, device: str, engine: str) -> list[Workload | None]:
@@ -91,20 +91,21 @@ def run_matrix(
     request: Request, folder: Callable[[], Path], show: ShowProgress, pool: EnginePool | None = None
 ) -> Iterator[SavedResults]:
     """Yields the results so far, first with no runs. `folder` is called once the devices are known."""
-    with closing(pool := pool or EnginePool(request.timeout)):
+    with closing(pool := pool or EnginePool(request.options.timeout)):
         plan, out = make_plan(request, pool), folder()
         with writing_results():
             save_results(plan.blank, out)
         yield plan.blank, out
-        try:
-            with show(len(plan.cases)) as display:
-                for results in _run_all(request, plan, pool, out, display):
+        with show(len(plan.cases)) as display:
+            for runs in _run_all(request, plan, pool, out, display):
+                results = replace(plan.blank, runs=tuple(runs), complete=len(runs) == len(plan.cases))
+                try:
+                    with writing_results():
+                        save_results(results, out)
+                except InputError as error:
                     yield results, out
-        except InputError as error:
-            if not isinstance(error.__cause__, NotSaved):
-                raise
-            yield error.__cause__.results, out
-            raise InputError(f"{error} {_save_elsewhere(error.__cause__.results, out)}") from error
+                    raise InputError(f"{error} {_save_elsewhere(results, out)}") from error
+                yield results, out
 
 
 def _save_elsewhere(results: Results, out: Path) -> str:
@@ -118,40 +119,29 @@ def _save_elsewhere(results: Results, out: Path) -> str:
 
 def _run_all(
     request: Request, plan: MatrixPlan, pool: EnginePool, out: Path, display: ProgressDisplay
-) -> Iterator[Results]:
-    """Yields the results so far after each run, once they are saved."""
+) -> Iterator[list[Run]]:
+    """Yields the runs so far after each one, and again once it has a repro."""
     runs: list[Run] = []
     unavailable: dict[str, str | None] = {}
-
-    def saved() -> Results:
-        results = replace(plan.blank, runs=tuple(runs), complete=len(runs) == len(plan.cases))
-        with writing_results():
-            save_results(results, out)
-        return results
-
+    options = request.options
     for case in plan.cases:
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
         journal, progress = Journal(), display.begin(" ".join(case.label))
         runs.append(run := run_case(request, case, pool, out, free_log(out), progress, journal))
         if run.verdict == "unavailable" and not run.strategy:
             unavailable[run.device] = run.reason
-        runs = [flag_fast_and_wrong(each, runs) for each in runs]
-        yield saved()
-
-        # Another model would only show the same fault again, so a device gets one repro for each dtype.
-        done = any(
-            each.repro
-            for other in runs
-            if (other.device, other.dtype) == (run.device, run.dtype)
-            for each in other.findings
-        )
-        if request.repro_seconds and not done and (finding := root_cause(runs[-1])):
+        runs = [flag_fast_and_wrong(other, runs) for other in runs]
+        yield runs
+        # Another model would only show the same bug again, so a device gets one repro for each dtype.
+        alike = [other for other in runs if (other.device, other.dtype) == (run.device, run.dtype)]
+        has_repro = any(finding.repro for other in alike for finding in other.findings)
+        if options.repro_seconds and not has_repro and (finding := root_cause(runs[-1])):
             progress("making a repro", 1.0)
-            model = (case.workload.source, request.seed) if case.workload else None
-            job = ReproJob(out, plan.blank.environment, request.repro_seconds, request.plant, model)
-            steps = journal.calls[finding.check if case.workload else finding]
-            runs[-1] = make_repro(runs[-1], finding, case.candidate, steps, request.timeout, job)
-            yield saved()
+            model = (case.workload.source, options.seed) if case.workload else None
+            job = ReproJob(out, plan.blank.environment, options.repro_seconds, request.plant, model)
+            calls = journal.calls[finding.check if case.workload else finding]
+            runs[-1] = make_repro(runs[-1], finding, case.candidate, calls, options.timeout, job)
+            yield runs
 
 
 def free_log(out: Path) -> str:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from harness.backends import (
     BACKENDS,
@@ -18,7 +18,7 @@ from harness.backends import (
     refuse_if_hopeless,
 )
 from harness.checks import CHECKS, GENERATED_CASES, ProbeSettings
-from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions, Sampling
+from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions
 from harness.faults import Fault, Plant, find_fault
 from harness.ops import load_known_bugs
 from harness.workloads import Workload, make_workload, read_prompt
@@ -26,6 +26,7 @@ from reference import InputError, one_of
 
 OPS = "ops"
 """The check that needs no model."""
+ALL_CHECKS = (*CHECKS, OPS)
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "float", "single", "f32"), "fp32"),
@@ -36,27 +37,19 @@ _DTYPE_SPELLINGS = {
 
 @dataclass(frozen=True)
 class Request:
-    workloads: tuple[Workload, ...]
-    devices: dict[str, str]
-    """The named devices, each with its engine. Empty for all that are present."""
-    backends: tuple[Backend, ...]
-    dtypes: tuple[str, ...]
+    options: RunOptions
     settings: Candidate
-    """What all candidates share: each has a device, a dtype and an engine of its own."""
-    tokens: int
-    seed: int
-    sampling: Sampling
+    """What all candidates share. Each has a device, a dtype and an engine of its own."""
+    dtypes: tuple[str, ...]
     checks: tuple[str, ...]
-    ops_named: bool
-    """Whether the user asked for the op probes, and did not merely get them by default."""
-    fault: str | None
     plant: Plant | None
     probing: ProbeSettings
-    timeout: float
-    repro_seconds: float = 0.0
-    machine: str | None = None
-    strategies: tuple[str, ...] = ()
-    """If given, they take the place of devices and dtypes."""
+    workloads: tuple[Workload, ...] = ()
+    devices: dict[str, str] = field(default_factory=dict)
+    """The named devices, each with its engine. Empty for all that are present."""
+    backends: tuple[Backend, ...] = ()
+    ops_named: bool = False
+    """Whether the user asked for the op probes, and did not just get them by default."""
 
     @property
     def model_checks(self) -> tuple[str, ...]:
@@ -84,11 +77,9 @@ def build_request(
         names = [SIM_DEVICE]
     devices = {name: _backend_on(name, backend).name for name in names}
     if fault and mode == "compile":
-        raise InputError(
-            "Faults sit in torch's dispatcher, which compiled code bypasses. Use another --mode."
-        )
+        raise InputError("Compiled code bypasses planted faults. Use another --mode.")
     backends = _backends(devices, backend, mode, (options.checks or "").strip().lower() == OPS, fault)
-    # Only the probes meet some faults, and planting one should show something.
+    # Some faults show only in the probes, so planting one of those turns the probes on.
     wants_ops = ops_by_default or bool(fault and fault.op)
     checks, ops_named = _checks(options, wants_ops and any(other.probes_ops for other in backends))
     settings = Candidate(
@@ -106,49 +97,27 @@ def build_request(
 
     text = read_prompt(options)
     if backend and not backend.built_in and OPS in checks:
-        raise InputError(
-            f"The op probes test torch itself, and not {backend.name}. Run them without --engine."
-        )
-    usual = backends[0].default_models
-    sources = _unique(options.model or (() if checks == {OPS} else usual))
+        raise InputError(f"The op probes test torch, not {backend.name}. Run them without --engine.")
+    sources = _unique(options.model or (() if checks == (OPS,) else backends[0].default_models))
     if pool:
         pool.head_start(backends[0].name)
     wanted = [
-        replace(settings, device=name, dtype=each, engine=devices[name])
+        replace(settings, device=name, dtype=dtype, engine=devices[name])
         for name in devices
-        for each in dtypes
+        for dtype in dtypes
     ]
-    vet = functools.partial(refuse_if_hopeless, wanted)
-    workloads = tuple(make_workload(source, text, options, vet) for source in sources)
+    refuse = functools.partial(refuse_if_hopeless, wanted)
+    workloads = tuple(make_workload(source, text, options, refuse) for source in sources)
     for workload in workloads:
         if fault and fault.place and fault.needs_the_model:
             _check_projection(fault.place, workload)
-    if strategies := _unique(options.strategy):
+    if options.strategy:
         versions = [workload.model.version for workload in workloads]
-        devices = dict.fromkeys(named_devices(strategies, versions), backends[0].name)
-    return Request(
-        workloads=workloads,
-        devices=devices,
-        dtypes=dtypes,
-        backends=backends,
-        settings=settings,
-        tokens=options.tokens,
-        seed=options.seed,
-        sampling=Sampling(options.temperature, options.top_k, options.top_p, options.repetition_penalty),
-        checks=tuple(name for name in (*CHECKS, OPS) if name in checks),
-        ops_named=ops_named,
-        fault=options.fault,
-        plant=fault.plant if fault else None,
-        probing=ProbeSettings(
-            _one_of("--probes", options.probes, GENERATED_CASES),
-            load_known_bugs(options.known_bugs),
-            options.strict,
-        ),
-        timeout=options.timeout,
-        repro_seconds=options.repro_seconds,
-        machine=options.machine,
-        strategies=strategies,
-    )
+        devices = dict.fromkeys(named_devices(options.strategy, versions), backends[0].name)
+    depth = _one_of("--probes", options.probes, GENERATED_CASES)
+    probing = ProbeSettings(depth, load_known_bugs(options.known_bugs), options.strict)
+    plant = fault.plant if fault else None
+    return Request(options, settings, dtypes, checks, plant, probing, workloads, devices, backends, ops_named)
 
 
 def _named_backend(options: RunOptions) -> Backend | None:
@@ -176,15 +145,16 @@ def _mode(given: str | None, backend: Backend | None) -> str:
     return mode
 
 
-def _checks(options: RunOptions, ops_by_default: bool) -> tuple[set[str], bool]:
-    """The checks, and whether the op probes were asked for."""
-    steered = options.probes != "quick" or bool(options.known_bugs)
+def _checks(options: RunOptions, ops_by_default: bool) -> tuple[tuple[str, ...], bool]:
+    """The checks in their order, and whether the op probes were asked for."""
+    has_probe_options = options.probes != "quick" or bool(options.known_bugs)
     if options.checks is None:
-        return {*CHECKS, *[OPS] * (ops_by_default or steered or options.strict)}, steered
-    checks = {_one_of("--checks", word, (*CHECKS, OPS)) for word in _words("--checks", [options.checks])}
-    if steered and OPS not in checks:
+        with_ops = ops_by_default or has_probe_options or options.strict
+        return ALL_CHECKS if with_ops else tuple(CHECKS), has_probe_options
+    named = {_one_of("--checks", word, ALL_CHECKS) for word in _words("--checks", [options.checks])}
+    if has_probe_options and OPS not in named:
         raise InputError("--probes and --known-bugs are for the op probes. Add ops to --checks.")
-    return checks, OPS in checks
+    return tuple(name for name in ALL_CHECKS if name in named), OPS in named
 
 
 def _unique(values: Iterable[str]) -> tuple[str, ...]:
@@ -210,7 +180,7 @@ def dtype_name(word: str) -> str:
 
 
 def device_name(word: str) -> str:
-    """Device 0 goes by its bare name. Only torch knows which names exist, so the worker checks spelling."""
+    """`cuda:0` becomes `cuda`. Only torch knows which names exist, so the worker checks spelling."""
     if kind := backend_for(word).device_type:
         if not (match := re.fullmatch(rf"{kind}(?::([0-9]{{1,9}}))?", word)):
             raise InputError(

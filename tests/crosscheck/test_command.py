@@ -80,7 +80,7 @@ def test_a_planted_gain_is_one_finding(tmp_path):
     done = crosscheck(*ON_CPU, "--fault", "projection-gain:blocks.7.ffn.value", cwd=tmp_path)
     (run,) = saved(tmp_path / "out")["runs"]
     assert (done.returncode, run["verdict"], run["speed"]["valid"]) == (1, "fail", False)
-    assert [(each["kind"], each["layer"], each["site"]) for each in run["findings"]] == [
+    assert [(finding["kind"], finding["layer"], finding["site"]) for finding in run["findings"]] == [
         ("mismatch", 7, "blocks.7.ffn.value")
     ]
     assert run["findings"][0]["message"] in done.stdout
@@ -204,10 +204,10 @@ def test_earlier_results_in_the_folder_are_kept(tmp_path):
 
 def test_devices(tmp_path):
     done = crosscheck("devices", "--json", cwd=tmp_path)
-    devices = {each["device"]: each for each in json.loads(done.stdout)["devices"]}
+    devices = {device["device"]: device for device in json.loads(done.stdout)["devices"]}
     assert (done.returncode, devices["cpu"]["available"]) == (0, True)
     assert devices["cuda"]["available"] == torch.cuda.is_available()
-    assert all(each["available"] or each["reason"] for each in devices.values())
+    assert all(device["available"] or device["reason"] for device in devices.values())
     assert {"cuda", "mps"} < set(devices)
 
 

@@ -24,6 +24,8 @@ from reference.tensors import Stored
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/samples"
+SHARED = ROOT.parent / "shared"
+NO_SHARED = "there is no ../shared folder"
 COMMAND = str(Path(sysconfig.get_path("scripts"), "crosscheck"))
 VERSIONS = ("4", "5.0", "5.1", "5.2", "6", "7")
 TINY = ("rwkv4-tiny", "rwkv5.0-tiny", "rwkv5.1-tiny", "rwkv5-tiny", "rwkv6-tiny", "rwkv7-tiny")
@@ -33,6 +35,14 @@ CHECKPOINTS = ("rwkv4", "rwkv5.0", "rwkv5.2", "rwkv6", "rwkv7")
 def require(present, reason):
     if not present:
         pytest.fail(reason) if os.environ.get("CROSSCHECK_REQUIRE_ALL") else pytest.skip(reason)
+
+
+def shared(name):
+    """A plain clone has no such folder, so there the test skips even in CI."""
+    if not SHARED.is_dir():
+        pytest.skip(NO_SHARED)
+    require((SHARED / name).exists(), f"{SHARED / name} is missing")
+    return SHARED / name
 
 
 def small(version, layers=2, width=64, vocab=131, head=16, seed=0, **shape):

@@ -1,1 +1,1 @@
-"""`crosscheck selftest`: how often the checks catch a planted fault, and how often they cry wolf."""
+"""`crosscheck selftest`: how often the checks miss a planted fault, or raise a false alarm."""

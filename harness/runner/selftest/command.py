@@ -62,12 +62,12 @@ def run_selftest(
                     scored = runner.fault(fault, dtype, options.seed, display.begin(f"{fault.name} {dtype}"))
                     result = replace(result, faults=(*result.faults, scored))
                 for seed in seeds:
-                    scored = runner.honest(
+                    scored = runner.correct(
                         seed, options.models, display.begin(f"correct backend, seed {seed}")
                     )
                     result = replace(result, honest=(*result.honest, scored))
                 for dtype in probed:
-                    scored = runner.honest_ops(dtype, options.seed, display.begin(f"correct ops, {dtype}"))
+                    scored = runner.correct_ops(dtype, options.seed, display.begin(f"correct ops, {dtype}"))
                     result = replace(result, honest=(*result.honest, scored))
             result = replace(result, complete=True)
         finally:
@@ -82,5 +82,7 @@ def _chosen(text: str) -> list[Fault]:
     if names in (["all"], ["none"]):
         return list(FAULTS.values()) if names == ["all"] else []
     if any(":" in name for name in names):
-        raise InputError("--faults takes names without sites. To move a fault, use `crosscheck run --fault`.")
+        raise InputError(
+            "--faults takes names without sites. To choose a site, use `crosscheck run --fault`."
+        )
     return [find_fault(name) for name in dict.fromkeys(names)]

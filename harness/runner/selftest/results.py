@@ -13,7 +13,7 @@ Score = Literal["caught", "wrong kind", "missed", "passed", "false alarm", "not 
 
 @dataclass(frozen=True)
 class ScoredRun:
-    """One run with a fault, or with an honest variant."""
+    """One run with a fault, or on a correct backend."""
 
     name: str
     model: str
@@ -29,7 +29,7 @@ class ScoredRun:
     own_error: float | None = None
     """None where cheaper arithmetic explains it."""
     rivals: dict[str, bool] = field(default_factory=dict)
-    """For each other rule, whether it objects to this run."""
+    """For each other rule, whether it fails this run."""
 
     @property
     def located(self) -> bool:
@@ -42,6 +42,7 @@ class SelfTest:
     environment: Environment
     faults: tuple[ScoredRun, ...] = ()
     honest: tuple[ScoredRun, ...] = ()
+    """The runs on correct backends."""
     complete: bool = False
 
     def exit_status(self, device: str) -> ExitStatus:

@@ -1,4 +1,4 @@
-"""The usual rules for judging a backend by its logits, scored on the same runs as the checks."""
+"""The usual rules for checking a backend by its logits, scored on the same runs as Crosscheck's checks."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _ALLCLOSE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
 _NMSE = 1e-4
 """llama.cpp's rule."""
 _RMSE_RATIO = {"fp32": 2.0, "fp16": 3.0, "bf16": 3.0}
-"""torch.compile's rule: a multiple of an honest run's error."""
+"""torch.compile's rule: a multiple of the plain CPU's error."""
 
 
 class LogitRecorder(Journal):
@@ -36,24 +36,24 @@ class LogitRecorder(Journal):
         return output
 
 
-def objections(
+def failed_rules(
     recorder: LogitRecorder, workload: Workload, dtype: str, seed: int, pool: EnginePool
 ) -> dict[str, bool]:
     with pool.worker(TORCH_BACKEND.name) as worker:
         host = worker.host()
         host.start(Candidate("cpu", dtype))
         host.load(workload.source, seed)
-        honest = np.concatenate([host.forward("honest", call, False).logits for call in recorder.tokens])
+        on_cpu = np.concatenate([host.forward("plain", call, False).logits for call in recorder.tokens])
     exact, _ = reference.forward(workload.model, [token for call in recorder.tokens for token in call])
-    return judge(np.concatenate(recorder.logits), honest, exact, dtype)
+    return judge(np.concatenate(recorder.logits), on_cpu, exact, dtype)
 
 
 @np.errstate(all="ignore")
-def judge(logits: Floats, honest: Floats, exact: Array, dtype: str) -> dict[str, bool]:
-    error, honest_error = (np.square(each - exact).mean() for each in (logits, honest))
+def judge(logits: Floats, on_cpu: Floats, exact: Array, dtype: str) -> dict[str, bool]:
+    error, cpu_error = (np.square(actual - exact).mean() for actual in (logits, on_cpu))
     accepts = (
         np.allclose(logits, exact, rtol=_ALLCLOSE[dtype], atol=_ALLCLOSE[dtype]),
         error <= _NMSE * np.square(exact).mean(),
-        error <= _RMSE_RATIO[dtype] ** 2 * honest_error,
+        error <= _RMSE_RATIO[dtype] ** 2 * cpu_error,
     )
     return {rule: not accepted for rule, accepted in zip(RULES, accepts, strict=True)}

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.backends import Candidate, EnginePool, backend_for
-from harness.checks import CHECKS, ProbeSettings, Progress
-from harness.core import EngineFailure, Run, Sampling
+from harness.checks import ProbeSettings, Progress
+from harness.core import EngineFailure, Run, RunOptions
 from harness.faults import Fault, Plant
 from harness.ops import load_known_bugs
 from harness.runner.matrix import free_log
-from harness.runner.request import OPS, Request
+from harness.runner.request import ALL_CHECKS, OPS, Request
 from harness.runner.run import PlannedRun, run_case
 from harness.runner.selftest import rivals, variants
 from harness.runner.selftest.results import Score, ScoredRun
@@ -34,28 +34,26 @@ class SelfTestRunner:
         candidate = Candidate(device, dtype, engine=backend_for(device).name, **fault.opencl_options)
         workload = with_random_prompt(fault.model, seed, PROMPT_TOKENS)
         self.pool.timeout = _HANG_TIMEOUT if fault.shows_as == ("timeout",) else TIMEOUT
-        run, objections = self._check(workload, candidate, fault.plant, seed, progress)
+        run, other_rules = self._check(workload, candidate, fault.plant, seed, progress)
         if fault.op and _fault_outcome(fault, run) in ("missed", "wrong kind"):
             # A probe's cases depend on the seed alone, so a run of all the probes would say the same.
             rows = frozenset({(fault.op, dtype), (fault.op, "int64")})
             probed = self._run(PlannedRun(None, candidate), fault.plant, seed, progress, rows=rows)
             run = run if _fault_outcome(fault, probed) == "missed" else probed
-        scored = _scored(fault.name, workload.info.name, run, _fault_outcome(fault, run), objections)
+        scored = _scored(fault.name, workload.info.name, run, _fault_outcome(fault, run), other_rules)
         return replace(scored, expected_site=fault.site)
 
-    def honest(self, seed: int, models: Sequence[str], progress: Progress) -> ScoredRun:
+    def correct(self, seed: int, models: Sequence[str], progress: Progress) -> ScoredRun:
         variant, dtype, source = variants.draw(seed, models)
         workload = with_random_prompt(source, seed, PROMPT_TOKENS)
-        self.pool.timeout = TIMEOUT
-        run, objections = self._check(
+        run, other_rules = self._check(
             workload, variant.candidate(self.device, dtype), variant.plant, seed, progress
         )
-        return _scored(variant.name, workload.info.name, run, _honest_outcome(run), objections)
+        return _scored(variant.name, workload.info.name, run, _correct_outcome(run), other_rules)
 
-    def honest_ops(self, dtype: str, seed: int, progress: Progress) -> ScoredRun:
-        self.pool.timeout = TIMEOUT
+    def correct_ops(self, dtype: str, seed: int, progress: Progress) -> ScoredRun:
         run = self._run(PlannedRun(None, Candidate(self.device, dtype)), None, seed, progress)
-        return _scored("the op probes", OPS, run, _honest_outcome(run), {})
+        return _scored("the op probes", OPS, run, _correct_outcome(run), {})
 
     def _check(
         self, workload: Workload, candidate: Candidate, plant: Plant | None, seed: int, progress: Progress
@@ -63,11 +61,13 @@ class SelfTestRunner:
         recorder = rivals.LogitRecorder()
         run = self._run(PlannedRun(workload, candidate), plant, seed, progress, recorder)
         self.pool.timeout = TIMEOUT
-        # Any rule notices a program that dies or is refused.
+        # Every rule notices a crash or an unsupported op.
         if run.verdict in ("crash", "timeout", "unsupported") or not recorder.tokens:
             return run, dict.fromkeys(rivals.RULES, True)
-        with contextlib.suppress(EngineFailure):  # An old torch cannot make the honest fp16 run.
-            return run, rivals.objections(recorder, workload, candidate.dtype, seed, self.pool)
+        with contextlib.suppress(
+            EngineFailure
+        ):  # An old torch cannot make the fp16 run that the other rules compare with.
+            return run, rivals.failed_rules(recorder, workload, candidate.dtype, seed, self.pool)
         return run, {}
 
     def _run(
@@ -79,22 +79,9 @@ class SelfTestRunner:
         recorder: rivals.LogitRecorder | None = None,
         rows: frozenset[tuple[str, str]] = frozenset(),
     ) -> Run:
-        request = Request(
-            workloads=(),
-            devices={},
-            backends=(),
-            dtypes=(case.candidate.dtype,),
-            settings=case.candidate,
-            tokens=TOKENS,
-            seed=seed,
-            sampling=Sampling(),
-            checks=(*CHECKS, OPS),
-            ops_named=True,
-            fault=None,
-            plant=plant,
-            probing=ProbeSettings(known=load_known_bugs(()), rows=rows),
-            timeout=self.pool.timeout,
-        )
+        options = RunOptions(tokens=TOKENS, seed=seed)
+        probing = ProbeSettings(known=load_known_bugs(()), rows=rows)
+        request = Request(options, case.candidate, (case.candidate.dtype,), ALL_CHECKS, plant, probing)
         return run_case(request, case, self.pool, self.folder, free_log(self.folder), progress, recorder)
 
 
@@ -107,16 +94,16 @@ def _fault_outcome(fault: Fault, run: Run) -> Score:
     return "wrong kind" if run.errors else "missed"
 
 
-def _honest_outcome(run: Run) -> Score:
-    """A warning about precision or a known bug is true, but one about speed is an alarm."""
+def _correct_outcome(run: Run) -> Score:
+    """A warning about precision or a known bug is true, but one about speed is a false alarm."""
     if run.errors or any(finding.kind == "suspiciously_fast" for finding in run.findings):
         return "false alarm"
     return "passed" if run.verdict == "pass" else "not run"
 
 
-def _scored(name: str, model: str, run: Run, outcome: Score, objections: dict[str, bool]) -> ScoredRun:
-    ranked = sorted(run.findings, key=lambda each: (each.severity != "error", bool(each.known_bug)))
-    excused = any(each.kind == "precision" for each in ranked)
+def _scored(name: str, model: str, run: Run, outcome: Score, other_rules: dict[str, bool]) -> ScoredRun:
+    ranked = sorted(run.findings, key=lambda finding: (finding.severity != "error", bool(finding.known_bug)))
+    cheaper_arithmetic = any(finding.kind == "precision" for finding in ranked)
     return ScoredRun(
         name,
         model,
@@ -127,6 +114,6 @@ def _scored(name: str, model: str, run: Run, outcome: Score, objections: dict[st
         run.simulated,
         finding=ranked[0] if ranked else None,
         reason=run.reason if outcome == "not run" else None,
-        own_error=run.layers.own_error if run.layers and not excused else None,
-        rivals={} if outcome == "not run" else objections,
+        own_error=run.layers.own_error if run.layers and not cheaper_arithmetic else None,
+        rivals={} if outcome == "not run" else other_rules,
     )

@@ -1,7 +1,8 @@
-"""The honest backends that must pass, and the models that they are tried on."""
+"""The correct backends that must pass, and the models that they are tried on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from reference.loading import Shape
 LONGEST_SUM = 20_480
 """The FFN of RWKV-4 14B."""
 
-_NARROW = ("fp16", "bf16")
+_16_BIT = ("fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,12 @@ class Variant:
     """None for the one under test."""
     dtypes: tuple[str, ...] = tuple(FORMATS)
     long_sums: bool = False
-    mode: str = "eager"
-    allow_tf32: bool = False
-    kernels: str = "auto"
-    half: str = "auto"
-    fast_math: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Fields of its candidate."""
 
     def candidate(self, device: str, dtype: str) -> Candidate:
         device = self.device or device
-        return Candidate(
-            device,
-            dtype,
-            self.mode,
-            backend_for(device).name,
-            self.allow_tf32,
-            kernels=self.kernels,
-            half=self.half,
-            fast_math=self.fast_math,
-        )
+        return Candidate(device, dtype, engine=backend_for(device).name, **self.settings)
 
 
 def _emulated(function: str) -> Plant:
@@ -55,25 +44,30 @@ _SUMS = {
     "pairwise sums": (_emulated("pairwise_sums"), tuple(FORMATS)),
     "split sums": (_emulated("split_sums"), tuple(FORMATS)),
     "fused multiply-add": (_emulated("fused_multiply_add"), tuple(FORMATS)),
-    "tensor cores": (_emulated("tensor_cores"), _NARROW),
+    "tensor cores": (_emulated("tensor_cores"), _16_BIT),
 }
 
 VARIANTS = (
     Variant("the device as it is", device=None),
-    Variant("TorchScript", device=None, mode="jit"),
+    Variant("TorchScript", device=None, settings={"mode": "jit"}),
     Variant("the simulated device", device="sim"),
-    Variant("OpenCL, CPU kernels", device="opencl", kernels="cpu"),
-    Variant("OpenCL, GPU kernels", device="opencl", kernels="gpu"),
+    Variant("OpenCL, CPU kernels", device="opencl", settings={"kernels": "cpu"}),
+    Variant("OpenCL, GPU kernels", device="opencl", settings={"kernels": "gpu"}),
     # Intel's compiler really fails on native half under fast-math.
-    Variant("OpenCL, fast-math", device="opencl", half="storage", fast_math=True),
+    Variant("OpenCL, fast-math", device="opencl", settings={"half": "storage", "fast_math": True}),
     *(Variant(name, plant, dtypes=dtypes) for name, (plant, dtypes) in _SUMS.items()),
     Variant("composite ops", _emulated("composite_ops")),
     Variant("one-pass variance", _emulated("one_pass_variance")),
     Variant("exp by exp2", _emulated("exp_by_exp2")),
     Variant("truncation", _emulated("truncation")),
     Variant("flushed subnormals", _emulated("flushed_subnormals")),
-    Variant("fused kernels", _emulated("fused_kernels"), dtypes=_NARROW, mode="jit"),
-    Variant("TF32, allowed", Plant("harness.faults.products:tf32"), dtypes=("fp32",), allow_tf32=True),
+    Variant("fused kernels", _emulated("fused_kernels"), dtypes=_16_BIT, settings={"mode": "jit"}),
+    Variant(
+        "TF32, allowed",
+        Plant("harness.faults.products:tf32"),
+        dtypes=("fp32",),
+        settings={"allow_tf32": True},
+    ),
     Variant("one thread", _emulated("one_thread")),
     Variant("three threads", _emulated("three_threads")),
     *(
@@ -84,7 +78,7 @@ VARIANTS = (
 
 
 def draw(seed: int, models: Sequence[str]) -> tuple[Variant, str, ModelSource]:
-    """Seeds that follow each other go through the variants, and then through each one's dtypes."""
+    """Consecutive seeds cycle through the variants, and then through each variant's dtypes."""
     rng = np.random.default_rng([seed, 4])
     turn, index = divmod(seed, len(VARIANTS))
     variant = VARIANTS[index]

@@ -18,7 +18,7 @@ from harness.core import (
 from harness.runner.request import dtype_name
 from harness.runner.traces.comparison import compare
 from harness.runner.traces.files import SUFFIXES, read_trace, write_trace
-from harness.runner.traces.truth import true_sites
+from harness.runner.traces.truth import reference_sites
 from harness.workloads import make_workload, read_prompt, with_random_prompt
 from reference import InputError, Model
 
@@ -47,7 +47,7 @@ def save_reference_trace(path: Path, options: RunOptions, eps: float | None) -> 
     if path.suffix not in SUFFIXES:
         raise InputError(f"{path} does not say which format to write. End it in {' or '.join(SUFFIXES)}.")
     workload = make_workload(options.model[0], read_prompt(options), options)
-    sites = true_sites(_with_eps(workload.model, options, eps), workload.prompt)
+    sites = reference_sites(_with_eps(workload.model, options, eps), workload.prompt)
     write_trace(path, workload.prompt, sites)
     return len(sites), len(workload.prompt)
 

@@ -1,4 +1,4 @@
-"""Judges a saved trace, and looks for a known variant that explains a failure."""
+"""Checks a saved trace, and looks for a known variant that explains a failure."""
 
 import time
 from collections.abc import Iterator
@@ -8,17 +8,28 @@ import numpy as np
 
 from harness.backends import TRACE_BACKEND
 from harness.checks import Progress, TraceJudge, Window, site_findings, window_size
-from harness.core import Finding, LayerReport, ModelInfo, Run, Status, errors_first, status_of, with_verdict
+from harness.core import (
+    Finding,
+    LayerReport,
+    ModelInfo,
+    Run,
+    Status,
+    errors_first,
+    first_few,
+    status_of,
+    with_verdict,
+)
 from harness.numerics import Shortcut, port_arithmetic
 from harness.runner.traces.files import Trace
-from harness.runner.traces.variants import Reading, coarser, honest_readings, variants
+from harness.runner.traces.variants import Reading, correct_readings, lower_precision, variants
 from reference import InputError, Model
 
 _NAME = "The trace"
+_TOO_NOISY = "Normal rounding moves the logits so far that an error would not show. Save some sites too."
 
 
 @dataclass(frozen=True)
-class _Judged:
+class _Checked:
     status: Status
     findings: tuple[Finding, ...]
     layers: LayerReport
@@ -40,74 +51,75 @@ def compare(
     start = time.monotonic()
     shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if allow_tf32 else [])
     arithmetic = port_arithmetic(model.version, dtype, 0)
-    # A value that was rounded on its way into the file cannot be held to what the port computed.
-    blurred = [
+    # A value that was rounded on its way into the file no longer shows what the port computed.
+    too_rounded = [
         name for name, saved in trace.formats.items() if saved.digits < arithmetic.site_format(name).digits
     ]
-    if "head" in blurred:
+    if "head" in too_rounded:
         raise InputError(
-            f"The logits are saved in {trace.formats['head'].name}, which is too coarse to judge as {dtype}. "
+            f"The logits are saved in {trace.formats['head'].name}, with too few digits to check {dtype}. "
             "Save them in fp32, or give the right --dtype."
         )
-    sites = {name: rows for name, rows in trace.sites.items() if name not in blurred}
+    sites = {name: rows for name, rows in trace.sites.items() if name not in too_rounded}
     plain = Reading(model, arithmetic, tuple(trace.tokens), sites, np.ones(len(trace.tokens), bool))
-    progress("judging the trace", 0.0)
-    judged = _best(honest_readings(plain), shortcuts)
-    findings = judged.findings
-    if judged.status == "fail":
+    progress("checking the trace", 0.0)
+    checked = _best(correct_readings(plain), shortcuts)
+    findings = checked.findings
+    if checked.status == "fail":
         progress("trying known variants", 0.5)
-        findings = _explained(plain, judged, shortcuts)
-    notes = [
-        f"{len(blurred)} sites, such as {first}, are saved too coarsely to judge, and were left out."
-        for first in blurred[:1]
-    ]
-    undecided = judged.status == "unchecked"
+        findings = _explained(plain, checked, shortcuts)
+    notes = []
+    if too_rounded:
+        notes.append(f"Not checked, because they are saved with too few digits: {first_few(too_rounded)}.")
     run = Run(
         engine=TRACE_BACKEND.name,
         device=TRACE_BACKEND.name,
         dtype=dtype,
         mode="eager",
         verdict="unsupported",
-        findings=tuple(replace(each, check="layers", phase=None) for each in findings),
+        findings=tuple(replace(finding, check="layers", phase=None) for finding in findings),
         model=info,
-        reason="Rounding alone moves the logits too far to tell. Add sites." if undecided else None,
-        checks={"layers": judged.status},
-        settings={"rescale_every": judged.rescale_every or None, "allow_tf32": allow_tf32},
+        reason=_TOO_NOISY if checked.status == "unchecked" else None,
+        checks={"layers": checked.status},
+        settings={"rescale_every": checked.rescale_every or None, "allow_tf32": allow_tf32},
         prompt_tokens=len(trace.tokens),
         tokens=0,
-        layers=replace(judged.layers, untraced_drift_ratio=None),
+        layers=replace(checked.layers, untraced_drift_ratio=None),
         seconds=round(time.monotonic() - start, 2),
-        coverage=judged.coverage,
+        coverage=checked.coverage,
         notes=tuple(notes),
     )
     return with_verdict(run)
 
 
-def _explained(plain: Reading, judged: _Judged, shortcuts: frozenset[Shortcut]) -> tuple[Finding, ...]:
-    root, *others = judged.findings
+def _explained(plain: Reading, checked: _Checked, shortcuts: frozenset[Shortcut]) -> tuple[Finding, ...]:
+    root, *others = checked.findings
     for explanation, readings in variants(plain, root.position or 0):
         if _best(readings, shortcuts).status == "pass":
             return (
-                replace(root, message=f"{root.message} A known variant explains all of it. {explanation}"),
+                replace(
+                    root,
+                    message=f"{root.message} A known difference between ports explains this. {explanation}",
+                ),
             )
-    # Coarser arithmetic would show at once, so a site that passed before the root cause rules it out.
-    computed = [site.name for site in judged.layers.sites if site.name != "emb"]
-    for hint, readings in coarser(plain) if root.site in (None, *computed[:1]) else ():
+    # Lower precision would show at once, so a site that passed before the root cause rules it out.
+    computed = [site.name for site in checked.layers.sites if site.name != "emb"]
+    for hint, readings in lower_precision(plain) if root.site in (None, *computed[:1]) else ():
         if _best(readings, shortcuts).status == "pass":
             return (replace(root, message=f"{root.message} {hint}"), *others)
-    return judged.findings
+    return checked.findings
 
 
-def _best(readings: list[Reading], shortcuts: frozenset[Shortcut]) -> _Judged:
+def _best(readings: list[Reading], shortcuts: frozenset[Shortcut]) -> _Checked:
     failed = []
     for reading in readings:
-        if (judged := _judge(reading, shortcuts)).status != "fail":
-            return judged
-        failed.append(judged)
-    return min(failed, key=lambda each: each.distance)
+        if (checked := _judge(reading, shortcuts)).status != "fail":
+            return checked
+        failed.append(checked)
+    return min(failed, key=lambda result: result.distance)
 
 
-def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Judged:
+def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Checked:
     judge = TraceJudge(reading.model, reading.arithmetic, len(reading.tokens), _NAME)
     judge.shows_sites = len(reading.sites) > 1
     for window in _windows(reading, shortcuts):
@@ -117,7 +129,7 @@ def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Judged:
     wrong = status_of(findings, decided=True) == "fail"
     logits = judge.logits.judge(_NAME, thorough=not wrong)
     findings += [logits.finding] if logits.finding and not wrong else []
-    return _Judged(
+    return _Checked(
         status_of(findings, decided=judge.decides() or logits.right is not None),
         errors_first(findings),
         judge.report(logits, repeat_identical=True),

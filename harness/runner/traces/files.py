@@ -31,8 +31,8 @@ class Trace:
     """What each site is saved in."""
 
     def likely_dtype(self) -> str:
-        """The state says nothing, since it is fp32 in any dtype."""
-        names = {each.name for site, each in self.formats.items() if not site.endswith("att.state")}
+        """The state is left out, since it is fp32 in any dtype."""
+        names = {dtype.name for site, dtype in self.formats.items() if not site.endswith("att.state")}
         if len(names) > 1:
             raise InputError(
                 f"The trace's arrays are in {' and '.join(sorted(names))}. "
@@ -69,14 +69,9 @@ def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str]) -
             raise InputError(f"{name} is {values.dtype}. Save it as floats.")
 
     ids = arrays.pop("tokens")
-    formats = {
-        "head" if name == "logits" else name: BF16
-        if name in in_bf16
-        else FP16
-        if each.itemsize == 2
-        else FP32
-        for name, each in arrays.items()
-    }
+    formats = {name: FP16 if values.itemsize == 2 else FP32 for name, values in arrays.items()}
+    formats |= dict.fromkeys(in_bf16 & formats.keys(), BF16)
+    formats["head"] = formats.pop("logits")
     if not ids.size or ids.size not in (1, *ids.shape):
         raise InputError(f"`tokens` has shape {ids.shape}. Give one sequence of at least one id.")
     if (outside := ids[~((ids >= 0) & (ids < model.vocab) & (ids == np.floor(ids)))]).size:
@@ -99,7 +94,7 @@ def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str]) -
 
 
 def _arrays(path: Path) -> tuple[dict[str, NDArray[Any]], set[str]]:
-    """Also the names of those that were bf16. It goes by the first bytes, not the suffix."""
+    """The arrays, and the names of those that were bf16. The first bytes decide the format."""
     try:
         with path.open("rb") as file:
             start = file.read(9)

@@ -11,7 +11,7 @@ from reference import Array, Floats, InputError, Model, Op, Recurrence, Steps, r
 MOST_BYTES = 1 << 32
 
 
-def true_sites(model: Model, tokens: Sequence[int]) -> dict[str, Floats]:
+def reference_sites(model: Model, tokens: Sequence[int]) -> dict[str, Floats]:
     """Every site at every position, computed in fp64 and then rounded to fp32."""
     shapes = {name: site.shape for name, site in outline(model).items()}
     per_token = 4 * sum(int(np.prod(shape)) for shape in shapes.values())

@@ -1,4 +1,4 @@
-"""Known ways in which ports differ from the reference. Each is a reading of a trace that can be judged."""
+"""Known ways in which ports differ from the reference. Each is another way to read a trace."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,10 +21,10 @@ class Reading:
     sites: Mapping[str, Floats]
     """A row for each position that is `listed`, or for the last of them alone."""
     listed: Mask
-    """The positions that the file knows of."""
+    """The positions that are in the file."""
 
 
-def honest_readings(plain: Reading) -> list[Reading]:
+def correct_readings(plain: Reading) -> list[Reading]:
     """A port may rescale or not, in any dtype. The likelier comes first."""
     if plain.model.layers < RESCALE_EVERY:
         return [plain]
@@ -34,9 +34,9 @@ def honest_readings(plain: Reading) -> list[Reading]:
 
 
 def variants(plain: Reading, first_wrong: int) -> Iterator[tuple[str, list[Reading]]]:
-    """What to tell the user, and the readings of which any one would bear it out."""
+    """What to tell the user, and the readings that confirm it if any of them passes."""
     for name, reading in (*_other_eps(plain), *_transposed(plain), *_fed_twice(plain, first_wrong)):
-        yield name, honest_readings(reading)
+        yield name, correct_readings(reading)
     yield from _half_rescaled(plain)
 
 
@@ -114,24 +114,24 @@ def _half_rescaled(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
             model=replace(plain.model, tensors=tensors),
             arithmetic=replace(plain.arithmetic, rescale_every=every),
         )
-        yield f"Half of the rescale is missing. In the port {done}; it also needs that {missing}.", [reading]
+        yield f"Half of the rescale is missing. In the port {done}; it also needs this: {missing}.", [reading]
 
 
-def coarser(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
-    """These are only hints, since a coarser dtype allows any small error."""
+def lower_precision(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
+    """These are only hints, since a less precise dtype allows any small error."""
     model, arithmetic = plain.model, plain.arithmetic
     if (stored := stored_format(model.tensors["emb.weight"])).digits < arithmetic.dtype.digits:
         yield (
-            f"The error is within that of computing ln0 in the checkpoint's {stored.name}, "
+            f"The error is small enough to come from computing ln0 in the checkpoint's {stored.name}, "
             "as the rwkv package does.",
-            honest_readings(replace(plain, arithmetic=replace(arithmetic, stored=stored))),
+            correct_readings(replace(plain, arithmetic=replace(arithmetic, stored=stored))),
         )
     for dtype in FORMATS.values():
         if dtype.digits < arithmetic.dtype.digits:
             yield (
-                f"The error is small enough to be {dtype.name} rounding, but so is a small fault. "
+                f"The error is small enough to be {dtype.name} rounding, but so is a small bug. "
                 f"Only if the port does compute in {dtype.name}, add --dtype {dtype.name}.",
-                honest_readings(replace(plain, arithmetic=port_arithmetic(model.version, dtype.name, 0))),
+                correct_readings(replace(plain, arithmetic=port_arithmetic(model.version, dtype.name, 0))),
             )
 
 

@@ -26,8 +26,13 @@ RUN = (
 @pytest.mark.parametrize(
     ("fault", "verdict", "said", "logged"),
     [
-        ("abort", "crash", "SIGABRT. Last words: planted fault: failed assertion", "failed assertion"),
-        ("hang", "timeout", "no answer in 6 s", "in _wait_for_ever"),
+        (
+            "abort",
+            "crash",
+            "SIGABRT. Its last output was: planted fault: failed assertion",
+            "failed assertion",
+        ),
+        ("hang", "timeout", "did not answer in 6 s", "in _wait_for_ever"),
         ("out-of-memory", "crash", "ran out of memory", "allocate"),
     ],
 )

@@ -17,7 +17,7 @@ from harness.checks.logits.steps import Rescaled
 from harness.numerics.arithmetic import usual_arithmetic
 from harness.runner.traces.comparison import compare
 from harness.runner.traces.files import read_trace
-from harness.runner.traces.truth import true_sites
+from harness.runner.traces.truth import reference_sites
 from reference.rwkv import run as run_steps
 
 TOKENS = [5, 80, 33, 7, 120, 64, 9]
@@ -39,7 +39,7 @@ def logits_of(model, tokens=TOKENS):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_references_own_trace_passes(judge, version):
-    sites = true_sites(model := small(version), TOKENS)
+    sites = reference_sites(model := small(version), TOKENS)
     run = judge(model, sites.pop("head"), sites)
     assert (run.verdict, run.findings, run.coverage) == ("pass", (), None)
 
@@ -59,7 +59,7 @@ def test_an_unknown_fault_is_placed_and_not_explained_away(judge):
     model = small("7", layers=3)
     weights = arrays(model)
     weights["blocks.1.ffn.value.weight"] *= 1.5
-    sites = true_sites(from_arrays(weights), TOKENS)
+    sites = reference_sites(from_arrays(weights), TOKENS)
     run = judge(model, sites["head"], {name: rows for name, rows in sites.items() if "residual" in name})
     assert (run.verdict, run.findings[0].site) == ("fail", "blocks.1.ffn.residual")
     assert "variant" not in run.findings[0].message
@@ -68,7 +68,7 @@ def test_an_unknown_fault_is_placed_and_not_explained_away(judge):
 def test_a_long_trace_is_judged_across_windows(judge, monkeypatch):
     monkeypatch.setattr(tracing, "TRACE_BYTES", 0)
     model, tokens = small("5.2"), list(range(20))
-    sites = true_sites(model, tokens)
+    sites = reference_sites(model, tokens)
     state = sites["blocks.1.att.state"][-1]
     assert judge(model, sites["head"][-1], {"blocks.1.att.state": state}, tokens).verdict == "pass"
     (finding,) = judge(model, sites["head"][-1], {"blocks.1.att.state": state * 1.5}, tokens).findings
@@ -84,7 +84,7 @@ def test_another_eps_is_named(judge, eps, name):
 
 @pytest.mark.parametrize("version", ["4", "5.2", "7"])
 def test_a_transposed_state_is_named(judge, version):
-    sites = true_sites(model := small(version), TOKENS)
+    sites = reference_sites(model := small(version), TOKENS)
     states = {name: rows[-1].swapaxes(-1, -2) for name, rows in sites.items() if name.endswith("state")}
     (finding,) = judge(model, sites["head"], states).findings
     assert (finding.site, "state is transposed" in finding.message) == ("blocks.0.att.state", True)
@@ -130,7 +130,7 @@ def test_a_coarser_dtype_is_suggested_or_read_from_the_file(judge, tmp_path):
 def test_a_small_fault_after_right_sites_is_not_put_down_to_a_dtype(judge):
     weights = arrays(model := small("5.2"))
     weights["blocks.1.ffn.key.weight"] *= 1.001
-    sites = true_sites(from_arrays(weights), TOKENS)
+    sites = reference_sites(from_arrays(weights), TOKENS)
     (finding,) = judge(
         model, sites["head"], {name: sites[name] for name in sites if "residual" in name}
     ).findings
@@ -138,11 +138,11 @@ def test_a_small_fault_after_right_sites_is_not_put_down_to_a_dtype(judge):
 
 
 def test_how_arrays_are_saved_neither_loosens_nor_fails_a_trace(judge):
-    sites = true_sites(model := small("4"), TOKENS)
+    sites = reference_sites(model := small("4"), TOKENS)
     logits, halved = sites.pop("head"), {name: rows.astype(np.float16) for name, rows in sites.items()}
     with pytest.raises(reference.InputError, match="Say with --dtype"):
         judge(model, logits, {"emb": halved["emb"]})
-    with pytest.raises(reference.InputError, match="too coarse to judge as fp32"):
+    with pytest.raises(reference.InputError, match="too few digits to check fp32"):
         judge(model, logits.astype(np.float16), dtype="fp32")
     run = judge(model, logits.astype(np.float16), halved)
     assert (run.verdict, run.findings) == ("pass", ())
@@ -151,7 +151,7 @@ def test_how_arrays_are_saved_neither_loosens_nor_fails_a_trace(judge):
 
 def test_coverage_counts_positions(judge):
     model = small("4")
-    sites = {name: rows[-1] for name, rows in true_sites(model, TOKENS).items()}
+    sites = {name: rows[-1] for name, rows in reference_sites(model, TOKENS).items()}
     logits = sites.pop("head")
     coverage = judge(model, logits, sites).coverage
     assert "14.3% of all steps" in coverage
