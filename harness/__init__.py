@@ -1,6 +1,6 @@
-"""Runs candidates and judges them.
+"""Runs models and ops on a device, and checks them against fp64.
 
-The names in `__all__` are public. Modules that start with an underscore are private.
+Only the names in `__all__` are public. docs/developing.md describes the packages and their order.
 """
 
 from harness.core import load_results

@@ -153,7 +153,7 @@ def test_spellings_and_an_absent_device(tmp_path):
         ("--timeout nan", "--timeout is nan"),
         ("--seed -1", "--seed is -1"),
         ("--fault projection-gain:blocks.9.att.key", "has no projection"),
-        ("--fault hang --mode compile", "compiled code bypasses"),
+        ("--fault hang --mode compile", "Compiled code bypasses"),
         ("--fault nope", "`crosscheck faults` lists them"),
         ("--fault late-upload --device cpu", "needs the simulated device"),
         ("--probes deep --checks layers", "Add ops to --checks"),

@@ -32,7 +32,7 @@ def test_an_honest_device_passes(suites, tmp_path):
 def test_a_failure_carries_the_diagnosis(suites, tmp_path):
     done = suites(*ON_CPU, "--fault", "projection-gain")
     assert done.returncode == 1
-    assert "mismatch: blocks.1.ffn.key, token 0: error is" in done.stdout
+    assert "mismatch: blocks.1.ffn.key, token 0: the result is wrong" in done.stdout
     assert "Root cause, mismatch: blocks.1.ffn.key" in done.stdout
     assert "mismatch at blocks.1.ffn.key" in page(tmp_path).text
 
@@ -49,7 +49,7 @@ def test_asking_for_an_absent_device_is_never_green(suites):
 def test_a_missing_op_is_never_green(suites):
     done = suites(*ON_CPU, "--fault", "no-cumsum", "-k", "tokens")
     assert done.returncode == 1
-    assert "The tokens check is unsupported" in done.stdout
+    assert "Not checked (tokens)" in done.stdout
 
 
 def test_bad_input_is_a_usage_error(suites):

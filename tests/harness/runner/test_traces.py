@@ -146,7 +146,7 @@ def test_how_arrays_are_saved_neither_loosens_nor_fails_a_trace(judge):
         judge(model, logits.astype(np.float16), dtype="fp32")
     run = judge(model, logits.astype(np.float16), halved)
     assert (run.verdict, run.findings) == ("pass", ())
-    assert "such as blocks.0.att.time_decay" in run.notes[0]
+    assert "digits: blocks.0.att.time_decay" in run.notes[0]
 
 
 def test_coverage_counts_positions(judge):
