@@ -1,5 +1,7 @@
-"""Runs the commands in the manual, page by page, as they are written."""
+"""Checks the manual against the code: its links, paths, fields and flags, and every command in it."""
 
+import argparse
+import dataclasses
 import re
 import shlex
 import subprocess
@@ -10,17 +12,39 @@ import torch
 from helpers import ROOT, crosscheck
 
 import reference
+import reports
+from crosscheck._parser import make_parser
+from harness.core import results
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 SETS_UP = ("make ", "pip install ", "apt-get ", "Rscript ", "python -m training ")
 """CI itself, test_install.py and test_trained.py cover these."""
 
+REPOSITORY_PATH = re.compile(
+    r"(\.ci|\.github|benchmarks|crosscheck|docs|examples|harness|reference|reports|suites|tests|training)/"
+    r"|.*\.py$"
+)
+USERS_SCRIPTS = ("repro/1/repro.py", "path/to/file.py")
+
 
 def commands(page):
     blocks = re.findall(r"^ *```sh\n(.*?)^ *```", page.read_text(), re.M | re.S)
     lines = [line.strip() for block in blocks for line in block.splitlines()]
     return [line for line in lines if not line.startswith(SETS_UP)]
+
+
+def code_in(page):
+    """The text between backticks, inline or in a block."""
+    return " ".join(text for _, text in re.findall(r"(```|`)(.+?)\1", page.read_text(), re.S))
+
+
+def flags_of(parser):
+    for action in parser._actions:
+        yield from (flag for flag in action.option_strings if flag.startswith("--"))
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flags_of(command)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -33,11 +57,41 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_repository_paths_exist(page):
+    paths = re.findall(r"(?<!\S)[\w.-]+/[\w./-]*", code_in(page))
+    in_repository = [path for path in paths if REPOSITORY_PATH.match(path) and path not in USERS_SCRIPTS]
+    assert not [path for path in in_repository if not (ROOT / path).exists()]
+
+
+def test_the_readme_links_to_every_page():
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+
+
+def test_every_result_field_is_documented():
+    types = [value for value in vars(results).values() if dataclasses.is_dataclass(value)]
+    assert results.Run in types
+    fields = {field.name for result_type in types for field in dataclasses.fields(result_type)}
+    assert not fields - set(code_in(ROOT / "docs/results.md").split())
+
+
+def test_every_csv_column_is_documented():
+    columns = set(reports.dataframe(ROOT / "tests/samples/results-v1.json").columns)
+    assert not columns - set(code_in(ROOT / "docs/reports.md").split())
+
+
+def test_every_flag_is_documented():
+    flags = set(flags_of(make_parser()))
+    assert "--device" in flags
+    assert not flags - {flag for page in PAGES for flag in re.findall(r"--[\w-]+", code_in(page))}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_run(page, tmp_path):
     tensors = reference.load("rwkv7-text").tensors
-    torch.save({name: torch.tensor(each.read()) for name, each in tensors.items()}, tmp_path / "MODEL.pth")
+    weights = {name: torch.tensor(tensor.read()) for name, tensor in tensors.items()}
+    torch.save(weights, tmp_path / "MODEL.pth")
     (tmp_path / "repro/1").mkdir(parents=True)
     for name in ("my_script.py", "generate.py", "repro/1/repro.py"):
         (tmp_path / name).write_text("import torch\ntorch.ones(2, 2) @ torch.ones(2, 2)\n")
