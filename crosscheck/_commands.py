@@ -175,7 +175,7 @@ COMMANDS = {
 
 
 def _run_options(parsed: Namespace) -> RunOptions:
-    return RunOptions(**given_options(vars(parsed)))
+    return RunOptions(**given_options(vars(parsed))).in_range()
 
 
 def _show_progress(runs: int) -> MatrixProgress:

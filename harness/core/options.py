@@ -95,11 +95,13 @@ class RunOptions:
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p, self.repetition_penalty)
 
-    def __post_init__(self) -> None:
+    def in_range(self) -> "RunOptions":
+        """Raises `InputError` otherwise. Call it once all overrides have been applied."""
         for name, (low, high) in _RANGES.items():
             check_range(flag_of(name), getattr(self, name), low, high)
         if self.machine is not None and not self.machine.strip():
             raise input_error("--machine is empty. Give it a name, or leave it out.")
+        return self
 
 
 def flag_of(name: str) -> str:

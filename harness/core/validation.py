@@ -31,14 +31,16 @@ def validated(table: Any, kind: type[T]) -> T:
     def explain(error: BaseException, expected: type | None) -> str:
         if isinstance(error, cattrs.ForbiddenExtraKeysError):
             key, keys = min(error.extra_fields), list(map(_key, typing.get_type_hints(error.cl)))
-            return f"has the unknown key {key!r}.{suggestion(key, keys)} It takes: {', '.join(keys)}."
+            return f"has the unknown key {key!r}." + (
+                suggestion(key, keys) or f" It takes: {', '.join(keys)}."
+            )
         return "is missing. Add it." if isinstance(error, KeyError) else str(error).strip()
 
     try:
         return _converter().structure(table, kind)
     except (cattrs.BaseValidationError, ValueError) as error:
         problem, _, path = cattrs.transform_error(error, "", explain)[0].rpartition(" @ ")
-        raise ValueError(f"{_key(path).strip('.').partition('[')[0] or 'it'} {problem}") from error
+        raise ValueError(f"{_key(path).strip('.').partition('[')[0] or 'the table'} {problem}") from error
 
 
 @functools.cache

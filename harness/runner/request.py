@@ -64,7 +64,7 @@ def build_request(
     options: RunOptions, ops_by_default: bool = False, pool: EnginePool | None = None
 ) -> Request:
     """With a `pool`, its first worker is started before the models are read."""
-    backend = _named_backend(options)
+    backend = _named_backend(options.in_range())
     mode = _mode(options.mode, backend)
     dtypes = _unique(dtype_name(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
     fault = find_fault(options.fault) if options.fault is not None else None

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import COMMAND, crosscheck, saved
+from helpers import COMMAND, SAMPLES, crosscheck, saved
 from runtimes import wheel_knows_this_processor
 
 from crosscheck._cli import main
@@ -307,3 +307,27 @@ def test_probes_that_could_not_run_are_never_green(tmp_path, monkeypatch, fate, 
     monkeypatch.setattr("harness.checks.ops.PROBES", PROBES[:2])
     assert main(["run", "--checks", "ops", "--device", "cpu", "--dtype", "bf16", "--out", "out"]) == status
     assert saved(tmp_path / "out")["runs"][0]["verdict"] == verdict
+
+
+def test_an_option_out_of_range_in_a_file_may_be_overridden(tmp_path, capsys):
+    (tmp_path / "n.toml").write_text('model = "missing"\ntokens = 0')
+    nightly = ["nightly", "--history", str(tmp_path / "history"), "--config", str(tmp_path / "n.toml")]
+    assert main(nightly) == 2
+    assert "--tokens is 0" in capsys.readouterr().err
+    assert main([*nightly, "--tokens", "1"]) == 2
+    assert "no file or preset named 'missing'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("code", ["import crosscheck._cli", "import harness, reports"])
+def test_help_and_the_public_imports_load_nothing_heavy(code):
+    modules = subprocess.check_output([sys.executable, "-c", f"{code}, sys; print(*sys.modules)"], text=True)
+    assert not {"numpy", "torch", "cattrs", "reference"} & set(modules.split())
+
+
+def test_the_public_functions_work_beside_a_users_own_reference_module(tmp_path):
+    (tmp_path / "reference.py").write_text("MINE = True")
+    code = (
+        "import sys, reference, harness, reports; results = harness.load_results(sys.argv[1]);"
+        "assert len(reports.dataframe(results)) == 4; assert sys.modules['reference'].MINE"
+    )
+    subprocess.run([sys.executable, "-c", code, SAMPLES / "results-v1.json"], cwd=tmp_path, check=True)
