@@ -19,17 +19,18 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Shown:
+class Excerpt:
     spans: list[Span]
     reference: str | None
     ids: bool
-    parts_at: int | None
-    """The first token that is not the reference's."""
+    """Whether it shows token ids, for lack of text."""
+    first_difference: int | None
+    """The index of the first token that differs from the reference's."""
 
 
-def show(generation: Generation) -> Shown:
-    bad, count = set(generation.bad), len(generation.tokens)
-    # Older results have the text, but not each token's share of it.
+def excerpt(generation: Generation) -> Excerpt:
+    bad = set(generation.bad)
+    # Older results have the text, but not each token's piece of it.
     whole = generation.text is not None and not generation.pieces and not bad
     ids = not generation.pieces and not whole
     first = min(bad, default=0)
@@ -39,18 +40,19 @@ def show(generation: Generation) -> Shown:
     else:
         pieces = [f"{token} " for token in generation.tokens] if ids else generation.pieces
         window = list(enumerate(pieces))[start : start + _TOKENS_SHOWN]
-        spans = [Span(f"… ({start:,} tokens) … ")] * bool(start)
-        for marked, group in itertools.groupby(window, lambda each: each[0] in bad):
+        spans = [Span(f"… ({start:,} tokens) … ")] if start else []
+        for marked, group in itertools.groupby(window, lambda pair: pair[0] in bad):
             spans.append(Span(clipped("".join(piece for _, piece in group), _LONGEST_SPAN), marked))
-        spans += [Span(" …")] * (start + _TOKENS_SHOWN < count)
+        if start + _TOKENS_SHOWN < len(generation.tokens):
+            spans.append(Span(" …"))
     if generation.invalid_token is not None:
         spans.append(Span(f"[id {generation.invalid_token}]", True))
 
     if generation.sampling:  # The reference's text is greedy, so a sample differs from it by chance.
-        return Shown(spans, None, ids, None)
-    theirs, reference = generation.reference_tokens, generation.reference_text
-    if theirs and (ids or reference is None):
-        reference = " ".join(map(str, theirs[:_TOKENS_SHOWN])) + " …" * (len(theirs) > _TOKENS_SHOWN)
-    pairs = enumerate(zip(generation.tokens, theirs, strict=False))
-    parts_at = next((index for index, (ours, its) in pairs if ours != its), None)
-    return Shown(spans, reference and clipped(reference, _LONGEST_SPAN), ids, parts_at)
+        return Excerpt(spans, None, ids, None)
+    tokens, reference = generation.reference_tokens, generation.reference_text
+    if tokens and (ids or reference is None):
+        reference = " ".join(map(str, tokens[:_TOKENS_SHOWN])) + (" …" if tokens[_TOKENS_SHOWN:] else "")
+    pairs = enumerate(zip(generation.tokens, tokens, strict=False))
+    difference = next((index for index, (actual, expected) in pairs if actual != expected), None)
+    return Excerpt(spans, reference and clipped(reference, _LONGEST_SPAN), ids, difference)

@@ -1,45 +1,51 @@
-"""The op probes' results: one table for each device."""
+"""The results of single ops: one table for each device."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.core import OpResult
-from reports.words import Badge
+from reports.view import RunView
+from reports.words import Badge, grouped, sorted_dtypes
 
-OP_WORDS = {
+_BADGES = {
     "wrong": Badge("✗", "WRONG", "bad"),
     "known": Badge("!", "wrong (known bug)", "doubt"),
     "unsupported": Badge("–", "unsupported", "doubt"),
     "fallback": Badge("–", "falls back to the CPU", "doubt"),
-    "unchecked": Badge("–", "unchecked", "doubt"),
-    "right": Badge("✓", "right", "good"),
+    "unchecked": Badge("–", "not checked", "doubt"),
+    "right": Badge("✓", "correct", "good"),
 }
 """The worst first."""
-_DTYPE_ORDER = {"fp32": 0, "fp16": 1, "bf16": 2}
-
-
-def op_status(result: OpResult) -> str:
-    if result.status == "wrong" and result.known_bug:
-        return "known"
-    return result.status if result.status in OP_WORDS else "unchecked"
 
 
 @dataclass(frozen=True)
 class OpTable:
     dtypes: list[str]
-    rows: list[tuple[list[Badge | None], list[str]]]
+    rows: list[tuple[tuple[Badge | None, ...], list[str]]]
     """Ops with the same status in every dtype share a row."""
     remarks: list[OpResult]
+    totals: str
 
 
-def op_table(results: Sequence[OpResult]) -> OpTable:
-    dtypes = sorted({each.dtype for each in results}, key=lambda each: (_DTYPE_ORDER.get(each, 3), each))
-    ranks = {status: rank for rank, status in enumerate(OP_WORDS)}
-    worst_first = sorted(results, key=lambda each: ranks[op_status(each)])
+def op_tables(rows: Sequence[RunView]) -> dict[str, OpTable]:
+    devices = grouped((row.qualified(row.backend), result) for row in rows for result in row.run.ops)
+    return {device: _table(results) for device, results in devices}
+
+
+def _badge(result: OpResult) -> Badge:
+    status = "known" if result.status == "wrong" and result.known_bug else result.status
+    return _BADGES.get(status, _BADGES["unchecked"])
+
+
+def _table(results: Sequence[OpResult]) -> OpTable:
+    dtypes = sorted_dtypes(result.dtype for result in results)
+    worst_first = sorted(results, key=lambda result: list(_BADGES.values()).index(_badge(result)))
     # Under `watch`, an op has a result for each status that its calls had. The worst must show.
-    statuses = {(each.op, each.dtype): op_status(each) for each in reversed(worst_first)}
-    rows: dict[tuple[str | None, ...], list[str]] = {}
-    for op in dict.fromkeys(each.op for each in worst_first):
-        rows.setdefault(tuple(statuses.get((op, dtype)) for dtype in dtypes), []).append(op)
-    cells = [([OP_WORDS[each] if each else None for each in row], ops) for row, ops in rows.items()]
-    return OpTable(dtypes, cells, [each for each in worst_first if each.detail])
+    badges = {(result.op, result.dtype): _badge(result) for result in reversed(worst_first)}
+    ops = dict.fromkeys(result.op for result in worst_first)
+    rows = grouped((tuple(badges.get((op, dtype)) for dtype in dtypes), op) for op in ops)
+    counts = Counter(map(_badge, reversed(worst_first)))
+    parts = ", ".join(f"{count} {badge.words}" for badge, count in counts.items())
+    totals = f"in {sum(result.cases for result in results):,} calls: {parts}"
+    return OpTable(dtypes, rows, [result for result in worst_first if result.detail], totals)

@@ -1,75 +1,116 @@
-"""Lays the results of one or more machines side by side. Every file that is written starts from this."""
+"""The one view of the results. Every format takes its verdicts, headline, caveats and scope from here."""
 
-from collections.abc import Sequence
+import shlex
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from harness.backends import backend_named
-from harness.core import Environment, Finding, Results, Run, counted, is_virtual, machine_name, unsettled
+from harness.core import Environment, Finding, Results, Run, first_few, is_virtual, machine_name, unsettled
 from reports import words
 from reports.words import Badge
 
-_DTYPE_ORDER = {"fp32": 0, "fp16": 1, "bf16": 2}
+INTERRUPTED = "Interrupted: anything not listed here was not checked."
+NOTHING_CHECKED = "Nothing could be checked"
+_FAILURE_WORDS = {"crash": "CRASH", "timeout": "TIMEOUT", "unavailable": "GONE"}
+_CONDITIONS = {
+    "simulated": "{run.device} is simulated, so this says nothing about real hardware.",
+    "virtual GPU": "{run.device} is a virtual machine's GPU, so this says nothing about a real Mac.",
+    "planted fault": "The fault {run.fault} was planted on purpose, so this says nothing about the device.",
+}
+"""The tags that may follow a verdict, with their caveats."""
+_SHORTFALLS = {"simulated": "simulated", "virtual GPU": "on a virtual GPU", "planted fault": "given a fault"}
 
 
 @dataclass(frozen=True)
 class RunView:
-    number: int
-    source: int
-    """The index of the results that it came from."""
     run: Run
     environment: Environment
-    where: str
-    """Its machine, if there are several."""
-    difference: str
-
-    def _placed(self, name: str) -> str:
-        return f"{self.where}: " * bool(self.where) + name + f" [{self.difference}]" * bool(self.difference)
+    number: int = 1
+    source: int = 0
+    """The index of the results that it came from."""
+    affixes: tuple[str, str] = ("", "")
+    """What goes before and after its name to make it unique: its machine, and how it differs from others."""
 
     @property
     def label(self) -> str:
-        return self._placed(words.label(self.run))
+        return words.label(self.run).join(self.affixes)
 
     @property
     def backend(self) -> str:
-        return self._placed(words.backend_name(self.run))
+        return words.backend_name(self.run).join(self.affixes)
 
     @property
     def candidate(self) -> str:
         """Its name among the runs of one model."""
-        return self._placed(words.candidate_name(self.run))
+        return words.candidate_name(self.run).join(self.affixes)
 
     @property
-    def ran_model(self) -> bool:
-        return bool(self.run.model) and backend_named(self.run.engine).runs_model
-
-    @cached_property
-    def standing(self) -> Badge:
-        return words.standing(self.run, self.environment)
+    def virtual(self) -> bool:
+        return is_virtual(self.run, self.environment)
 
     @property
     def cause(self) -> Finding | None:
         return next(iter(self.run.errors), None)
 
     @property
-    def why(self) -> str:
-        """Why it is no plain pass, in a sentence."""
+    def checks_left_out(self) -> list[str]:
+        return [name for name, status in self.run.checks.items() if status not in ("pass", "fail")]
+
+    @property
+    def calls_left_out(self) -> int:
+        """The op calls that `watch` saw and could not check."""
+        return sum(result.cases for result in self.run.ops if result.status == "unchecked")
+
+    @property
+    def conditions(self) -> list[str]:
+        """Whatever keeps its result from applying to real hardware."""
+        planted = self.run.fault and self.run.verdict != "unavailable"
+        applies = {"simulated": self.run.simulated, "virtual GPU": self.virtual, "planted fault": planted}
+        return [tag for tag in _CONDITIONS if applies[tag]]
+
+    def qualified(self, text: str) -> str:
+        return f"{text} ({', '.join(self.conditions)})" if self.conditions else text
+
+    @cached_property
+    def badge(self) -> Badge:
         run = self.run
-        if self.cause:
-            return self.cause.message
-        if doubt := unsettled(run.findings):
-            return doubt.message
+        if run.failed:
+            return Badge("✗", self.qualified(_FAILURE_WORDS.get(run.verdict, "FAIL")), "bad")
+        if unsettled(run.findings):
+            return Badge("◐", self.qualified(words.FIX_NOT_CONFIRMED), "doubt", words.FIX_NOT_CONFIRMED)
         if run.verdict != "pass":
-            return run.reason or f"The verdict is {run.verdict}."
-        if names := words.undecided(run):
-            return f"No verdict from these checks: {', '.join(names)}."
-        if run.fault:
-            return f"The fault {run.fault} was planted: this is no verdict on the device."
-        if run.simulated:
-            return "The device is simulated, so this says nothing of real hardware."
-        if is_virtual(run, self.environment):
-            return "The GPU is a virtual machine's, whose driver is not a real Mac's."
-        return ""
+            return Badge("–", self.qualified(run.verdict), "doubt", run.verdict)
+        if self.checks_left_out or self.calls_left_out:
+            return Badge("◐", self.qualified("partly checked"), "doubt", "only partly checked")
+        if self.conditions:
+            return Badge("◇", self.qualified("no error"), "doubt", _SHORTFALLS[self.conditions[0]])
+        extent = "some steps" if run.layers and run.layers.steps_judged else "logits only"
+        return Badge("✓", f"PASS ({extent})" if run.coverage else "PASS", "good")
+
+    @property
+    def why(self) -> str:
+        """Why it did not pass."""
+        finding = self.cause or unsettled(self.run.findings)
+        return finding.message if finding else self.run.reason or "No reason was recorded."
+
+    @property
+    def caveats(self) -> list[str]:
+        """What its result does not show."""
+        run = self.run
+        lines = [_CONDITIONS[tag].format(run=run) for tag in self.conditions]
+        if run.verdict == "pass":
+            if self.checks_left_out:
+                lines.append(f"Not checked: {', '.join(self.checks_left_out)}. The other checks passed.")
+            if self.calls_left_out:
+                lines.append(f"Op calls not checked: {self.calls_left_out:,}. This covers only the others.")
+            if run.coverage:
+                lines.append(run.coverage)
+        elif not run.failed:
+            subject = f"{run.device} is unavailable" if run.verdict == "unavailable" else "Not checked"
+            lines.append(f"{subject}: {run.reason or self.why}")
+        return lines
 
 
 @dataclass(frozen=True)
@@ -79,24 +120,22 @@ class ResultsView:
 
     @cached_property
     def failed(self) -> list[RunView]:
-        """Those that name a step come first, as they say the most."""
-        rows = [row for row in self.rows if row.standing.tone == "bad"]
+        """Those that name a site come first, as they say the most."""
+        rows = [row for row in self.rows if row.run.failed]
         return sorted(rows, key=lambda row: not (row.cause and row.cause.site))
 
     @cached_property
     def by_urgency(self) -> list[RunView]:
-        others = [row for row in self.rows if row.standing.tone != "bad"]
+        others = [row for row in self.rows if not row.run.failed]
         return self.failed + sorted(others, key=lambda row: not row.run.findings)
 
     @property
     def complete(self) -> bool:
-        return all(each.complete for each in self.results)
+        return all(results.complete for results in self.results)
 
     @cached_property
     def dtypes(self) -> list[str]:
-        return sorted(
-            {row.run.dtype for row in self.rows}, key=lambda each: (_DTYPE_ORDER.get(each, 3), each)
-        )
+        return words.sorted_dtypes(row.run.dtype for row in self.rows)
 
     @cached_property
     def matrix(self) -> dict[str, dict[str, dict[str, RunView]]]:
@@ -107,72 +146,107 @@ class ResultsView:
             backends.setdefault(row.backend, {})[row.run.dtype] = row
         return models
 
-    @property
+    @cached_property
     def headline(self) -> Badge:
-        total, passed = len(self.rows), sum(row.standing.tone == "good" for row in self.rows)
-        if self.failed and total == 1:
-            return Badge("✗", "The run failed", "bad")
+        total, calls = len(self.rows), ""
+        if left_out := sum(row.calls_left_out for row in self.rows):
+            all_calls = sum(result.cases for row in self.rows for result in row.run.ops)
+            calls = f". Op calls not checked: {left_out:,} of {all_calls:,}"
         if self.failed:
-            return Badge("✗", f"{len(self.failed):,} of {counted(total, 'run')} failed", "bad")
+            subject = f"{len(self.failed):,} of {total:,} runs" if total > 1 else "The run"
+            return Badge("✗", f"{subject} failed{calls}", "bad")
         if not any(row.run.verdict == "pass" for row in self.rows):
-            return Badge("–", "Nothing could be checked", "doubt")
+            return Badge("–", NOTHING_CHECKED + calls, "doubt")
         if not self.complete:
-            return Badge("◐", "Cut short: no error so far", "doubt")
-        if passed < total:
-            share = f"{total - passed:,} of {counted(total, 'run')}"
-            return Badge("◐", f"No error found, but {share} gave no full verdict", "doubt")
+            return Badge("◐", f"Interrupted, with no error so far{calls}", "doubt")
+        if parts := shortfalls([row.badge for row in self.rows], total):
+            return Badge("◐", f"No error found, but {', '.join(parts)}{calls}", "doubt")
         return Badge("✓", f"All {total:,} runs passed" if total > 1 else "The run passed", "good")
 
-    @property
-    def doubts(self) -> dict[str, list[RunView]]:
-        """The runs that neither passed nor failed, by their reason."""
-        reasons: dict[str, list[RunView]] = {}
-        for row in self.rows:
-            if row.standing.tone == "doubt":
-                reasons.setdefault(row.why, []).append(row)
-        return reasons
-
-    @property
+    @cached_property
     def caveats(self) -> list[str]:
-        runs = [row.run for row in self.rows]
-        lines = [
-            f"The fault {fault} was planted: this is no verdict on the device."
-            for fault in dict.fromkeys(run.fault for run in runs if run.fault)
-        ]
-        lines = [line for line in lines if line not in self.doubts]
-        if not self.complete:
-            lines.append("Interrupted: the runs not listed were not checked.")
-        for results in self.results:
+        """One that applies to only some of the runs names them."""
+        lines = [] if self.complete else [INTERRUPTED]
+        for line, labels in words.grouped((line, row.label) for row in self.rows for line in row.caveats):
+            which = f" (Applies to {first_few(labels)}.)" if len(labels) < len(self.rows) else ""
+            lines.append(line + which)
+        machines = [machine_name(results.environment) for results in self.results]
+        for machine, results in zip(machines, self.results, strict=True):
             if absent := ", ".join(device.device for device in results.absent_devices):
-                where = f" on {machine_name(results.environment)}" * any(row.where for row in self.rows)
-                lines.append(f"Not checked, as absent{where}: {absent}.")
+                where = f" on {machine}" if len(set(machines)) > 1 else ""
+                lines.append(f"Not found{where}, so not checked: {absent}. `crosscheck devices` says why.")
         return list(dict.fromkeys(lines))
 
     @property
+    def notes(self) -> list[str]:
+        """What the engines do that their users may not expect."""
+        lines = list(dict.fromkeys(f"Note: {note}" for row in self.rows for note in row.run.notes))
+        costs = [(row.label, row.run.quantisation) for row in self.rows]
+        return lines + [f"{label}: {words.quantisation(cost)}" for label, cost in costs if cost]
+
+    @property
     def scope(self) -> str:
-        """What the passes cover."""
-        passed = [row for row in self.rows if row.run.verdict == "pass"]
-        if not passed:
+        """What the passes cover. Empty if there are none."""
+        if not (rows := [row for row in self.rows if row.run.verdict == "pass"]):
             return ""
-        checks = dict.fromkeys(
-            name for row in passed for name, status in row.run.checks.items() if status == "pass"
-        )
-        software = dict.fromkeys(each for row in passed for each in words.versions(row.environment))
-        lengths = [(row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in passed]
-        return (
-            f"A pass covers only what ran: the checks {', '.join(checks)}"
-            + f", on at most {max(lengths):,} tokens" * bool(max(lengths))
-            + f", with {', '.join(software)}" * bool(software)
-            + "."
-        )
+        checks = {name: None for row in rows for name, status in row.run.checks.items() if status == "pass"}
+        limits = [f"{row.run.mode} mode" for row in rows if backend_named(row.run.engine).runs_model]
+        if tokens := max((row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in rows):
+            limits.append(f"up to {tokens:,} tokens")
+        limits += [version for row in rows for version in words.versions(row.environment)]
+        detail = f" ({', '.join(dict.fromkeys(limits))})" if limits else ""
+        return f"Checks run: {', '.join(checks)}{detail}. Other inputs and versions were not checked."
+
+    @property
+    def legend(self) -> list[str]:
+        """Explains the columns of numbers in the table of runs."""
+        reports = [row.run.layers for row in self.rows if row.run.layers]
+        lines = [words.OWN_ERROR.format(limit=words.figure(reports[0].own_error_limit))] if reports else []
+        if any(report.logit_drift for report in reports):
+            lines.append(words.DRIFT)
+        if any(row.run.speed for row in self.rows):
+            lines.append(words.SPEEDS)
+        return lines
+
+    @property
+    def own_model_command(self) -> str | None:
+        """The next thing to try, once only presets have run and all have passed."""
+        runs = [row.run for row in self.rows if row.run.model and backend_named(row.run.engine).runs_model]
+        if self.headline.tone != "good" or {run.model.preset for run in runs if run.model} != {True}:
+            return None
+        run = min(runs, key=lambda run: "cpu" in (run.device, (run.device_type or "").lower()))
+        engine = [] if words.engine_is_implied(run) else ["--engine", run.engine]
+        where = ["--strategy", run.strategy] if run.strategy else ["--device", run.device]
+        return shlex.join(["crosscheck", "run", "--model", "MODEL.pth", *engine, *where])
 
 
-def make_view(results: Sequence[Results]) -> ResultsView:
-    runs = [(source, run, each.environment) for source, each in enumerate(results) for run in each.runs]
-    differences = words.differences([(run, environment) for _, run, environment in runs])
-    several = len({machine_name(each.environment) for each in results}) > 1
-    rows = (
-        RunView(index + 1, source, run, environment, machine_name(environment) * several, differences[index])
-        for index, (source, run, environment) in enumerate(runs)
-    )
-    return ResultsView(tuple(results), tuple(rows))
+def cause_of(finding: Finding) -> Hashable:
+    """Equal for findings with one cause. Without a site or an op, only the same message shows that."""
+    place = (finding.site, finding.op) if finding.site or finding.op else finding.message
+    return finding.kind, finding.severity, finding.code, place
+
+
+def shortfalls(badges: Iterable[Badge], total: int) -> list[str]:
+    """Counts the runs that neither passed nor failed, as in "2 of 3 runs were simulated"."""
+    counts = Counter(badge.shortfall for badge in badges if badge.shortfall)
+    if total == 1:
+        return [f"the run was {shortfall}" for shortfall in counts]
+    return [f"{n:,} of {total:,} runs {'was' if n == 1 else 'were'} {text}" for text, n in counts.items()]
+
+
+def make_view(all_results: Sequence[Results]) -> ResultsView:
+    runs = [(run, results.environment) for results in all_results for run in results.runs]
+    sources = [source for source, results in enumerate(all_results) for _ in results.runs]
+    several = len({machine_name(results.environment) for results in all_results}) > 1
+    rows = []
+    for index, ((run, environment), difference) in enumerate(zip(runs, words.differences(runs), strict=True)):
+        before = f"{machine_name(environment)}: " if several else ""
+        after = f" [{difference}]" if difference else ""
+        rows.append(RunView(run, environment, index + 1, sources[index], (before, after)))
+    return ResultsView(tuple(all_results), tuple(rows))
+
+
+def caveat_lines(results: Results) -> list[str]:
+    """For a front that prints its own verdicts, as pytest does."""
+    view = make_view([results])
+    return view.caveats + view.notes

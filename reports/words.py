@@ -1,99 +1,81 @@
-"""How every format names a run, its verdict and its figures, so that no two of them disagree."""
+"""The names, phrases and number formats that all reports share."""
 
 import math
-import shlex
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from harness.backends import backend_named
-from harness.core import (
-    FAILING,
-    Environment,
-    Quantisation,
-    Run,
-    has_non_finite,
-    machine_name,
-    peak,
-    unsettled,
-)
-from harness.core import is_virtual as is_virtual
-from harness.history import UNSETTLED, WORK_FIELDS
+from harness.core import Environment, Quantisation, Run, has_non_finite, machine_name, peak
+from harness.history import WORK_FIELDS
 
-Tone = Literal["good", "bad", "doubt"]
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+FIX_NOT_CONFIRMED = "not known to be fixed"
+OWN_ERROR = (
+    "Own error: the worst step's error on its own inputs, as a multiple of the dtype's normal rounding "
+    "error. Up to {limit} is correct."
+)
+DRIFT = "Drift: the largest relative difference between the logits and the reference's (1e-03 is 0.1%)."
+SPEEDS = "Prefill and decode: tokens per second when reading the prompt, and when generating text."
 
 
 @dataclass(frozen=True)
 class Badge:
-    """Only a whole pass on real hardware is `good`, and only that has a tick."""
+    """Only a full pass on real hardware is `good`, and only that has a tick."""
 
     symbol: str
     words: str
-    tone: Tone
+    tone: Literal["good", "bad", "doubt"]
+    shortfall: str = ""
+    """For a run that neither passed nor failed, the end of "the run was …"."""
 
     def __str__(self) -> str:
         return f"{self.symbol} {self.words}"
 
 
-def standing(run: Run, environment: Environment) -> Badge:
-    caveats = {
-        "simulated": run.simulated,
-        "virtual GPU": is_virtual(run, environment),
-        "planted fault": run.fault is not None and run.verdict != "unavailable",
-    }
-    caveat = ", ".join(words for words, holds in caveats.items() if holds)
-    suffix = f" ({caveat})" if caveat else ""
-    if run.verdict in FAILING:
-        return Badge("✗", run.verdict.upper() + suffix, "bad")
-    if run.errors:
-        return Badge("✗", ("GONE" if run.verdict == "unavailable" else "FAIL") + suffix, "bad")
-    if unsettled(run.findings):
-        return Badge("◐", UNSETTLED + suffix, "doubt")
-    if run.verdict != "pass":
-        return Badge("–", run.verdict + suffix, "doubt")
-    if undecided(run):
-        return Badge("◐", f"partly checked{suffix}", "doubt")
-    if caveat:
-        return Badge("◇", f"no error{suffix}", "doubt")
-    return Badge("✓", "pass (coarse)" if run.coverage else "pass", "good")
+def grouped(pairs: Iterable[tuple[Key, Value]]) -> list[tuple[Key, list[Value]]]:
+    """In the order in which the keys first appear."""
+    groups: dict[Key, list[Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return list(groups.items())
 
 
-def undecided(run: Run) -> list[str]:
-    return [name for name, status in run.checks.items() if status not in ("pass", "fail")]
+def sorted_dtypes(dtypes: Iterable[str]) -> list[str]:
+    return sorted(set(dtypes), key=lambda dtype: ({"fp32": 0, "fp16": 1, "bf16": 2}.get(dtype, 3), dtype))
 
 
 def model_name(run: Run) -> str:
     return run.model.name.removesuffix(".safetensors").removesuffix(".pth") if run.model else "ops"
 
 
-def _is_implied(run: Run) -> bool:
+def engine_is_implied(run: Run) -> bool:
     """Whether the device's name says which engine ran."""
     backend = backend_named(run.engine)
     return backend.built_in or not backend.runs_model
 
 
-def engine_name(run: Run) -> str:
-    """Empty for the engine that the device implies, run in the usual way."""
+def _with_engine(place: str, run: Run) -> str:
+    """Leaves out the engine and mode if they are the usual ones. A strategy takes the place of the device."""
     parts = [
-        None if _is_implied(run) else run.engine,
+        None if engine_is_implied(run) else run.engine,
         f"'{run.strategy}'" if run.strategy else None,
         run.mode if run.mode != "eager" else None,
     ]
-    return " ".join(filter(None, parts))
+    engine = " ".join(filter(None, parts))
+    if run.strategy:
+        return engine
+    return f"{place} ({engine})" if engine else place
 
 
 def backend_name(run: Run) -> str:
-    if run.strategy:
-        return engine_name(run)
-    return f"{run.device} ({engine})" if (engine := engine_name(run)) else run.device
+    return _with_engine(run.device, run)
 
 
 def candidate_name(run: Run) -> str:
-    """A strategy names its devices and dtypes itself."""
-    if run.strategy:
-        return engine_name(run)
-    return f"{run.device} {run.dtype}" + f" ({engine_name(run)})" * bool(engine_name(run))
+    return _with_engine(f"{run.device} {run.dtype}", run)
 
 
 def label(run: Run) -> str:
@@ -101,21 +83,17 @@ def label(run: Run) -> str:
 
 
 def differences(runs: Sequence[tuple[Run, Environment]]) -> list[str]:
-    """For each run, what tells it from others of the same machine and label. Mostly nothing."""
-    groups = defaultdict(list)
-    for index, (run, environment) in enumerate(runs):
-        groups[machine_name(environment), label(run)].append(index)
-    found = [""] * len(runs)
-    for group in (each for each in groups.values() if len(each) > 1):
+    """For each run, how it differs from others of the same machine and label. Usually empty."""
+    names = ((machine_name(environment), label(run)) for run, environment in runs)
+    differences = [""] * len(runs)
+    for _, group in grouped((name, index) for index, name in enumerate(names)):
         traits = [_traits(*runs[index]) for index in group]
-        names = [name for name in traits[0] if len({str(each.get(name)) for each in traits}) > 1]
-        texts = [
-            ", ".join(f"{name} {each[name]}" for name in names if each.get(name) is not None)
-            for each in traits
-        ]
+        keys = [key for key in traits[0] if len({str(trait[key]) for trait in traits}) > 1]
+        texts = [", ".join(f"{key} {own[key]}" for key in keys if own[key] is not None) for own in traits]
         for number, (index, text) in enumerate(zip(group, texts, strict=True), 1):
-            found[index] = text if texts.count(text) == 1 else f"{text}, no. {number}".removeprefix(", ")
-    return found
+            numbered = f"{text}, no. {number}".removeprefix(", ")
+            differences[index] = numbered if texts.count(text) > 1 else text
+    return differences
 
 
 def _traits(run: Run, environment: Environment) -> dict[str, object]:
@@ -145,7 +123,7 @@ def figure(value: float | None) -> str:
 def own_error(run: Run) -> str:
     if run.layers is None:
         return "-"
-    return figure(run.layers.own_error) if run.layers.steps_judged else "not judged"
+    return figure(run.layers.own_error) if run.layers.steps_judged else "not checked"
 
 
 def drift(run: Run) -> str:
@@ -177,13 +155,7 @@ def versions(environment: Environment) -> list[str]:
 
 def quantisation(cost: Quantisation) -> str:
     return (
-        f"Quantising alone, in exact arithmetic, moves the logits by {figure(cost.logit_drift)} of their "
+        f"Quantising the weights moves the reference's logits by {figure(cost.logit_drift)} of their "
         f"size (KL divergence {figure(cost.kl_divergence)}), and keeps the top token at "
-        f"{share(cost.top_token_agreement)} of positions. That is no fault of the backend."
+        f"{share(cost.top_token_agreement)} of positions. This is not an error of the backend."
     )
-
-
-def own_model_command(run: Run) -> str:
-    engine = [] if _is_implied(run) else ["--engine", run.engine]
-    where = ["--strategy", run.strategy] if run.strategy else ["--device", run.device]
-    return shlex.join(["crosscheck", "run", "--model", "MODEL.pth", *engine, *where])

@@ -3,5 +3,5 @@
 from harness.history.changes import latest_nights, latest_results
 from harness.history.identity import WORK_FIELDS
 from harness.history.nightly import NightlyOptions, Reporter, run_nightly
-from harness.history.records import FAILURES, UNSETTLED, WARNINGS, Change, Event, Point, Review, Track
+from harness.history.records import Change, Event, Point, Review, Track
 from harness.history.store import RUNS, moment

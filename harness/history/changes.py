@@ -15,39 +15,39 @@ SAME_NIGHT = timedelta(hours=12)
 """Results this close belong to one night, even if they were added apart."""
 
 SILENT_AFTER = timedelta(hours=36)
-"""Machines that add to a history by themselves may be most of a day apart, but not a day and a half."""
+"""A machine with no results for this long is silent. Machines may normally report most of a day apart."""
 
-_Key = tuple[str, str, Hashable, int]
-"""The engine, the device, the work, and a number among those with the same three."""
+_Trackers = dict[tuple[str, str, Hashable, int], Tracker]
+"""By the engine, the device, the work, and a number that separates runs in which these three are equal."""
 
 
 def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
-    machines: dict[str, dict[_Key, Tracker]] = defaultdict(dict)
+    machines: dict[str, _Trackers] = defaultdict(dict)
     reported = defaultdict(list)
     for night in nights:
-        for entry in night.entries:
-            reported[machine_name(entry.results.environment)].append(moment(night.started))
+        for results in night.results:
+            reported[machine_name(results.environment)].append(moment(night.started))
     companions: dict[str, set[str]] = defaultdict(set)
 
     for index, night in enumerate(nights):
-        present = defaultdict(list)
+        present: dict[str, dict[int, Entry]] = defaultdict(dict)
         for number, entry in enumerate(night.entries):
-            present[machine_name(entry.results.environment)].append((number, entry))
+            present[machine_name(entry.results.environment)][number] = entry
         for machine, trackers in machines.items():
             for (_, device, _, _), tracker in trackers.items():
                 if names_for(machine, device) & set(night.retired):
                     tracker.retire()
         for machine, entries in present.items():
-            _follow(machines[machine], index, entries)
+            _follow(machines[machine], nights, index, entries)
             companions[machine] |= set(present)
         # Machines whose results came together before are expected together again.
         start = moment(night.started)
-        for machine in {each for one in present for each in companions[one]} - set(present):
-            if all(abs(start - each) > SAME_NIGHT for each in reported[machine]):
+        for machine in {other for sender in present for other in companions[sender]} - set(present):
+            if all(abs(start - time) > SAME_NIGHT for time in reported[machine]):
                 for tracker in machines[machine].values():
                     if tracker.current:
-                        about = tracker.points[-1].environment
-                        tracker.miss(index, about, f"The machine {machine} sent no results.", gone=True)
+                        host = tracker.points[-1].environment
+                        tracker.miss(index, host, f"The machine {machine} sent no results.", gone=True)
 
     def silent(tracker: Tracker) -> bool:
         return moment(nights[-1].started) - moment(nights[tracker.points[-1].night].started) > SILENT_AFTER
@@ -61,59 +61,60 @@ def review(nights: Sequence[Night], damaged: Sequence[str] = ()) -> Review:
 
 
 def names_for(machine: str, device: str) -> set[str]:
-    """What a device can be retired by."""
+    """The names that `--retire` accepts for a device."""
     return {machine, f"{machine}/{device}"}
 
 
-def _follow(trackers: dict[_Key, Tracker], night: int, entries: Sequence[tuple[int, Entry]]) -> None:
+def _follow(trackers: _Trackers, nights: Sequence[Night], night: int, entries: dict[int, Entry]) -> None:
+    """Gives one machine's trackers their runs of one night. `entries` is keyed by position in the night."""
     groups: dict[tuple[str, str, Hashable], dict[tuple[int, int], RunAndEnvironment]] = defaultdict(dict)
-    for number, entry in entries:
+    for number, entry in entries.items():
         for index, run in enumerate(entry.results.runs):
             groups[configuration(run)][number, index] = (run, entry.results.environment)
     for key, group in groups.items():
         earlier: list[Tracker] = []
         while known := trackers.get((*key, len(earlier))):
             earlier.append(known)
-        earlier.sort(key=lambda each: not each.current)
-        pairs = pair(list(group.values()), [each.last_seen for each in earlier])
-        for number, (place, seen) in enumerate(group.items()):
+        earlier.sort(key=lambda tracker: not tracker.current)
+        pairs = pair(list(group.values()), [tracker.latest for tracker in earlier])
+        for number, (place, latest) in enumerate(group.items()):
             if number not in pairs:
                 pairs[number] = len(earlier)
-                earlier.append(trackers.setdefault((*key, len(earlier)), Tracker(*seen)))
+                earlier.append(trackers.setdefault((*key, len(earlier)), Tracker(nights, latest)))
             tracker = earlier[pairs[number]]
-            tracker.observe(night, *seen, place)
-            tracker.discovered = dict(entries)[place[0]].discovered
+            tracker.observe(night, *latest, place)
+            tracker.discovered = entries[place[0]].discovered
 
-    works, its = {work for _, _, work in groups}, [entry for _, entry in entries]
+    works, tonight = {work for _, _, work in groups}, list(entries.values())
     for (_, _, work, _), tracker in trackers.items():
         # Two matrices may take turns on one machine, so what was left out last time may be due again.
         if tracker.points[-1].night == night or tracker.retired or not (tracker.current or work in works):
             continue
-        about = _environment_for(tracker, its)
-        if reason := _why_gone(tracker, its):
-            tracker.miss(night, about, reason, gone=True)
-        elif tracker.current and all(entry.results.complete for entry in its):
-            tracker.drop(night, about)
+        environment = _environment_for(tracker, [entry.results for entry in tonight])
+        if reason := _why_gone(tracker, tonight):
+            tracker.miss(night, environment, reason, gone=True)
+        elif tracker.current and all(entry.results.complete for entry in tonight):
+            tracker.drop(night, environment)
         elif tracker.current:
-            tracker.miss(night, about, "The night was cut short before this run.", gone=False)
+            tracker.miss(night, environment, "The night was interrupted before this run.", gone=False)
 
 
-def _environment_for(tracker: Tracker, entries: Sequence[Entry]) -> Environment:
-    """Of a run that is missing. Results know only the versions of the engines that they asked."""
-    last, before = tracker.last_seen
-    everyone = [entry.results for entry in entries]
-    if same := [each.environment for each in everyone if any(run.engine == last.engine for run in each.runs)]:
-        return next((each for each in same if each.torch == before.torch), same[0])
-    return replace(everyone[0].environment, torch=before.torch, pyopencl=before.pyopencl, libraries={})
+def _environment_for(tracker: Tracker, tonight: Sequence[Results]) -> Environment:
+    """The environment of a missing run. Results hold only the versions of the engines that they used."""
+    last, before = tracker.latest
+    same_engine = (results for results in tonight if any(run.engine == last.engine for run in results.runs))
+    if hosts := [results.environment for results in same_engine]:
+        return next((host for host in hosts if host.torch == before.torch), hosts[0])
+    return replace(tonight[0].environment, torch=before.torch, pyopencl=before.pyopencl, libraries={})
 
 
 def _why_gone(tracker: Tracker, entries: Sequence[Entry]) -> str | None:
     if (last := tracker.last_present) is None:
         return None
     runs = [run for entry in entries for run in entry.results.runs if run.engine == last.engine]
-    if its := [run for run in runs if run.device == last.device]:
-        unavailable = all(run.verdict == "unavailable" for run in its)
-        return (its[0].reason or "It is unavailable.") if unavailable else None
+    if on_device := [run for run in runs if run.device == last.device]:
+        unavailable = all(run.verdict == "unavailable" for run in on_device)
+        return (on_device[0].reason or "It is unavailable.") if unavailable else None
     for entry in entries:
         for absent in entry.results.absent_devices:
             if absent.device == last.device.split(":")[0]:
@@ -124,49 +125,42 @@ def _why_gone(tracker: Tracker, entries: Sequence[Entry]) -> str | None:
     return None
 
 
-def latest_nights(found: Review, nights: Iterable[int]) -> dict[str, int]:
-    """Each machine's last among `nights`. One that is gone on the last of them all has that."""
+def latest_nights(history: Review, nights: Iterable[int]) -> dict[str, int]:
+    """Each machine's last night among `nights`. A machine that is gone on the very last one gets that one."""
     ordered = sorted(nights)
-    latest = {
-        machine_name(entry.results.environment): night
-        for night in ordered
-        for entry in found.nights[night].entries
-    }
-    return latest | {track.machine: ordered[-1] for track, _ in found.on(ordered[-1])}
+    sent = [(results.environment, night) for night in ordered for results in history.nights[night].results]
+    latest = {machine_name(environment): night for environment, night in sent}
+    return latest | {track.machine: ordered[-1] for track, _ in history.on(ordered[-1])}
 
 
-def latest_results(found: Review, latest: Mapping[str, int]) -> list[Results]:
+def latest_results(history: Review, latest: Mapping[str, int]) -> list[Results]:
     """Each machine's results of its night in `latest`, with their regressions."""
     return [
         results
         for night in sorted(set(latest.values()))
-        for results in with_regressions(found, night, [each.results for each in found.nights[night].entries])
+        for results in with_regressions(history, night, history.nights[night].results)
         if latest.get(machine_name(results.environment)) == night
     ]
 
 
-def with_regressions(found: Review, night: int, results: Sequence[Results]) -> list[Results]:
-    """The night's `results`, with its regressions as findings, and a run for each that is gone.
+def with_regressions(history: Review, night: int, tonight: Sequence[Results]) -> list[Results]:
+    """Adds the night's regressions to its results as findings, and a run for each device that is gone.
 
-    Machines that sent nothing follow, with results of their own.
+    Machines that sent nothing get results of their own, at the end.
     """
-    everyone = list(results)
-    runs = [list(each.runs) for each in results]
-    for track, point in found.on(night):
+    merged = [(results, list(results.runs)) for results in tonight]
+    for track, point in history.on(night):
         if point.place:
-            number, index = point.place
+            runs, index = merged[point.place[0]][1], point.place[1]
         elif point.findings:
-            machines = [machine_name(each.environment) for each in everyone]
+            machines = [machine_name(results.environment) for results, _ in merged]
             if track.machine not in machines:
-                machines.append(track.machine)
-                everyone.append(Results(SCHEMA_VERSION, replace(point.environment, started=None), ()))
-                runs.append([])
-            number = machines.index(track.machine)
-            index = len(runs[number])
-            runs[number].append(point.run)
+                merged.append((Results(SCHEMA_VERSION, replace(point.environment, started=None), ()), []))
+            runs = merged[[*machines, track.machine].index(track.machine)][1]
+            runs.append(point.run)
+            index = -1
         else:
             continue
-        run = runs[number][index]
-        findings = [*(each for each in run.findings if each.kind != "regression"), *point.findings]
-        runs[number][index] = replace(run, findings=errors_first(findings))
-    return [replace(each, runs=tuple(its)) for each, its in zip(everyone, runs, strict=True)]
+        findings = [finding for finding in runs[index].findings if finding.kind != "regression"]
+        runs[index] = replace(runs[index], findings=errors_first([*findings, *point.findings]))
+    return [replace(results, runs=tuple(runs)) for results, runs in merged]

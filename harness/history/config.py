@@ -14,11 +14,8 @@ else:
     import tomli as tomllib
 
 _PATHS = ("model", "prompt_file", "tokenizer", "known_bugs")
-_RIVALS = (
-    ({"strategy"}, {"device", "dtype"}),
-    ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}),
-)
-"""Ways to say one thing, which cannot be combined. So one overrides the others, as it would itself."""
+_ALTERNATIVES = (({"strategy"}, {"device", "dtype"}), ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}))
+"""Options that set the same thing and cannot be combined. Overriding one of them removes the others."""
 
 
 def matrices(file: Path | None, given: dict[str, Any]) -> list[RunOptions]:
@@ -30,20 +27,20 @@ def matrices(file: Path | None, given: dict[str, Any]) -> list[RunOptions]:
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise InputError(f"{file} is not valid TOML in UTF-8: {error}. Correct it there.") from error
+        raise InputError(f"{file} is not valid TOML in UTF-8: {error}. Fix the file.") from error
     tables = top.pop("matrix", [{}])
-    if not (tables and isinstance(tables, list) and all(isinstance(each, dict) for each in tables)):
+    if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"In {file}, each matrix must be a table that starts with the line [[matrix]].")
-    return [RunOptions(**_merged(_options(top, file), _options(each, file), given)) for each in tables]
+    return [RunOptions(**_merged(_options(top, file), _options(table, file), given)) for table in tables]
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
-        for ways in _RIVALS:
+        for ways in _ALTERNATIVES:
             if any(way & layer.keys() for way in ways):
-                beaten = {name for way in ways if not way & layer.keys() for name in way}
-                merged = {name: value for name, value in merged.items() if name not in beaten}
+                overridden = {name for way in ways if not way & layer.keys() for name in way}
+                merged = {name: value for name, value in merged.items() if name not in overridden}
         merged |= layer
     return merged
 
@@ -57,12 +54,10 @@ def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
         raise InputError(f"In {file}, {error}") from error
     options = {name: getattr(whole, name) for name in (key.replace("-", "_") for key in table)}
     for name in options.keys() & _PATHS:
-        value = options[name]
-        paths = [
-            _beside(file, path, _may_be_a_folder(name, path))
-            for path in (value if isinstance(value, tuple) else [value])
-        ]
-        options[name] = tuple(paths) if isinstance(value, tuple) else paths[0]
+        if isinstance(value := options[name], tuple):
+            options[name] = tuple(_beside(file, path, _may_be_a_folder(name, path)) for path in value)
+        else:
+            options[name] = _beside(file, value, _may_be_a_folder(name, value))
     location, _, attribute = options.get("engine", "").rpartition(":")
     if location.endswith(".py"):
         options["engine"] = f"{_beside(file, location, or_folder=False)}:{attribute}"
@@ -70,7 +65,7 @@ def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
 
 
 def _may_be_a_folder(key: str, name: str) -> bool:
-    """A folder of results may well be named after a preset, and must not take its place."""
+    """A folder of results may have the name of a preset, and must not be used instead of it."""
     built_in = is_preset(name) if key == "model" else name.lower() in ("bytes", *TOKENIZER_FILES)
     return key in ("model", "tokenizer") and bool(name) and not built_in
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from harness.core import Run
 
 
-def _detail(run: Run) -> tuple[float, float]:
-    """How many steps and logits the engine showed."""
+def _recorded(run: Run) -> tuple[float, float]:
+    """How many steps and logits the engine recorded."""
     if not run.coverage:
         return math.inf, math.inf
     steps = run.layers.steps_judged + run.layers.steps_not_judged if run.layers else 0
@@ -19,25 +19,25 @@ class OpenFailure:
     since: int
     checks: set[str] = field(default_factory=set)
     ops: set[tuple[str, str]] = field(default_factory=set)
-    details: set[tuple[float, float]] = field(default_factory=set)
+    recorded: set[tuple[float, float]] = field(default_factory=set)
 
     def add(self, run: Run) -> None:
         self.checks |= {name for name, status in run.checks.items() if status == "fail"}
-        self.ops |= {(each.op, each.dtype) for each in run.ops if each.status == "wrong"}
-        # A run that stopped early has no coverage either, and that does not mean that it showed all.
-        if run.layers or any(each.site for each in run.errors):
-            self.details.add(_detail(run))
+        self.ops |= {(result.op, result.dtype) for result in run.ops if result.status == "wrong"}
+        # A run that stopped early has no `coverage` either, but it did not record every step.
+        if run.layers or any(error.site for error in run.errors):
+            self.recorded.add(_recorded(run))
 
-    def doubt(self, run: Run) -> str | None:
-        """Why `run`, which did not fail, shows no fix. None if it does."""
+    def why_not_fixed(self, run: Run) -> str | None:
+        """Why `run`, which did not fail, does not prove a fix. None if it does."""
         if run.verdict != "pass":
             return run.reason or f"The verdict is {run.verdict}."
         if names := sorted(name for name in self.checks if run.checks.get(name) != "pass"):
-            return f"No verdict now from the checks that failed: {', '.join(names)}."
-        judged = {(each.op, each.dtype) for each in run.ops if each.status != "unchecked"}
-        if ops := sorted(self.ops - judged):
-            return f"{' in '.join(ops[0])} was wrong, and was not judged now."
-        steps, logits = _detail(run)
-        if any(steps < its_steps or logits < its_logits for its_steps, its_logits in self.details):
-            return "This pass is coarser than the run that failed."
+            return f"Failed before, and not checked in this run: {', '.join(names)}."
+        checked = {(result.op, result.dtype) for result in run.ops if result.status != "unchecked"}
+        if ops := sorted(self.ops - checked):
+            return f"{' in '.join(ops[0])} was wrong before, and was not checked in this run."
+        steps, logits = _recorded(run)
+        if any(steps < old_steps or logits < old_logits for old_steps, old_logits in self.recorded):
+            return "This run recorded fewer steps or logits than the run that failed."
         return None

@@ -1,4 +1,4 @@
-"""Which runs are of one configuration, and which of them continues which."""
+"""Decides which runs have the same configuration, and matches tonight's runs with earlier ones."""
 
 from collections.abc import Hashable, Sequence
 
@@ -11,15 +11,15 @@ WORK_FIELDS: dict[str, Setting] = {
     "trace": None,
     "script": None,
 }
-"""The fields of a run that say what was asked, each with what None stands for."""
+"""The fields of a run that say what work was requested, with the value that None stands for."""
 
 RunAndEnvironment = tuple[Run, Environment]
 
 
 def work_of(run: Run) -> Hashable:
-    """What was asked of the device. A pass on other work says nothing of an earlier failure.
+    """What the device was asked to do. A pass on other work says nothing about an earlier failure.
 
-    A planted fault is left out, as it stands for a change in the backend. Sampling is left to `pair`.
+    A planted fault is left out, as it stands for a change in the backend. `pair` compares the sampling.
     """
     model = run.model and (run.model.name, run.model.fingerprint)
     asked = (run.prompt, run.prompt_tokens, run.tokens, run.seed, tuple(sorted(run.checks)))
@@ -31,15 +31,15 @@ def configuration(run: Run) -> tuple[str, str, Hashable]:
     return run.engine, run.device, work_of(run)
 
 
-def variant(run: Run, about: Environment) -> Hashable:
-    """What tells apart runs of one configuration on one night."""
-    return frozenset(run.settings.items()), about.torch, run.sampling
+def variant(run: Run, environment: Environment) -> Hashable:
+    """How runs of one configuration on one night can differ."""
+    return frozenset(run.settings.items()), environment.torch, run.sampling
 
 
 def pair(runs: Sequence[RunAndEnvironment], earlier: Sequence[RunAndEnvironment]) -> dict[int, int]:
     """For each run of one configuration, the index of the earlier one that it continues, if any.
 
-    Equal variants go together first. Other sampling is other work, but a run that stops early shows none.
+    Equal variants are paired first. Different sampling is different work, but a crashed run records none.
     """
 
     def same(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:

@@ -1,11 +1,11 @@
-"""Tells a change in a measurement from its noise. All arithmetic is on logarithms, as changes are factors."""
+"""Separates a real change in a measurement from noise. It works on logarithms, since changes are factors."""
 
 import math
 import statistics
 from dataclasses import dataclass
 
 BASELINE_NIGHTS = 20
-"""The baseline is the first nights at a level, not the latest: one that moved would follow a slow creep."""
+"""The baseline is the first nights at a level, not the latest. A moving one would hide a slow change."""
 
 SIGMAS = 4.0
 FEW_NIGHTS = 15.0
@@ -13,32 +13,32 @@ FEW_NIGHTS = 15.0
 is 7 at five nights, near Student's t for one alarm in 500."""
 
 SEEN_BEFORE = 3
-"""A machine with a neighbour has two speeds, and a median's spread ignores the rarer. So a value that has
-come and gone before must last this many times as long."""
+"""A shared machine has two speeds, busy and idle, and a median's spread ignores the rarer one. So a value
+that has appeared briefly before must last this many times as long."""
 
 _MAD_TO_SIGMA = 1.4826
 _RANGE_TO_SIGMA = 1.69
-"""For normal noise: from the median deviation, and from the range of three repeats."""
+"""These convert the median deviation, and the range of three repeats, to sigma for normal noise."""
 
 
 @dataclass(frozen=True)
 class Rule:
     least_nights: int
     least_factor: float
-    """No smaller change is flagged, however still the baseline was."""
+    """No smaller change is flagged, however steady the baseline was."""
     sudden_factor: float
     """A change this large is flagged on its first night."""
     nights_to_confirm: int
 
 
 SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
-"""Clocks and temperature move a speed by a tenth or more. A neighbour on the machine can halve it for a
-whole night, which the baseline's quiet nights cannot show, so a lesser change has to last."""
+"""Clocks and temperature move a speed by a tenth or more. Another job on the machine can halve it for a
+whole night, which a baseline of idle nights cannot show. So a smaller change must last to be flagged."""
 
 OWN_ERROR = Rule(least_nights=3, least_factor=1.5, sudden_factor=1.5, nights_to_confirm=1)
 DRIFT = Rule(least_nights=3, least_factor=2.0, sudden_factor=2.0, nights_to_confirm=1)
-"""Load does not change an error, and the same kernels repeat it exactly. Another order of sums is another
-draw of the roundings, which moves their maximum by tens of percent, and drift by more."""
+"""Load does not change an error, and the same kernels repeat it exactly. Summing in another order rounds
+differently, which moves the worst own error by tens of percent, and drift by more."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Shift:
     before: float
     now: float
     noise: float
-    """The factor that was allowed."""
+    """The largest factor that noise explains."""
     nights: int
     """The size of the baseline."""
     since: int
@@ -69,7 +69,7 @@ class Level:
         self._rule = rule
         self._baseline: list[Sample] = []
         self._beyond: list[Sample] = []
-        self._passing: list[Sample] = []
+        self._outliers: list[Sample] = []
         """Nights beyond the band that did not last."""
 
     def add(self, sample: Sample) -> Shift | None:
@@ -84,25 +84,25 @@ class Level:
         if factor <= allowed:
             # Nights beyond the band that did not last were noise too.
             baseline += [*self._beyond, sample][: max(0, BASELINE_NIGHTS - len(baseline))]
-            self._passing += self._beyond
+            self._outliers += self._beyond
             self._beyond = []
             return None
-        same_side = [each for each in self._beyond if (each.value > centre) == (sample.value > centre)]
+        same_side = [old for old in self._beyond if (old.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
-        earlier = [each.value for each in (*baseline, *self._passing)]
+        earlier = [old.value for old in (*baseline, *self._outliers)]
         if min(earlier) / rule.least_factor <= sample.value <= max(earlier) * rule.least_factor:
             confirmed = len(beyond) >= SEEN_BEFORE * rule.nights_to_confirm
         else:
             confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm
         if confirmed:
-            self._baseline, self._beyond, self._passing = beyond, [], []
+            self._baseline, self._beyond, self._outliers = beyond, [], []
         return Shift(centre, sample.value, allowed, len(baseline), beyond[0].night, confirmed)
 
     def _band(self) -> tuple[float, float]:
-        logs = [math.log(each.value) for each in self._baseline]
+        logs = [math.log(sample.value) for sample in self._baseline]
         centre = statistics.median(logs)
-        between = _MAD_TO_SIGMA * statistics.median(abs(each - centre) for each in logs)
-        ranges = (math.log(each.high) - math.log(each.low) for each in self._baseline)
+        between = _MAD_TO_SIGMA * statistics.median(abs(log - centre) for log in logs)
+        ranges = (math.log(sample.high) - math.log(sample.low) for sample in self._baseline)
         within = statistics.median(ranges) / _RANGE_TO_SIGMA
         width = (SIGMAS + FEW_NIGHTS / len(logs)) * max(between, within)
         return math.exp(centre), max(self._rule.least_factor, math.exp(min(width, math.log(1e100))))

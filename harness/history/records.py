@@ -11,23 +11,10 @@ from harness.core import Environment, Finding, Results, Run
 HISTORY_VERSION = 1
 
 NightStatus = Literal["pass", "fail", "gone", "unchecked"]
-Change = Literal[
-    "gone",
-    "newly failing",
-    "still failing",
-    "not known to be fixed",
-    "error grew",
-    "slower",
-    "faster",
-    "fewer right",
-    "fixed",
-    "unconfirmed",
-    "no longer run",
-]
-"""In the order in which a reader should meet them."""
-FAILURES: tuple[Change, ...] = ("gone", "newly failing", "still failing")
-WARNINGS: tuple[Change, ...] = ("error grew", "slower", "faster", "fewer right")
-UNSETTLED: Change = "not known to be fixed"
+Failure = Literal["gone", "newly_failing", "still_failing"]
+Caution = Literal["error_grew", "slower", "faster", "fewer_passes"]
+Change = Literal[Failure, Caution, "fix_not_confirmed", "fixed", "unconfirmed", "dropped"]
+"""These are not stored. `reports` has the words that are displayed for them."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class Entry:
     results: Results
     """Without its series, sites and generations, and with a digest for each prompt."""
     discovered: bool
-    """Whether it ran on all devices present, so that one left out was not merely left unnamed."""
+    """Whether it ran on every device that was found. If so, a device with no run was not there."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +40,14 @@ class Night:
     not_started: str | None = None
     """Why nothing could be run."""
 
+    @property
+    def results(self) -> list[Results]:
+        return [entry.results for entry in self.entries]
+
 
 @dataclass(frozen=True)
 class Event:
-    news: Change
+    kind: Change
     message: str
     since: int
     """The index of the night on which it began."""
@@ -73,11 +64,15 @@ class Point:
     run: Run
     environment: Environment
     place: tuple[int, int] | None
-    """The indices of its entry and its run. None where a run was expected, and there was none."""
+    """The indices of its entry and its run. None if an expected run is missing."""
     changed: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
     findings: tuple[Finding, ...] = ()
     """The events that are regressions."""
+
+    @property
+    def dropped(self) -> bool:
+        return any(event.kind == "dropped" for event in self.events)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A history's folder: one small file in `nights/` for each night, and its full results in `runs/`.
 
-No file has two writers, and each is replaced in one step, so there is no lock that a kill could leave held.
+No file has two writers, and each is replaced in one step. So there is no lock to go stale after a kill.
 """
 
 import hashlib
@@ -30,15 +30,14 @@ def _digest(text: str) -> str:
 
 
 def make_entry(results: Results, discovered: bool) -> Entry:
-    """The id is the same for the same results, also once a history has added its findings to them."""
-    runs = tuple(map(_brief, results.runs))
-    about = results.environment
+    """The id is the same for the same results, even after a history has added its findings to them."""
+    runs, host = tuple(map(_summarised, results.runs)), results.environment
     ran = [
         (run.device, run.dtype, run.model and run.model.fingerprint, run.verdict, run.seconds, *_asked(run))
         for run in runs
         if run.verdict != "unavailable"
     ]
-    identity = (about.machine, about.chip, about.os, about.torch, about.started, ran)
+    identity = (host.machine, host.chip, host.os, host.torch, host.started, ran)
     return Entry(_digest(repr(identity)), replace(results, runs=runs), discovered)
 
 
@@ -46,30 +45,30 @@ def _asked(run: Run) -> list[Setting]:
     return [value for name in WORK_FIELDS if (value := getattr(run, name)) is not None]
 
 
-def _brief(run: Run) -> Run:
+def _summarised(run: Run) -> Run:
     layers = run.layers and replace(
         run.layers,
-        logit_drift=(peak(run, run.layers.logit_drift),)[: len(run.layers.logit_drift)],
-        kl_divergence=(peak(run, run.layers.kl_divergence),)[: len(run.layers.kl_divergence)],
+        logit_drift=(peak(run, run.layers.logit_drift),) if run.layers.logit_drift else (),
+        kl_divergence=(peak(run, run.layers.kl_divergence),) if run.layers.kl_divergence else (),
         layers=(),
         sites=(),
     )
-    for sampling in (each.sampling for each in run.generations if each.sampling):
-        run = replace(run, sampling="/".join(f"{each:g}" for each in astuple(sampling)))
+    for sampling in (generation.sampling for generation in run.generations if generation.sampling):
+        run = replace(run, sampling="/".join(f"{value:g}" for value in astuple(sampling)))
     if run.layers and run.coverage:
-        run = replace(run, logits_shown=sum(each is not None for each in run.layers.logit_drift))
+        run = replace(run, logits_shown=sum(drift is not None for drift in run.layers.logit_drift))
     return replace(
         run,
-        findings=tuple(each for each in run.findings if each.kind != "regression")[:_FINDINGS_KEPT],
+        findings=tuple(finding for finding in run.findings if finding.kind != "regression")[:_FINDINGS_KEPT],
         layers=layers,
         generations=(),
-        ops=tuple(replace(each, detail=None) for each in run.ops),
+        ops=tuple(replace(result, detail=None) for result in run.ops),
         prompt=run.prompt and _digest(run.prompt),
     )
 
 
 def make_night(entries: Sequence[Entry], retired: Sequence[str] = (), tag: str | None = None) -> Night:
-    """Without a `tag` it is named after its entries, so that two writers who add the same make one night."""
+    """Without a `tag` it is named after its entries, so that adding them twice makes only one night."""
     now = datetime.now(timezone.utc)
     starts = [moment(started) for entry in entries if (started := entry.results.environment.started)]
     start = min(starts, default=now)
@@ -96,15 +95,14 @@ def listing(history: Path) -> dict[Path, tuple[int, int]]:
 
 
 def load_nights(history: Path) -> tuple[list[Night], list[str]]:
-    """The nights in order, and what is wrong with each file that was left out. None is ever removed."""
+    """The nights in order, and what is wrong with each file that was left out. No file is deleted."""
     nights, damaged = [], []
     for path in listing(history):
         name = f"{NIGHTS}/{path.name}"
         try:
             data = json.loads(path.read_bytes())
-            if data["history_version"] > HISTORY_VERSION or any(
-                entry["results"]["schema_version"] > SCHEMA_VERSION for entry in data["entries"]
-            ):
+            schemas = (entry["results"]["schema_version"] for entry in data["entries"])
+            if data["history_version"] > HISTORY_VERSION or max(schemas, default=0) > SCHEMA_VERSION:
                 damaged.append(f"{name} is from a later release. Upgrade Crosscheck to read it.")
                 continue
             night = from_json(data, Night)

@@ -1,4 +1,4 @@
-"""One matplotlib axes as inline SVG, whose colours are the page's, so that it follows dark mode."""
+"""One matplotlib axes as inline SVG. It uses the page's colours, so that it follows dark mode."""
 
 import contextlib
 import io
@@ -18,10 +18,9 @@ from matplotlib.ticker import MaxNLocator
 
 INK, GRID, BAD, PAPER = "#010101", "#020202", "#030303", "#040404"
 SERIES = tuple(f"#0505{index:02x}" for index in range(8))
-"""Stand-ins, each replaced by a CSS variable."""
-_VARIABLES = {INK: "ink", GRID: "line", BAD: "bad", PAPER: "card"} | {
-    colour: f"s{index}" for index, colour in enumerate(SERIES)
-}
+"""Placeholders, which are replaced by CSS variables."""
+_VARIABLES = {INK: "ink", GRID: "line", BAD: "bad", PAPER: "card"}
+_VARIABLES |= {colour: f"s{index}" for index, colour in enumerate(SERIES)}
 MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚", "<": "◀", ">": "▶"}
 """Matplotlib's name, and the character for the legend."""
 
@@ -58,8 +57,8 @@ class Canvas:
 
 
 @contextlib.contextmanager
-def canvas(about: str, height: float = 2.2, left: float = 0.68) -> Iterator[Canvas]:
-    """`about` is read out in place of the picture. A user's own matplotlibrc has no say."""
+def canvas(description: str, height: float = 2.2, left: float = 0.68) -> Iterator[Canvas]:
+    """`description` is for screen readers. The user's matplotlibrc is ignored."""
     defaults: Any = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
     with matplotlib.rc_context(defaults | _SETTINGS), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
@@ -68,15 +67,15 @@ def canvas(about: str, height: float = 2.2, left: float = 0.68) -> Iterator[Canv
         box = (left / _WIDTH, 0.45 / height, 1 - (left + 0.2) / _WIDTH, 1 - 0.55 / height)
         drawn = Canvas(figure.add_axes(box, facecolor="none"))
         yield drawn
-        # Left to find these places itself, matplotlib measures every tick, which takes a third of its time.
+        # To place the labels itself, matplotlib measures every tick, which takes a third of its time.
         drawn.axes.xaxis.set_label_coords(0.5, -0.25 / (height - 0.55))
         drawn.axes.yaxis.set_label_coords(-(left - 0.16) / (_WIDTH - left - 0.2), 0.5)
         file = io.StringIO()
         FigureCanvasSVG(figure).print_svg(file, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    drawn.svg = _inline(file.getvalue(), about)
+    drawn.svg = _inline(file.getvalue(), description)
 
 
-def _inline(svg: str, about: str) -> Markup:
+def _inline(svg: str, description: str) -> Markup:
     body = svg[svg.index(">", svg.index("<svg")) + 1 :]
     box = re.search(r'viewBox="[^"]*"', svg)
     assert box
@@ -87,18 +86,18 @@ def _inline(svg: str, about: str) -> Markup:
     body = re.sub(r"(?<=: )#0[1-5]0[1-5]0[0-7]", lambda match: f"var(--{_VARIABLES[match[0]]})", body)
     # Only the numbers of paths, which are most of the bytes. A tenth of a point is below a pixel.
     body = re.sub(r' d="[^"]*"', lambda match: re.sub(r"(\.\d)\d+", r"\1", match[0]), body)
-    opening = Markup('<svg role="img" aria-label="{}" {}>').format(about, Markup(box[0]))
+    opening = Markup('<svg role="img" aria-label="{}" {}>').format(description, Markup(box[0]))
     return opening + Markup(re.sub(r"\s*\n\s*", " ", body))
 
 
 def logs(values: Iterable[float | None]) -> list[float]:
-    """NaN, which leaves a gap in a line, for what has no logarithm."""
-    return [math.log10(each) if each is not None and 0 < each < math.inf else math.nan for each in values]
+    """A value with no logarithm becomes NaN, which leaves a gap in a line."""
+    return [math.log10(value) if value and 0 < value < math.inf else math.nan for value in values]
 
 
 def log_axis(axes: Axes, name: str, logarithms: Iterable[float], suffix: str = "") -> tuple[float, float]:
     """Scales an axis that holds logarithms, and gives its ends. Matplotlib's own log scale is far slower."""
-    known = [each for each in logarithms if not math.isnan(each)] or [0.0]
+    known = [value for value in logarithms if not math.isnan(value)] or [0.0]
     low, high = min(known), max(known)
     margin = max(0.08 * (high - low), 0.35 - (high - low) / 2)
     low, high = low - margin, high + margin
@@ -108,14 +107,14 @@ def log_axis(axes: Axes, name: str, logarithms: Iterable[float], suffix: str = "
     else:
         step = math.ceil((high - low) / _MOST_TICKS)
         ticks = list(range(math.floor(low / step) * step, math.ceil(high) + 1, step))
-    ticks = [each for each in ticks if low <= each <= high]
-    getattr(axes, f"{name}axis").set_ticks(ticks, [_tick(each) + suffix for each in ticks])
+    ticks = [tick for tick in ticks if low <= tick <= high]
+    getattr(axes, f"{name}axis").set_ticks(ticks, [_tick_label(tick) + suffix for tick in ticks])
     getattr(axes, f"set_{name}lim")(low, high)
     axes.grid(axis="x" if name == "x" else "y", linewidth=0.6)
     return low, high
 
 
-def _tick(logarithm: float) -> str:
+def _tick_label(logarithm: float) -> str:
     power = math.floor(logarithm + 1e-9)
     digit = round(10 ** (logarithm - power))
     if 3 <= power < 9:
@@ -126,4 +125,4 @@ def _tick(logarithm: float) -> str:
 def whole_ticks(count: int) -> Sequence[int]:
     """Round numbers from 0 to below `count`."""
     ticks = MaxNLocator(_MOST_TICKS, integer=True).tick_values(0, max(1, count - 1))
-    return [int(each) for each in ticks if 0 <= each < max(1, count)]
+    return [int(tick) for tick in ticks if 0 <= tick < max(1, count)]

@@ -31,7 +31,7 @@ class SavedFiles:
             return None
         return "./" + quote(os.fsencode(path.relative_to(self.out.resolve()).as_posix()))
 
-    def exhibit(self, name: str) -> FileExcerpt:
+    def tail(self, name: str) -> FileExcerpt:
         """The end of the file, where a log says what went wrong."""
         if not (path := file_inside(self.folder, name)):
             return FileExcerpt(name, None)
@@ -43,6 +43,6 @@ class SavedFiles:
             return FileExcerpt(name, None)
         return FileExcerpt(name, self.link(name), text, start > 0)
 
-    def beside(self, repro: str) -> dict[str, str]:
+    def links_beside(self, repro: str) -> dict[str, str]:
         links = {name: self.link(str(Path(repro).parent / name)) for name in _BESIDE_A_REPRO}
         return {name: link for name, link in links.items() if link}

@@ -20,7 +20,7 @@ COLOURS = ("#e3eff9", "#bcd8ee", "#6ba3d1", "#c2410c", "#6b1209")
 
 
 def heat_maps(run: Run) -> dict[str, Markup | None]:
-    """By title. Empty where no step was judged."""
+    """By title. Empty where no step was checked."""
     report = run.layers
     if not report or not report.steps_judged:
         return {}
@@ -40,7 +40,7 @@ def _heat_map(run: Run, title: str, rows: Sequence[Series]) -> Markup | None:
     size, limit = max(1, run.layers.positions_per_bucket), run.layers.own_error_limit
     values = np.full((len(rows), max(map(len, rows))), math.nan)
     for index, row in enumerate(rows):
-        values[index, : len(row)] = [math.nan if each is None else each for each in row]
+        values[index, : len(row)] = [math.nan if value is None else value for value in row]
     missing = np.isnan(values)
     pixels = to_rgba_array(list(COLOURS))[sum(values > limit * step for step in STEPS)]
     pixels[missing] = 0

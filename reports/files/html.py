@@ -2,68 +2,55 @@
 
 from collections.abc import Sequence
 
-from markupsafe import Markup
-
-from harness.core import OpResult
 from reports import words
 from reports.files.evidence import SavedFiles
-from reports.files.rendering import render, within
-from reports.generations import show
-from reports.op_table import OpTable, op_table
+from reports.files.rendering import render_within
+from reports.generations import excerpt
+from reports.op_table import op_tables
 from reports.view import ResultsView, RunView
 
 MOST_BYTES = 3_000_000
 """Small enough to attach to an issue or a mail, and to open on a phone."""
 
 _RUNS_IN_FULL = 48
-"""Drawing takes about a tenth of a second a run. The others keep their place in the matrix."""
-_RUNS_A_CHART = 8
+"""Drawing takes about a tenth of a second a run. The other runs appear only in the matrix."""
+_RUNS_PER_CHART = 8
 """More lines than this cannot be told apart."""
 
 
-def to_html(sheet: ResultsView, evidence: Sequence[SavedFiles]) -> str:
-    return within(MOST_BYTES, min(_RUNS_IN_FULL, len(sheet.rows)), lambda room: _page(sheet, evidence, room))
+def to_html(view: ResultsView, evidence: Sequence[SavedFiles]) -> str:
+    def values(most: int) -> dict[str, object]:
+        shown = view.by_urgency[:most]
+        in_order = sorted(shown, key=lambda row: row.number)
+        return {
+            "view": view,
+            "shown": shown,
+            "numbers": {row.number for row in shown},
+            "evidence": evidence,
+            "excerpt": excerpt,
+            "op_tables": op_tables(in_order),
+            **_figures(shown, in_order),
+        }
+
+    return render_within(MOST_BYTES, "report.html", min(_RUNS_IN_FULL, len(view.rows)), values)
 
 
-def _page(sheet: ResultsView, evidence: Sequence[SavedFiles], room: int) -> str:
-    shown = sheet.by_urgency[:room]
-    in_order = sorted(shown, key=lambda row: row.number)
-    return render(
-        "report.html",
-        sheet=sheet,
-        shown=shown,
-        numbers={row.number for row in shown},
-        evidence=evidence,
-        show=show,
-        op_tables=_op_tables(in_order),
-        **_figures(shown, _by_model(in_order)),
-    )
-
-
-def _by_model(rows: Sequence[RunView]) -> dict[tuple[str, str], list[RunView]]:
-    models: dict[tuple[str, str], list[RunView]] = {}
-    for row in rows:
-        if row.run.model:
-            models.setdefault((words.model_name(row.run), row.run.model.fingerprint), []).append(row)
-    return models
-
-
-def _figures(shown: Sequence[RunView], models: dict[tuple[str, str], list[RunView]]) -> dict[str, object]:
+def _figures(shown: Sequence[RunView], in_order: Sequence[RunView]) -> dict[str, object]:
     if not any(row.run.layers or row.run.speed for row in shown):
         return {"maps": [], "comparisons": [], "speeds": []}
     # Not at the top: matplotlib takes half a second to import.
     from reports.files import canvas, charts, heat_maps
 
-    comparisons = []
-    speeds: list[tuple[str, list[charts.Timing], dict[str, Markup | None]]] = []
-    for (model, _), rows in models.items():
+    comparisons, speeds = [], []
+    models = ((words.model_name(row.run), row.run.model, row) for row in in_order)
+    by_model = words.grouped(((name, info.fingerprint), row) for name, info, row in models if info)
+    for (model, _), rows in by_model:
         traced = [row for row in rows if row.run.layers]
-        for start in range(0, len(traced), _RUNS_A_CHART):
-            comparisons.append(charts.compare(model, traced[start : start + _RUNS_A_CHART]))
+        for start in range(0, len(traced), _RUNS_PER_CHART):
+            comparisons.append(charts.compare(model, traced[start : start + _RUNS_PER_CHART]))
         if timings := charts.timings(rows):
-            speeds.append(
-                (model, timings, {p: charts.speed_chart(timings, p) for p in ("decode", "prefill")})
-            )
+            speed_charts = {phase: charts.speed_chart(timings, phase) for phase in ("decode", "prefill")}
+            speeds.append((model, timings, speed_charts))
     return {
         "maps": [(row, heat_maps.heat_maps(row.run)) for row in shown if row.run.layers],
         "map_steps": heat_maps.STEPS,
@@ -72,16 +59,3 @@ def _figures(shown: Sequence[RunView], models: dict[tuple[str, str], list[RunVie
         "comparisons": comparisons,
         "speeds": speeds,
     }
-
-
-def _op_tables(rows: Sequence[RunView]) -> dict[str, OpTable]:
-    devices: dict[str, list[OpResult]] = {}
-    for row in rows:
-        if row.run.ops:
-            unreal = {
-                " (simulated)": row.run.simulated,
-                " (virtual GPU)": words.is_virtual(row.run, row.environment),
-            }
-            name = row.backend + "".join(text for text, holds in unreal.items() if holds)
-            devices.setdefault(name, []).extend(row.run.ops)
-    return {name: op_table(results) for name, results in devices.items()}

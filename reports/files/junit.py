@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from harness.core import FAILING, is_virtual, machine_name, printable, unsettled
-from reports.view import ResultsView, RunView
-from reports.words import finite, label
+from harness.core import FAILING, machine_name, printable, unsettled
+from reports.view import INTERRUPTED, NOTHING_CHECKED, ResultsView, RunView
+from reports.words import finite
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def to_junit(sheet: ResultsView) -> str:
+def to_junit(view: ResultsView) -> str:
     root = ElementTree.Element("testsuites", name="crosscheck")
-    for source, results in enumerate(sheet.results):
+    for source, results in enumerate(view.results):
         suite = ElementTree.SubElement(root, "testsuite", name=printable(machine_name(results.environment)))
-        rows = [row for row in sheet.rows if row.source == source]
+        rows = [row for row in view.rows if row.source == source]
         suite.extend([case for row in rows for case in _cases(row)])
         if not results.complete:
-            suite.append(_case("crosscheck", "matrix", "error", ["Interrupted: some runs were not checked."]))
+            suite.append(_case("crosscheck", "matrix", "error", [INTERRUPTED]))
         elif not any(row.run.verdict in ("pass", *FAILING) for row in rows):
-            suite.append(_case("crosscheck", "matrix", "error", ["Nothing could be checked."]))
+            suite.append(_case("crosscheck", "matrix", "error", [f"{NOTHING_CHECKED}."]))
         suite.set("time", f"{sum(finite(row.run.seconds) or 0 for row in rows):.2f}")
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
@@ -30,30 +30,26 @@ def to_junit(sheet: ResultsView) -> str:
 
 
 def _cases(row: RunView) -> Iterator[ElementTree.Element]:
-    """An absent device is an error, not a skip: viewers show a page of skips as green."""
-    run = row.run
-    group = row.label if row.where or row.difference else label(run)
-    trouble = "failure" if run.verdict == "fail" else "error"
-    unreal = run.simulated or run.fault or is_virtual(run, row.environment)
+    """An absent device is an error, not a skip, because viewers show a page of skips as green."""
+    run, ending = row.run, [f"Verdict of the run: {row.badge.words}.", *row.caveats]
+    problem = "failure" if run.verdict == "fail" else "error"
     for check, status in run.checks.items():
-        own = [each for each in run.findings if each.check == check]
-        lines = [f"{each.kind} ({each.severity}): {each.message}" for each in own]
+        findings = [finding for finding in run.findings if finding.check == check]
+        lines = [f"{finding.kind} ({finding.severity}): {finding.message}" for finding in findings]
         if status == "fail":
-            root = [f"Root cause: {row.why}"] if row.cause not in own else []
-            yield _case(group, check, trouble, root + lines)
+            root = [f"Root cause: {row.why}"] if row.cause not in findings else []
+            yield _case(row.label, check, problem, root + lines + ending)
         elif status != "pass":
-            yield _case(
-                group, check, "skipped", [f"{status}: {run.reason or 'it reached no verdict.'}", *lines]
-            )
-        elif unreal:
-            yield _case(group, check, "skipped", ["No error, but no verdict on real hardware.", *lines])
+            reason = f"Not checked: {run.reason}" if run.reason else "Not checked."
+            yield _case(row.label, check, "skipped", [reason, *lines, *ending])
         else:
-            yield _case(group, check, None, [*filter(None, [run.coverage]), *lines])
-    troubled = row.standing.tone == "bad" or run.verdict == "unavailable" or unsettled(run.findings)
-    if troubled and "fail" not in run.checks.values():
-        yield _case(group, "run", trouble, [row.why])
+            outcome = "skipped" if row.conditions or row.calls_left_out else None
+            yield _case(row.label, check, outcome, ending + lines)
+    is_problem = run.failed or run.verdict == "unavailable" or unsettled(run.findings)
+    if is_problem and "fail" not in run.checks.values():
+        yield _case(row.label, "run", problem, [row.why, *ending])
     elif not run.checks:
-        yield _case(group, "run", None if row.standing.tone == "good" else "skipped", [row.why])
+        yield _case(row.label, "run", None if row.badge.tone == "good" else "skipped", ending)
 
 
 def _case(group: str, name: str, outcome: str | None, lines: list[str]) -> ElementTree.Element:
@@ -61,6 +57,6 @@ def _case(group: str, name: str, outcome: str | None, lines: list[str]) -> Eleme
     text = "\n".join(map(printable, lines))
     if outcome:
         ElementTree.SubElement(case, outcome, message=printable(lines[0])).text = text
-    elif text:
+    else:
         ElementTree.SubElement(case, "system-out").text = text
     return case

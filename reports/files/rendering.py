@@ -8,11 +8,11 @@ import jinja2
 from markupsafe import Markup
 
 from harness.backends import backend_named
-from harness.core import counted, machine_name, printable
+from harness.core import counted, first_few, machine_name, printable, unsettled
 from reports import words
 
 _LONGEST_TEXT = 20_000
-"""Of any one value. A driver's message can be megabytes long."""
+"""The limit for any one value. A driver's message can be megabytes long."""
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=//)|(?<=www)\.", re.I)
 _GITHUB_SYNTAX = re.compile(r"[@$]|(?<!&)#|(?<![0-9]):(?=[\w+-]+:)")
@@ -45,21 +45,14 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {
-        "words": words,
-        "machine_name": machine_name,
-        "counted": counted,
-        "backend_named": backend_named,
-    }
+    helpers = (machine_name, counted, first_few, backend_named, unsettled)
+    environment.globals |= {"words": words} | {helper.__name__: helper for helper in helpers}
     return environment
 
 
-def render(template: str, **values: object) -> str:
-    return _environment(template.endswith(".html")).get_template(template).render(values)
-
-
-def within(most_bytes: int, room: int, make: Callable[[int], str]) -> str:
-    """`make` takes how many items may be shown in full. That is cut until its text is small enough."""
-    while (size := len((text := make(room)).encode())) > most_bytes and room:
-        room = min(3 * room // 4, room * most_bytes // size)
+def render_within(most_bytes: int, name: str, most: int, values: Callable[[int], dict[str, object]]) -> str:
+    """`most` is how many items the template may show in full. It is lowered until the text fits."""
+    template = _environment(name.endswith(".html")).get_template(name)
+    while (size := len((text := template.render(values(most), most=most)).encode())) > most_bytes and most:
+        most = min(3 * most // 4, most * most_bytes // size)
     return text

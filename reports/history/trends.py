@@ -11,28 +11,22 @@ from reports.files.canvas import BAD, GRID, SERIES, canvas, log_axis, logs
 
 _NIGHTS_DRAWN = 400
 _MOST_MARKED = 40
-"""With more nights than this, a mark for each would be a smear."""
+"""With more marks than this, they would overlap."""
 
 
 def trends(track: Track, dates: Sequence[str]) -> dict[str, Markup | None]:
     """Speeds that were not valid are left out."""
     points = track.points[-_NIGHTS_DRAWN:]
-    reports = [point.run.layers for point in points]
-    speeds = [speed if (speed := point.run.speed) and speed.valid else None for point in points]
-    drifts = tuple(
-        peak(point.run, each.logit_drift) if (each := point.run.layers) else None for point in points
-    )
-    limit = next((each.own_error_limit for each in reports if each), None)
+    runs = [point.run for point in points]
+    speeds = [run.speed if run.speed and run.speed.valid else None for run in runs]
+    decode = tuple(speed.decode_tok_s if speed else None for speed in speeds)
+    prefill = tuple(speed.prefill_tok_s if speed else None for speed in speeds)
+    drifts = tuple(peak(run, run.layers.logit_drift) if run.layers else None for run in runs)
+    limit = next((run.layers.own_error_limit for run in runs if run.layers), None)
     charts: dict[str, tuple[list[Series], float | None]] = {
-        "Own error": ([tuple(each.own_error if each else None for each in reports)], limit),
+        "Own error": ([tuple(run.layers.own_error if run.layers else None for run in runs)], limit),
         "Drift of the logits": ([drifts], None),
-        "Tokens a second: ● decode, ■ prefill": (
-            [
-                tuple(each.decode_tok_s if each else None for each in speeds),
-                tuple(each.prefill_tok_s if each else None for each in speeds),
-            ],
-            None,
-        ),
+        "Tokens per second: ● decode, ■ prefill": ([decode, prefill], None),
     }
     return {
         title: _chart(title, points, lines, limit, dates)
@@ -47,7 +41,7 @@ def _chart(
     nights = [point.night for point in points]
     with canvas(f"{title}, by night", height=1.9, left=0.5) as drawn:
         axes = drawn.axes
-        low, high = log_axis(axes, "y", [each for line in (*lines, (limit,)) for each in logs(line)])
+        low, high = log_axis(axes, "y", [value for line in (*lines, (limit,)) for value in logs(line)])
         changes = [point.night for point in points if point.changed]
         if len(changes) <= _MOST_MARKED:
             ends = [low, high, math.nan] * len(changes)
@@ -60,8 +54,8 @@ def _chart(
         if failed := [point.night for point in points if point.state in ("fail", "gone")]:
             axes.plot(failed, [high] * len(failed), "x", color=BAD, markersize=6, clip_on=False)
         first, last = nights[0], nights[-1]
-        ends_named = sorted({first, last})
-        axes.set_xticks(ends_named, [dates[each] for each in ends_named])
+        ticks = sorted({first, last})
+        axes.set_xticks(ticks, [dates[night] for night in ticks])
         if first != last:
             for text, side in zip(axes.get_xticklabels(), ("left", "right"), strict=True):
                 text.set(horizontalalignment=side)

@@ -9,9 +9,9 @@ from rich.table import Column
 from harness.core import printable
 
 LONG_SECONDS = 30.0
-"""Before this, start-up rules the estimate, and a short matrix is over before one is of use."""
+"""No estimate is shown before this: start-up would distort it, and a short matrix needs none."""
 LOG_SECONDS = 60.0
-"""A log gets a line this often, so that a long run is not taken for a hang."""
+"""A log gets a line this often, so that a long run does not look like a hang."""
 _REDRAW_SECONDS = 0.1
 
 
@@ -30,7 +30,7 @@ class MatrixProgress(Progress):
         )
         self._runs, self._begun = runs, 0
         self._worked: set[int] = set()
-        """The runs that took any time. An absent device's do not, and must not speed the estimate up."""
+        """The runs that did any work. Those of an absent device would make the estimate too short."""
         self._all = self.add_task("all runs", total=runs, phase="")
         self._one = self.add_task("", total=1, phase="")
         self._start = self._logged = self.get_time()
@@ -38,7 +38,7 @@ class MatrixProgress(Progress):
 
     def begin(self, label: str) -> Callable[[str, float], None]:
         self._begun += 1
-        left = self._left(0.0)
+        left = self._time_left(0.0)
         self._log(f"Run {self._begun} of {self._runs}: {label}{left}")
         self.update(self._all, phase=f"{self._begun} of {self._runs}{left}")
         self.reset(self._one, description=printable(label), phase="")
@@ -49,7 +49,7 @@ class MatrixProgress(Progress):
         if self.disable:
             self.console.print(printable(line), markup=False, soft_wrap=True)
 
-    def _left(self, share: float) -> str:
+    def _time_left(self, share: float) -> str:
         elapsed, done = self.get_time() - self._start, len(self._worked - {self._begun}) + share
         to_do = self._runs - self._begun + 1 - share
         if elapsed < LONG_SECONDS or done <= 0 or to_do <= 0:
@@ -58,15 +58,14 @@ class MatrixProgress(Progress):
 
     def _advance(self, phase: str, share: float) -> None:
         self._worked.add(self._begun)
-        now, left = self.get_time(), self._left(share)
-        self.update(
-            self._all, completed=self._begun - 1 + share, phase=f"{self._begun} of {self._runs}{left}"
-        )
+        now, left = self.get_time(), self._time_left(share)
+        done = self._begun - 1 + share
+        self.update(self._all, completed=done, phase=f"{self._begun} of {self._runs}{left}")
         self.update(self._one, completed=share, phase=printable(phase))
         if now - self._logged >= LOG_SECONDS:
             self._log(f"  {share:.0%} of run {self._begun}: {phase}{left}")
-        when, kind = self._drawn
-        if now - when > _REDRAW_SECONDS or phase.split()[0] != kind:
+        drawn_at, drawn_phase = self._drawn
+        if now - drawn_at > _REDRAW_SECONDS or phase.split()[0] != drawn_phase:
             self._drawn = (now, phase.split()[0])
             self.refresh()
 

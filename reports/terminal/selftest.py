@@ -10,8 +10,8 @@ from rich.text import Text
 
 from harness.faults import Fault
 from harness.runner import ScoredRun, SelfTest
-from reports.terminal.output import plain, table_of
-from reports.terminal.summary import machine
+from reports.terminal.output import machine, plain, table_of
+from reports.words import grouped
 
 _STYLES = {"caught": "green", "passed": "green", "not run": "yellow"}
 
@@ -23,10 +23,8 @@ def print_faults(console: Console, faults: Iterable[Fault]) -> None:
             needs = [fault.device, *(fault.dtypes if len(fault.dtypes) == 1 else ())]
             only = f" ({', '.join(filter(None, needs))} only)" if any(needs) else ""
             console.print(plain(f"  {fault.name}: {fault.summary}{only}."), soft_wrap=True)
-            console.print(
-                plain(f"    {fault.source or 'No one report: a common kind of fault'}", "dim"),
-                soft_wrap=True,
-            )
+            source = fault.source or "A common kind of bug, not taken from one report"
+            console.print(plain(f"    {source}", "dim"), soft_wrap=True)
 
 
 def print_selftest(console: Console, result: SelfTest, file: Path) -> None:
@@ -37,33 +35,28 @@ def print_selftest(console: Console, result: SelfTest, file: Path) -> None:
     console.print(*_notes(result), plain(f"Results: {file}"), sep="\n", soft_wrap=True)
 
 
-def _name(scored: ScoredRun) -> str:
-    return scored.name + " (simulated)" * scored.simulated
+def _by_name(runs: Sequence[ScoredRun]) -> list[tuple[str, list[ScoredRun]]]:
+    return grouped((f"{run.name} (simulated)" if run.simulated else run.name, run) for run in runs)
 
 
 def _faults(faults: Sequence[ScoredRun]) -> Table:
     table = table_of("fault", "fp32", "fp16", "found as")
-    for name, group in itertools.groupby(faults, _name):
-        runs = {each.dtype: each for each in group}
-        cells = [
-            plain(runs[dtype].outcome, _STYLES.get(runs[dtype].outcome, "bold red")) if dtype in runs else "-"
-            for dtype in ("fp32", "fp16")
-        ]
-        found = [each.finding for each in runs.values() if each.finding]
-        places = dict.fromkeys(f"{each.kind} {each.site or each.op or ''}".strip() for each in found)
-        table.add_row(plain(name), *cells, plain("; ".join(places)))
+    for name, runs in _by_name(faults):
+        outcomes = {run.dtype: plain(run.outcome, _STYLES.get(run.outcome, "bold red")) for run in runs}
+        findings = [run.finding for run in runs if run.finding]
+        places = (f"{finding.kind} {finding.site or finding.op or ''}".strip() for finding in findings)
+        found_as = plain("; ".join(dict.fromkeys(places)))
+        table.add_row(plain(name), outcomes.get("fp32", "-"), outcomes.get("fp16", "-"), found_as)
     return table
 
 
-def _variants(honest: Sequence[ScoredRun]) -> Table:
-    table = table_of("honest variant", "passed", "false alarms", "not run", "highest own error")
-    for name in dict.fromkeys(map(_name, honest)):
-        runs = [each for each in honest if _name(each) == name]
-        counts = (
-            sum(each.outcome == outcome for each in runs) for outcome in ("passed", "false alarm", "not run")
-        )
-        errors = [each.own_error for each in runs if each.own_error is not None]
-        table.add_row(plain(name), *map(str, counts), f"{max(errors):.3g}" if errors else "-")
+def _variants(correct: Sequence[ScoredRun]) -> Table:
+    table = table_of("correct variant", "passed", "false alarms", "not run", "highest own error")
+    for name, runs in _by_name(correct):
+        outcomes = [run.outcome for run in runs]
+        counts = (str(outcomes.count(outcome)) for outcome in ("passed", "false alarm", "not run"))
+        errors = [run.own_error for run in runs if run.own_error is not None]
+        table.add_row(plain(name), *counts, f"{max(errors):.3g}" if errors else "-")
     return table
 
 
@@ -72,39 +65,36 @@ def _share(flags: Sequence[bool]) -> str:
 
 
 def _rates(result: SelfTest) -> Table:
-    faults, honest = (
-        [each for each in runs if each.outcome != "not run"] for runs in (result.faults, result.honest)
-    )
-    sited = [each for each in faults if each.expected_site]
+    faults = [run for run in result.faults if run.outcome != "not run"]
+    correct = [run for run in result.honest if run.outcome != "not run"]
+    with_site = [run for run in faults if run.expected_site]
     table = table_of("rule", "caught", "of those with a site", "located", "false alarms")
     table.add_row(
         "Crosscheck",
-        _share([each.outcome == "caught" for each in faults]),
-        _share([each.outcome == "caught" for each in sited]),
-        _share([each.located for each in sited]),
-        _share([each.outcome == "false alarm" for each in honest]),
+        _share([run.outcome == "caught" for run in faults]),
+        _share([run.outcome == "caught" for run in with_site]),
+        _share([run.located for run in with_site]),
+        _share([run.outcome == "false alarm" for run in correct]),
     )
-    for rule in dict.fromkeys(rule for each in faults + honest for rule in each.rivals):
-        caught, with_site, alarms = (
-            _share([each.rivals[rule] for each in runs if each.rivals]) for runs in (faults, sited, honest)
+    for rule in dict.fromkeys(rule for run in faults + correct for rule in run.rivals):
+        caught, caught_with_site, alarms = (
+            _share([run.rivals[rule] for run in runs if run.rivals]) for runs in (faults, with_site, correct)
         )
-        table.add_row(plain(rule), caught, with_site, "-", alarms)
+        table.add_row(plain(rule), caught, caught_with_site, "-", alarms)
     return table
 
 
 def _notes(result: SelfTest) -> Iterator[Text]:
     runs = (*result.faults, *result.honest)
-    for each in runs:
-        if each.outcome not in _STYLES or (
-            each.outcome == "caught" and each.expected_site and not each.located
-        ):
-            outcome = f"expected at {each.expected_site}" if each.outcome == "caught" else each.outcome
-            heading = f"{each.name}, {each.model} {each.device} {each.dtype}, seed {each.seed}: {outcome}."
-            yield plain(heading, "bold red") + plain(f" {each.finding.message}" if each.finding else "")
-    skipped = [each.reason for each in runs if each.outcome == "not run"]
-    for reason in dict.fromkeys(skipped):
-        yield plain(f"{skipped.count(reason)} not run, and in no rate: {reason}", "yellow")
-    if any(each.outcome == "false alarm" for each in runs):
-        yield plain("An alarm is false only if the device is sound. `crosscheck run` on it says more.")
+    for run in runs:
+        misplaced = run.outcome == "caught" and run.expected_site and not run.located
+        if misplaced or run.outcome not in _STYLES:
+            outcome = f"expected at {run.expected_site}" if misplaced else run.outcome
+            heading = f"{run.name}, {run.model} {run.device} {run.dtype}, seed {run.seed}: {outcome}."
+            yield plain(heading, "bold red") + plain(f" {run.finding.message}" if run.finding else "")
+    for reason, skipped in grouped((run.reason, run) for run in runs if run.outcome == "not run"):
+        yield plain(f"{len(skipped)} not run, and not counted in the rates: {reason}", "yellow")
+    if any(run.outcome == "false alarm" for run in runs):
+        yield plain("A false alarm may be a real bug in this device. Check it with `crosscheck run`.")
     if not result.complete:
         yield plain("Interrupted: the rates cover only the runs listed.", "yellow")

@@ -42,12 +42,12 @@ def test_a_page_works_offline_on_a_phone_and_in_the_dark(browser, tmp_path, comm
         page = browser.new_page(viewport={"width": width, "height": 740}, color_scheme=scheme)
         trouble, requests = [], []
         for event in ("console", "pageerror", "dialog", "requestfailed"):
-            page.on(event, lambda what, seen=trouble: seen.append(what))
-        page.on("request", lambda request, seen=requests: seen.append(request.url))
+            page.on(event, lambda problem, log=trouble: log.append(problem))
+        page.on("request", lambda request, log=requests: log.append(request.url))
         page.goto(address, wait_until="networkidle")
 
         assert trouble == []
-        assert [each for each in requests if not each.startswith("data:")] == [address]
+        assert [url for url in requests if not url.startswith("data:")] == [address]
         assert headline in page.inner_text("h1")
         assert page.locator(".matrix").bounding_box()["y"] < 740
         assert page.evaluate("document.documentElement.scrollWidth") <= width

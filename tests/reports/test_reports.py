@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 from helpers import crosscheck, saved
 from markdown_it import MarkdownIt
-from reporting import ABSENT, CRASHED, FAILED, PASSED, Page, bare, everywhere, page, results, stored
+from reporting import (
+    ABSENT,
+    CRASHED,
+    FAILED,
+    LOGITS_ONLY,
+    PASSED,
+    Page,
+    bare,
+    everywhere,
+    page,
+    results,
+    stored,
+)
 from rich.console import Console
 
 import reports
@@ -21,11 +33,11 @@ from harness import load_results
 from harness.backends.base import Survey
 from harness.core import environment, storage
 from harness.core.measures import has_non_finite
-from harness.core.results import Finding, Generation, Layer, OpResult, Quantisation, Sampling, Site
+from harness.core.results import Finding, Generation, Layer, OpResult, Sampling, Site
 from reports.files import charts
 from reports.files.html import MOST_BYTES
 from reports.files.write import FILES, MOST_SUMMARY_BYTES, write_reports
-from reports.generations import show
+from reports.generations import excerpt
 from reports.terminal.progress import MatrixProgress
 from reports.terminal.summary import print_summary
 from reports.view import make_view
@@ -33,16 +45,6 @@ from reports.view import make_view
 HOSTILE = (
     "=cmd|'/c calc'!A1 <script>alert(1)</script><img src=x> ]]> [a](http://example.com) www.example.com "
     "**b** `c` | $\\frac$ @all #1 :cat: &lt; [red]{{7*7}} \x1b[2J\x07\x00\r\n# h\u202e\udcff\ufffe 夜"
-)
-LOGITS_ONLY = replace(
-    PASSED,
-    model=replace(PASSED.model, preset=True),
-    engine="rwkv",
-    strategy="cpu fp16i8",
-    coverage="Only logits were judged, so a fault under 3% would pass.",
-    notes=("It rescales every 6 layers.",),
-    quantisation=Quantisation(0.02, 0.001, 0.96),
-    layers=replace(PASSED.layers, steps_judged=0, own_error=None, own_error_site=None, layers=(), sites=()),
 )
 GIBBERISH = Generation(
     None, (1, 2, 3, 4), "the qz cat", None, None, ("the", " q", "z", " cat"), (1, 2), (1, 5), "the dog"
@@ -62,7 +64,7 @@ def terminal(folder, *runs, **environment):
 
 def outcomes(xml):
     cases = ElementTree.fromstring(xml).iter("testcase")
-    return [next((each.tag for each in case if each.tag != "system-out"), "passed") for case in cases]
+    return [next((child.tag for child in case if child.tag != "system-out"), "passed") for case in cases]
 
 
 def test_a_report_has_every_part_in_order(tmp_path):
@@ -108,10 +110,10 @@ def test_a_report_has_every_part_in_order(tmp_path):
     ]
 
 
-def test_an_honest_run_is_green_everywhere(tmp_path):
+def test_a_correct_run_is_green_everywhere(tmp_path):
     files = written(tmp_path, bare(PASSED))
     assert "✓ The run passed" in page(tmp_path).text
-    assert "✓ pass" in files["summary.md"]
+    assert "✓ PASS" in files["summary.md"]
     assert set(outcomes(files["junit.xml"])) == {"passed"}
 
 
@@ -136,9 +138,9 @@ def test_only_a_whole_pass_on_real_hardware_looks_like_one(tmp_path, run, enviro
     assert set(outcomes(files["junit.xml"])) - {"passed"}
 
 
-def test_a_matrix_that_was_cut_short_is_no_pass(tmp_path):
+def test_a_matrix_that_was_interrupted_is_no_pass(tmp_path):
     files = written(tmp_path, bare(PASSED), complete=False)
-    assert "Cut short" in files["summary.md"]
+    assert "Interrupted" in files["summary.md"]
     assert "error" in outcomes(files["junit.xml"])
 
 
@@ -147,8 +149,8 @@ def test_a_speed_is_ranked_only_if_it_can_be_trusted():
         return replace(run, speed=replace(run.speed, decode_tok_s=rate), **fields)
 
     runs = (at(9e9, FAILED), at(10.0), at(8e9, simulated=True), at(20.0), at(7e9, verdict="fail"))
-    found = charts.timings(make_view([results(*runs)]).rows)
-    assert [(each.rank, each.speed.decode_tok_s) for each in found] == [
+    timings = charts.timings(make_view([results(*runs)]).rows)
+    assert [(timing.rank, timing.speed.decode_tok_s) for timing in timings] == [
         (1, 20),
         (2, 10),
         (None, 9e9),
@@ -159,7 +161,10 @@ def test_a_speed_is_ranked_only_if_it_can_be_trusted():
 
 def test_a_virtual_gpus_speed_is_not_ranked():
     rows = make_view([results(replace(PASSED, device="mps"), PASSED, virtual_gpu=True)]).rows
-    assert [(each.rank, each.row.run.device) for each in charts.timings(rows)] == [(1, "cpu"), (None, "mps")]
+    assert [(timing.rank, timing.row.run.device) for timing in charts.timings(rows)] == [
+        (1, "cpu"),
+        (None, "mps"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -200,8 +205,8 @@ def test_a_trace_of_the_last_logits_has_a_drift_and_no_device_to_suggest(tmp_pat
 def test_gaps_before_a_nan_are_not_marked_as_one():
     layers = replace(LOGITS_ONLY.layers, logit_drift=(None, None, 0.1, None), positions_per_bucket=1)
     run = replace(LOGITS_ONLY, layers=layers, findings=(Finding("non_finite", "error", "", position=3),))
-    assert charts._line(0, run, range(4), layers.logit_drift, charts._first_wild_bucket(run)).broken == [3]
-    assert not charts._by_depth(0, run, [(None, None)]).broken
+    assert charts._line(0, run, range(4), layers.logit_drift, charts._first_non_finite(run)).non_finite == [3]
+    assert not charts._by_depth(0, run, [(None, None)]).non_finite
 
 
 def test_report_reads_nested_results_and_a_copy_once(tmp_path, capsys):
@@ -231,7 +236,7 @@ def test_an_engine_that_shows_only_logits(tmp_path):
     files = written(tmp_path, *runs, libraries={"rwkv": "0.8.30"})
     shown = terminal(tmp_path, *runs, libraries={"rwkv": "0.8.30"})
     for text in (page(tmp_path).text, files["summary.md"], shown):
-        for part in ("pass (coarse)", "not judged", "'cpu fp16i8'", "'cpu fp32'", "rwkv 0.8.30", "96%"):
+        for part in ("pass (logits only)", "not checked", "'cpu fp16i8'", "'cpu fp32'", "rwkv 0.8.30", "96%"):
             assert part in text.lower()
         assert LOGITS_ONLY.coverage in text
         assert LOGITS_ONLY.notes[0] in text
@@ -241,18 +246,18 @@ def test_an_engine_that_shows_only_logits(tmp_path):
 def test_what_an_engine_did_not_show_is_not_called_infinite(tmp_path):
     gaps = (None, 0.002)
     layers = replace(PASSED.layers, logit_drift=gaps, layers=(Layer(gaps, gaps, gaps, gaps),), sites=())
-    honest, wild = replace(PASSED, layers=layers), replace(FAILED, layers=layers)
-    assert "2e-03" in terminal(tmp_path, honest)
-    assert "not finite" in terminal(tmp_path, wild)
-    assert [charts._by_depth(0, run, [gaps]).broken for run in (honest, wild)] == [(), [0]]
+    correct, failed = replace(PASSED, layers=layers), replace(FAILED, layers=layers)
+    assert "2e-03" in terminal(tmp_path, correct)
+    assert "not finite" in terminal(tmp_path, failed)
+    assert [charts._by_depth(0, run, [gaps]).non_finite for run in (correct, failed)] == [(), [0]]
 
 
 def test_a_trace_has_no_speed_and_no_device_to_suggest(tmp_path):
     shown = terminal(
         tmp_path, replace(PASSED, engine="trace", device="trace", speed=None, tokens=None), torch=None
     )
-    assert "1 of 1 runs passed" in shown
-    assert not re.search("t/s|--device|No usable engine", shown)
+    assert "The run passed" in shown
+    assert not re.search("prefill|--device|No usable engine", shown)
 
 
 def test_runs_that_share_a_name_are_told_apart():
@@ -267,16 +272,16 @@ def test_bad_tokens_are_marked_as_text_or_as_ids(tmp_path):
     shown = terminal(tmp_path, replace(FAILED, generations=(GIBBERISH,)))
     assert "the» qz« cat" in shown
     assert "the dog" in shown
-    ids = show(replace(GIBBERISH, text=None, pieces=(), reference_text=None, invalid_token=-1))
+    ids = excerpt(replace(GIBBERISH, text=None, pieces=(), reference_text=None, invalid_token=-1))
     assert [(span.text, span.bad) for span in ids.spans] == [
         ("1 ", False),
         ("2 3 ", True),
         ("4 ", False),
         ("[id -1]", True),
     ]
-    assert (ids.reference, ids.parts_at) == ("1 5", 1)
-    assert show(replace(GIBBERISH, sampling=Sampling())).reference is None
-    late = show(Generation(None, tuple(range(9000)), None, None, None, bad=(8000,)))
+    assert (ids.reference, ids.first_difference) == ("1 5", 1)
+    assert excerpt(replace(GIBBERISH, sampling=Sampling())).reference is None
+    late = excerpt(Generation(None, tuple(range(9000)), None, None, None, bad=(8000,)))
     assert [span.text for span in late.spans if span.bad] == ["8000 "]
 
 
@@ -290,7 +295,7 @@ def test_text_stays_text(tmp_path):
     fixed = {"pass", "fail", "error", "unavailable", "wrong"}
     hostile = everywhere(
         results(*runs, absent=["cuda"], machine="mac"),
-        lambda each: HOSTILE + each if isinstance(each, str) and each not in fixed else each,
+        lambda value: HOSTILE + value if isinstance(value, str) and value not in fixed else value,
     )
     hostile = replace(hostile, runs=(replace(hostile.runs[0], log="log"), *hostile.runs[1:]))
     write_reports([(hostile, tmp_path)], tmp_path)
@@ -299,7 +304,7 @@ def test_text_stays_text(tmp_path):
     print_summary(console, hostile, tmp_path / HOSTILE.replace("\0", "")[:150])
 
     for text in (*files.values(), console.file.getvalue()):
-        assert all(each.isprintable() for each in text.replace("\r\n", "").replace("\n", ""))
+        assert all(character.isprintable() for character in text.replace("\r\n", "").replace("\n", ""))
     assert "[red]{{7*7}}" in console.file.getvalue()
     markdown = Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(files["summary.md"]))
     for shown in (page(tmp_path), markdown):
@@ -318,7 +323,7 @@ def test_text_stays_text(tmp_path):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 0.0, 1e308, 5e-324, None])
 def test_no_number_breaks_a_file_or_a_plot(tmp_path, value):
-    broken = everywhere(results(FAILED), lambda each: value if isinstance(each, float) else each)
+    broken = everywhere(results(FAILED), lambda old: value if isinstance(old, float) else old)
     if value is None:
         broken = load_results(stored(tmp_path / "stored", broken))
     write_reports([(broken, tmp_path)], tmp_path)
@@ -369,7 +374,7 @@ def test_report_merges_machines_and_takes_their_evidence_along(tmp_path, capsys)
     shown = page(out)
     assert all(part in shown.text for part in ("mac: cpu", "linux: cpu", "the driver's last words"))
     assert "not for the report" not in shown.text
-    links = [each["href"] for tag, each in shown.tags if tag == "a" and each["href"][0] != "#"]
+    links = [link["href"] for tag, link in shown.tags if tag == "a" and link["href"][0] != "#"]
     assert [(out / link).read_text() for link in links] == ["the driver's last words"]
     assert main(["report", str(linux), "--out", str(out)]) == 0
     absent = stored(tmp_path / "absent", results(bare(PASSED), replace(ABSENT, device="mps")))
@@ -452,19 +457,19 @@ def test_a_disk_too_full_for_a_result_loses_none(quick_runs, tmp_path, monkeypat
     rescued = re.search(r"No space left.*saved in (.*)\.$", err)[1]
     assert [run.dtype for run in load_results(rescued).runs] == ["fp32", "fp16"]
     assert [run.dtype for run in load_results(tmp_path / "out").runs] == ["fp32"]
-    assert "2 of 2 runs passed" in out
+    assert "All 2 runs passed" in out
 
 
 def test_a_machine_is_named_only_if_asked_and_a_macs_guest_is_virtual(monkeypatch):
     monkeypatch.delenv("CROSSCHECK_MACHINE", raising=False)
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr(environment, "command_output", lambda *_: "0")
-    found = environment.describe_environment({}, 0)
-    assert (found.machine, found.virtual_gpu) == (None, False)
+    described = environment.describe_environment({}, 0)
+    assert (described.machine, described.virtual_gpu) == (None, False)
     monkeypatch.setenv("CROSSCHECK_MACHINE", "studio")
     monkeypatch.setattr(environment, "command_output", lambda *command: str(int("hv_vmm" in command[-1])))
-    found = environment.describe_environment({}, 0)
-    assert (found.machine, found.virtual_gpu) == ("studio", True)
+    described = environment.describe_environment({}, 0)
+    assert (described.machine, described.virtual_gpu) == ("studio", True)
 
 
 def test_a_log_shows_the_time_left_of_a_long_matrix_only():

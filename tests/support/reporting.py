@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from helpers import SAMPLES
 
 from harness import load_results
-from harness.core.results import Device
+from harness.core.results import Device, Quantisation
 from harness.core.storage import save_results
 from harness.history.changes import review
 from harness.history.store import make_entry, make_night
@@ -39,6 +39,16 @@ ABSENT = replace(
     device_name=None,
     reason="There is no such device.",
 )
+LOGITS_ONLY = replace(
+    PASSED,
+    model=replace(PASSED.model, preset=True),
+    engine="rwkv",
+    strategy="cpu fp16i8",
+    coverage="Only logits were recorded, so an error under 3% would pass.",
+    notes=("It rescales every 6 layers.",),
+    quantisation=Quantisation(0.02, 0.001, 0.96),
+    layers=replace(PASSED.layers, steps_judged=0, own_error=None, own_error_site=None, layers=(), sites=()),
+)
 
 
 def bare(run):
@@ -66,18 +76,18 @@ def stored(folder, contents):
 
 def reviewed(*nights, retire=None):
     """A night is one machine's results, or a list of them. `retire` gives names by night."""
-    groups = [each if isinstance(each, list) else [each] for each in nights]
-    entries = [[make_entry(each, bool(each.absent_devices)) for each in group] for group in groups]
-    return review([make_night(each, (retire or {}).get(index, ())) for index, each in enumerate(entries)])
+    groups = [night if isinstance(night, list) else [night] for night in nights]
+    entries = [[make_entry(sent, bool(sent.absent_devices)) for sent in group] for group in groups]
+    return review([make_night(night, (retire or {}).get(index, ())) for index, night in enumerate(entries)])
 
 
-def news(found):
-    """What each night reports, for the nights that report anything."""
-    told = {
-        night: sorted(event.news for _, point in found.on(night) for event in point.events)
-        for night in range(len(found.nights))
+def changes(history):
+    """The kinds of event on each night that has any."""
+    by_night = {
+        night: sorted(event.kind for _, point in history.on(night) for event in point.events)
+        for night in range(len(history.nights))
     }
-    return {night: its for night, its in told.items() if its}
+    return {night: kinds for night, kinds in by_night.items() if kinds}
 
 
 def everywhere(value, change):
@@ -86,9 +96,9 @@ def everywhere(value, change):
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return replace(value, **{name: everywhere(getattr(value, name), change) for name in names})
     if isinstance(value, tuple):
-        return tuple(everywhere(each, change) for each in value)
+        return tuple(everywhere(item, change) for item in value)
     if isinstance(value, dict):
-        return {everywhere(key, change): everywhere(each, change) for key, each in value.items()}
+        return {everywhere(key, change): everywhere(item, change) for key, item in value.items()}
     return change(value)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from reporting import ABSENT, CRASHED, FAILED, PASSED, news, results, reviewed
+from reporting import ABSENT, CRASHED, FAILED, PASSED, changes, results, reviewed
 
 from harness.core.results import Generation, OpResult, Sampling
 from harness.history.changes import with_regressions
@@ -22,7 +22,7 @@ def timed(rate, spread=1.01, **fields):
     return replace(PASSED, speed=speed, **fields)
 
 
-def erring(own_error):
+def with_own_error(own_error):
     return replace(PASSED, layers=replace(PASSED.layers, own_error=own_error))
 
 
@@ -35,9 +35,14 @@ def test_a_fault_comes_and_goes_with_what_changed():
         (FAILED, "2.10"),
         (PASSED, "2.11"),
     ]
-    found = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
-    assert news(found) == {2: ["newly failing"], 3: ["still failing"], 4: ["still failing"], 5: ["fixed"]}
-    events = [event for point in found.tracks[0].points for event in point.events]
+    history = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
+    assert changes(history) == {
+        2: ["newly_failing"],
+        3: ["still_failing"],
+        4: ["still_failing"],
+        5: ["fixed"],
+    }
+    events = [event for point in history.tracks[0].points for event in point.events]
     assert [(event.since, event.changed) for event in events] == [
         *[(2, ("torch 2.8 → 2.9",))] * 3,
         (5, ("torch 2.10 → 2.11",)),
@@ -45,12 +50,12 @@ def test_a_fault_comes_and_goes_with_what_changed():
 
 
 def test_a_driver_and_an_os_are_named_across_a_night_without_a_device():
-    found = reviewed(
+    history = reviewed(
         results(replace(PASSED, driver="535"), os="Linux-6.1"),
         results(ABSENT, day=1, os="Linux-6.1"),
         results(replace(PASSED, driver="550"), day=2, os="Linux-6.8"),
     )
-    assert [point.changed for point in found.tracks[0].points] == [
+    assert [point.changed for point in history.tracks[0].points] == [
         (),
         (),
         ("driver 535 → 550", "OS Linux-6.1 → Linux-6.8"),
@@ -75,18 +80,18 @@ def test_a_driver_and_an_os_are_named_across_a_night_without_a_device():
     ],
 )
 def test_a_pass_on_other_work_is_no_fix(other):
-    found = reviewed(*nights(FAILED, replace(PASSED, **other), FAILED))
-    assert news(found) == {0: ["newly failing"], 1: ["no longer run"], 2: ["no longer run", "still failing"]}
-    assert "not known to be fixed" in found.tracks[0].points[1].events[0].message
+    history = reviewed(*nights(FAILED, replace(PASSED, **other), FAILED))
+    assert changes(history) == {0: ["newly_failing"], 1: ["dropped"], 2: ["dropped", "still_failing"]}
+    assert "not known to be fixed" in history.tracks[0].points[1].events[0].message
 
 
 def test_a_pass_elsewhere_or_without_the_failed_check_is_no_fix():
-    undecided = replace(PASSED, checks=PASSED.checks | {"layers": "unchecked"})
-    found = reviewed(results(FAILED), results(PASSED, day=1, machine="other"), results(undecided, day=2))
-    assert news(found) == {0: ["newly failing"], 2: ["not known to be fixed"]}
+    not_checked = replace(PASSED, checks=PASSED.checks | {"layers": "unchecked"})
+    history = reviewed(results(FAILED), results(PASSED, day=1, machine="other"), results(not_checked, day=2))
+    assert changes(history) == {0: ["newly_failing"], 2: ["fix_not_confirmed"]}
 
 
-def coarse(run, steps=0, drift=(None, 0.001)):
+def partial(run, steps=0, drift=(None, 0.001)):
     layers = replace(run.layers, steps_judged=steps, steps_not_judged=0, logit_drift=drift)
     return replace(run, coverage="Some logits.", layers=replace(layers, logits_omitted=True))
 
@@ -96,23 +101,23 @@ def probed(run, status, **flags):
 
 
 @pytest.mark.parametrize(
-    ("failed", "passed", "told"),
+    ("failed", "passed", "expected"),
     [
-        (FAILED, coarse(PASSED), "not known to be fixed"),
-        (coarse(FAILED, 50), coarse(PASSED, 10), "not known to be fixed"),
-        (coarse(FAILED, drift=(0.3, 0.3)), coarse(PASSED), "not known to be fixed"),
-        (probed(FAILED, "wrong"), probed(PASSED, "unchecked"), "not known to be fixed"),
-        (probed(FAILED, "wrong"), PASSED, "not known to be fixed"),
-        (FAILED, replace(ABSENT, verdict="unsupported"), "not known to be fixed"),
-        (coarse(FAILED), coarse(PASSED), "fixed"),
-        (coarse(FAILED), PASSED, "fixed"),
-        (CRASHED, coarse(PASSED), "fixed"),
+        (FAILED, partial(PASSED), "fix_not_confirmed"),
+        (partial(FAILED, 50), partial(PASSED, 10), "fix_not_confirmed"),
+        (partial(FAILED, drift=(0.3, 0.3)), partial(PASSED), "fix_not_confirmed"),
+        (probed(FAILED, "wrong"), probed(PASSED, "unchecked"), "fix_not_confirmed"),
+        (probed(FAILED, "wrong"), PASSED, "fix_not_confirmed"),
+        (FAILED, replace(ABSENT, verdict="unsupported"), "fix_not_confirmed"),
+        (partial(FAILED), partial(PASSED), "fixed"),
+        (partial(FAILED), PASSED, "fixed"),
+        (CRASHED, partial(PASSED), "fixed"),
         (probed(FAILED, "wrong"), probed(PASSED, "right"), "fixed"),
         (probed(FAILED, "wrong"), probed(PASSED, "right", probe_depth="quick", strict=False), "fixed"),
     ],
 )
-def test_only_a_pass_that_shows_as_much_is_a_fix(failed, passed, told):
-    assert news(reviewed(*nights(failed, passed))) == {0: ["newly failing"], 1: [told]}
+def test_only_a_pass_that_shows_as_much_is_a_fix(failed, passed, expected):
+    assert changes(reviewed(*nights(failed, passed))) == {0: ["newly_failing"], 1: [expected]}
 
 
 def sampled(run, temperature):
@@ -121,31 +126,31 @@ def sampled(run, temperature):
 
 def test_other_sampling_is_other_work_but_a_crash_shows_none():
     runs = (sampled(PASSED, 2), CRASHED, sampled(PASSED, 2), CRASHED, sampled(PASSED, 0.1))
-    assert news(reviewed(*nights(*runs))) == {
-        1: ["newly failing"],
+    assert changes(reviewed(*nights(*runs))) == {
+        1: ["newly_failing"],
         2: ["fixed"],
-        3: ["newly failing"],
-        4: ["no longer run"],
+        3: ["newly_failing"],
+        4: ["dropped"],
     }
 
 
 def test_runs_of_one_configuration_are_followed_by_their_flags():
     gpu, cpu = replace(FAILED, settings={"kernels": "gpu"}), replace(PASSED, settings={"kernels": "cpu"})
-    found = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))
-    assert news(found) == {0: ["newly failing"], 1: ["still failing"], 2: ["no longer run"]}
+    history = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))
+    assert changes(history) == {0: ["newly_failing"], 1: ["still_failing"], 2: ["dropped"]}
 
 
 @pytest.mark.parametrize("while_gone", ["2.8", "2.9"])
 def test_a_device_that_comes_back_failing_is_newly_failing(while_gone):
     week = [(PASSED, "2.8"), (ABSENT, while_gone), (FAILED, "2.9")]
-    found = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
-    (event,) = found.tracks[0].points[-1].events
-    assert (event.news, event.since, event.changed) == ("newly failing", 2, ("torch 2.8 → 2.9",))
+    history = reviewed(*(results(run, day=day, torch=torch) for day, (run, torch) in enumerate(week)))
+    (event,) = history.tracks[0].points[-1].events
+    assert (event.kind, event.since, event.changed) == ("newly_failing", 2, ("torch 2.8 → 2.9",))
 
 
 def test_a_failure_outlasts_a_night_without_the_device():
     (event,) = reviewed(*nights(FAILED, ABSENT, FAILED)).tracks[0].points[-1].events
-    assert (event.news, event.since) == ("still failing", 0)
+    assert (event.kind, event.since) == ("still_failing", 0)
 
 
 @pytest.mark.parametrize("left", [(PASSED,), ()])
@@ -154,68 +159,75 @@ def test_a_gone_device_takes_no_version_from_another_engine(left):
         port = results(replace(PASSED, engine="port:Model"), day=day, torch=None)
         return [port, results(*runs, day=day, absent=absent)]
 
-    found = reviewed(night(0, *left, MPS, absent=["cuda"]), night(1, *left, absent=["cuda", "mps"]))
-    assert [(each.news, each.changed) for _, point in found.on(1) for each in point.events] == [("gone", ())]
+    history = reviewed(night(0, *left, MPS, absent=["cuda"]), night(1, *left, absent=["cuda", "mps"]))
+    assert [(event.kind, event.changed) for _, point in history.on(1) for event in point.events] == [
+        ("gone", ())
+    ]
 
 
 def test_drift_is_followed_where_only_the_last_logits_are_shown():
-    runs = [coarse(PASSED, drift=(None, each)) for each in (1e-6, 1e-6, 1e-6, 1e-4)]
-    assert news(reviewed(*nights(*runs))) == {3: ["error grew"]}
+    runs = [partial(PASSED, drift=(None, drift)) for drift in (1e-6, 1e-6, 1e-6, 1e-4)]
+    assert changes(reviewed(*nights(*runs))) == {3: ["error_grew"]}
 
 
-@pytest.mark.parametrize(("device", "told"), [("mps", {}), ("cpu", {6: ["slower"]})])
-def test_a_virtual_gpus_speed_raises_no_alarm(device, told):
+@pytest.mark.parametrize(("device", "expected"), [("mps", {}), ("cpu", {6: ["slower"]})])
+def test_a_virtual_gpus_speed_raises_no_alarm(device, expected):
     runs = [timed(rate, device=device) for rate in [100] * 6 + [10]]
-    assert news(reviewed(*nights(*runs, virtual_gpu=True))) == told
+    assert changes(reviewed(*nights(*runs, virtual_gpu=True))) == expected
 
 
 def test_losing_support_is_a_failure_and_never_having_had_it_is_not():
     refused = replace(ABSENT, verdict="unsupported")
-    assert news(reviewed(*nights(refused, ABSENT, refused))) == {1: ["gone"]}
-    assert news(reviewed(*nights(ABSENT, refused, PASSED, refused))) == {3: ["newly failing"]}
+    assert changes(reviewed(*nights(refused, ABSENT, refused))) == {1: ["gone"]}
+    assert changes(reviewed(*nights(ABSENT, refused, PASSED, refused))) == {3: ["newly_failing"]}
 
 
-def test_an_op_that_is_no_longer_right_is_a_warning():
+def test_an_op_that_is_no_longer_correct_is_a_warning():
     before, after = (
-        replace(PASSED, ops=(OpResult("topk", "fp32", each, 1),)) for each in ("right", "fallback")
+        replace(PASSED, ops=(OpResult("topk", "fp32", status, 1),)) for status in ("right", "fallback")
     )
-    assert news(reviewed(*nights(before, before, after, after))) == {2: ["fewer right"]}
+    history = reviewed(*nights(before, before, after, after))
+    assert changes(history) == {2: ["fewer_passes"]}
+    assert history.tracks[0].points[2].events[0].message.startswith("Passed on 2026-03-02: topk in fp32.")
 
 
 def test_a_device_that_is_gone_fails_until_it_is_back_or_retired():
     both = [results(PASSED, MPS, day=day, absent=["cuda"]) for day in (0, 3)]
     one = [results(PASSED, day=day, absent=["cuda", "mps"], machine=None) for day in (1, 2, 4, 5, 6)]
     name = reviewed(both[0]).tracks[0].machine
-    found = reviewed(both[0], *one[:2], both[1], *one[2:], retire={5: [f"{name}/mps"]})
-    assert news(found) == {1: ["gone"], 2: ["still failing"], 3: ["fixed"], 4: ["gone"]}
-    (night,) = with_regressions(found, 1, one[:1])
-    assert [(run.device, run.verdict, [each.kind for each in run.errors]) for run in night.runs] == [
+    history = reviewed(both[0], *one[:2], both[1], *one[2:], retire={5: [f"{name}/mps"]})
+    assert changes(history) == {1: ["gone"], 2: ["still_failing"], 3: ["fixed"], 4: ["gone"]}
+    (night,) = with_regressions(history, 1, one[:1])
+    assert [(run.device, run.verdict, [error.kind for error in run.errors]) for run in night.runs] == [
         ("cpu", "pass", []),
         ("mps", "unavailable", ["regression"]),
     ]
 
 
 @pytest.mark.parametrize(
-    ("tonight", "told"),
+    ("tonight", "expected"),
     [
         (results(PASSED, day=1, absent=["mps"]), {1: ["gone"]}),
         (results(PASSED, replace(ABSENT, device="cuda:1"), day=1), {1: ["gone"]}),
-        (results(PASSED, day=1), {1: ["no longer run"]}),
+        (results(PASSED, day=1), {1: ["dropped"]}),
         (results(PASSED, day=1, absent=["mps"], complete=False), {}),
     ],
     ids=["not found", "named", "not named", "cut short"],
 )
-def test_a_device_is_gone_only_if_it_was_looked_for(tonight, told):
-    assert news(reviewed(results(PASSED, replace(PASSED, device="cuda:1"), absent=["mps"]), tonight)) == told
+def test_a_device_is_gone_only_if_it_was_looked_for(tonight, expected):
+    assert (
+        changes(reviewed(results(PASSED, replace(PASSED, device="cuda:1"), absent=["mps"]), tonight))
+        == expected
+    )
 
 
 def test_a_cpu_that_takes_a_gpus_number_does_not_hide_its_loss():
     gpu, cpu = (
-        replace(PASSED, engine="opencl", device="opencl", device_type=each) for each in ("GPU", "CPU")
+        replace(PASSED, engine="opencl", device="opencl", device_type=kind) for kind in ("GPU", "CPU")
     )
-    assert news(reviewed(*nights(cpu, gpu, cpu, cpu, gpu))) == {
+    assert changes(reviewed(*nights(cpu, gpu, cpu, cpu, gpu))) == {
         2: ["gone"],
-        3: ["still failing"],
+        3: ["still_failing"],
         4: ["fixed"],
     }
 
@@ -225,17 +237,17 @@ def test_a_machine_is_gone_only_if_it_used_to_come_with_the_others():
         return [results(PASSED, day=day, machine=name) for name in machines]
 
     together = reviewed(night(0, "a", "b"), night(1, "a"), night(2, "a"), night(3, "a", "b"))
-    assert news(together) == {1: ["gone"], 2: ["still failing"], 3: ["fixed"]}
-    assert news(reviewed(night(0, "a", "b"), night(1, "a"), night(1.1, "b"))) == {}
-    assert news(reviewed(night(0, "a", "b"), night(1, "a"), night(2, "a"), retire={2: ["b"]})) == {
+    assert changes(together) == {1: ["gone"], 2: ["still_failing"], 3: ["fixed"]}
+    assert changes(reviewed(night(0, "a", "b"), night(1, "a"), night(1.1, "b"))) == {}
+    assert changes(reviewed(night(0, "a", "b"), night(1, "a"), night(2, "a"), retire={2: ["b"]})) == {
         1: ["gone"]
     }
     apart = reviewed(night(0, "a"), night(0.1, "b"), night(1, "a"), night(2, "a"))
-    assert (news(apart), [track.silent for track in apart.tracks]) == ({}, [False, True])
+    assert (changes(apart), [track.silent for track in apart.tracks]) == ({}, [False, True])
 
 
 @pytest.mark.parametrize(
-    ("rates", "told"),
+    ("rates", "expected"),
     [
         ([70, 70, 70, 70], {6: ["unconfirmed"], 7: ["unconfirmed"], 8: ["slower"]}),
         ([50, 100, 50, 100], {6: ["unconfirmed"], 8: ["unconfirmed"]}),
@@ -244,24 +256,24 @@ def test_a_machine_is_gone_only_if_it_used_to_come_with_the_others():
         ([90, 110, 90, 90, 90], {}),
     ],
 )
-def test_speeds_on_a_quiet_machine(rates, told):
-    assert news(reviewed(*nights(*map(timed, [100, 101, 99, 100, 102, 100, *rates])))) == told
+def test_speeds_on_a_quiet_machine(rates, expected):
+    assert changes(reviewed(*nights(*map(timed, [100, 101, 99, 100, 102, 100, *rates])))) == expected
 
 
 def test_the_same_slowdown_is_noise_on_a_noisy_machine():
-    assert news(reviewed(*nights(*map(timed, [100, 130, 80, 120, 75, 100, 70, 70, 70, 70])))) == {}
-    assert news(reviewed(*nights(*(timed(rate, 1.2) for rate in [100] * 6 + [70] * 4)))) == {}
+    assert changes(reviewed(*nights(*map(timed, [100, 130, 80, 120, 75, 100, 70, 70, 70, 70])))) == {}
+    assert changes(reviewed(*nights(*(timed(rate, 1.2) for rate in [100] * 6 + [70] * 4)))) == {}
 
 
 def test_a_speed_that_has_come_and_gone_before_must_last_longer():
-    told = news(reviewed(*nights(*map(timed, [100, 60, 99, 100, 101, 100, *[60] * 10]))))
-    assert [night for night, its in told.items() if its != ["unconfirmed"]] == [14]
-    assert told[14] == ["slower"]
+    actual = changes(reviewed(*nights(*map(timed, [100, 60, 99, 100, 101, 100, *[60] * 10]))))
+    assert [night for night, kinds in actual.items() if kinds != ["unconfirmed"]] == [14]
+    assert actual[14] == ["slower"]
 
 
 def test_a_slow_creep_is_flagged():
-    told = news(reviewed(*nights(*(timed(100 * 0.995**day) for day in range(120)))))
-    assert ["slower"] in told.values()
+    actual = changes(reviewed(*nights(*(timed(100 * 0.995**day) for day in range(120)))))
+    assert ["slower"] in actual.values()
 
 
 @pytest.mark.parametrize(
@@ -274,20 +286,22 @@ def test_a_slow_creep_is_flagged():
     ],
 )
 def test_only_like_and_valid_speeds_are_compared(unlike):
-    assert news(reviewed(*nights(*[timed(100)] * 6, machine="pool"), unlike)) == {}
+    assert changes(reviewed(*nights(*[timed(100)] * 6, machine="pool"), unlike)) == {}
 
 
 def test_a_new_torch_is_compared_and_named():
-    found = reviewed(*nights(*[timed(100)] * 6, torch="2.8"), results(timed(10), day=9, torch="2.9"))
-    (event,) = found.tracks[0].points[-1].events
-    assert (event.news, event.changed) == ("slower", ("torch 2.8 → 2.9",))
+    history = reviewed(*nights(*[timed(100)] * 6, torch="2.8"), results(timed(10), day=9, torch="2.9"))
+    (event,) = history.tracks[0].points[-1].events
+    assert (event.kind, event.changed) == ("slower", ("torch 2.8 → 2.9",))
 
 
 def test_error_that_grows_is_flagged_below_the_limit():
-    assert news(reviewed(*nights(*map(erring, [1.0, 1.0, 1.0, 1.3, 2.5, 2.5])))) == {4: ["error grew"]}
-    assert news(reviewed(*nights(*map(erring, [1.0, 1.0, 1.0, 0.2, 0.0, None])))) == {}
+    assert changes(reviewed(*nights(*map(with_own_error, [1.0, 1.0, 1.0, 1.3, 2.5, 2.5])))) == {
+        4: ["error_grew"]
+    }
+    assert changes(reviewed(*nights(*map(with_own_error, [1.0, 1.0, 1.0, 0.2, 0.0, None])))) == {}
     drifting = replace(PASSED, layers=replace(PASSED.layers, logit_drift=(0.5,)))
-    assert news(reviewed(*nights(PASSED, PASSED, PASSED, drifting))) == {3: ["error grew"]}
+    assert changes(reviewed(*nights(PASSED, PASSED, PASSED, drifting))) == {3: ["error_grew"]}
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 from helpers import COMMAND, crosscheck, holds, saved
-from reporting import FAILED, PASSED, SAMPLES, bare, news, page, results, stored
+from reporting import FAILED, PASSED, SAMPLES, bare, changes, page, results, stored
 
 from crosscheck import _commands
 from crosscheck._cli import main
@@ -39,16 +39,16 @@ def history(tmp_path, monkeypatch):
     return tmp_path / "history"
 
 
-def add(history, *everyone, options=()):
+def add(history, *all_results, options=()):
     incoming = history.parent / "incoming"
     shutil.rmtree(incoming, ignore_errors=True)
-    for number, each in enumerate(everyone):
-        stored(incoming / str(number), each)
+    for number, contents in enumerate(all_results):
+        stored(incoming / str(number), contents)
     return main([*NIGHTLY, "--add", "incoming", *options])
 
 
-def told(history):
-    return news(review(*load_nights(history)))
+def changes_in(history):
+    return changes(review(*load_nights(history)))
 
 
 def test_a_week_in_which_a_fault_comes_and_goes(history, capsys):
@@ -65,18 +65,19 @@ def test_a_week_in_which_a_fault_comes_and_goes(history, capsys):
     expected = [None, None, "newly failing", "still failing", "still failing", "fixed", None]
     for texts in (said, pages, summaries):
         for text, word in zip(texts, expected, strict=True):
-            assert [each for each in ("newly failing", "still failing", "fixed") if each in text.lower()] == [
-                word
-            ] * bool(word)
+            said_words = [
+                term for term in ("newly failing", "still failing", "fixed") if term in text.lower()
+            ]
+            assert said_words == ([word] if word else [])
         assert all(
             part in texts[4] for part in ("since 2026-03-03", "torch 2.8 → 2.9", "blocks.1.ffn.key", "mac: ")
         )
         assert "torch 2.9 → 2.9.1" in texts[5]
-    changes = page(history).text.split("Every change")[1]
-    assert "NEWLY FAILING on 2026-03-03" in changes
-    assert "fixed on 2026-03-06" in changes
+    log = page(history).text.split("Every change")[1]
+    assert "NEWLY FAILING on 2026-03-03" in log
+    assert "fixed on 2026-03-06" in log
     assert len((history / "results.csv").read_text().splitlines()) == 1 + 14
-    links = [each["href"] for tag, each in page(history).tags if tag == "a" and each["href"][0] != "#"]
+    links = [link["href"] for tag, link in page(history).tags if tag == "a" and link["href"][0] != "#"]
     assert links
     assert all((history / link).is_file() for link in links)
 
@@ -86,7 +87,7 @@ def test_old_results_are_sorted_into_nights_and_added_once(history):
     assert add(history, *reversed(week)) == 0
     assert add(history, week[1]) == 1
     assert main([*NIGHTLY, "--add", str(history / "runs")]) == 0
-    assert told(history) == {1: ["newly failing"], 2: ["fixed"]}
+    assert changes_in(history) == {1: ["newly_failing"], 2: ["fixed"]}
     assert len(load_nights(history)[0]) == 3
 
 
@@ -277,7 +278,7 @@ def test_every_released_history_opens_whole(version):
         assert holds(
             dataclasses.asdict(night), json.loads((folder / "nights" / f"{night.name}.json").read_text())
         )
-    assert told(folder) == {1: ["newly failing"], 2: ["fixed"]}
+    assert changes_in(folder) == {1: ["newly_failing"], 2: ["fixed"]}
 
 
 def test_the_command_line_overrides_a_table_which_overrides_the_top(tmp_path):
@@ -325,8 +326,8 @@ def test_real_nights_from_a_file_with_a_planted_fault(tmp_path):
     )
     faults = [(), ("--fault", "int64-min-token"), ()]
     done = [crosscheck(*NIGHTLY, *TINY, "--config", "n.toml", *fault, cwd=tmp_path) for fault in faults]
-    assert [each.returncode for each in done] == [0, 1, 0], done[-1].stderr
-    assert told(tmp_path / "history") == {1: ["newly failing"], 2: ["fixed"]}
+    assert [night.returncode for night in done] == [0, 1, 0], done[-1].stderr
+    assert changes_in(tmp_path / "history") == {1: ["newly_failing"], 2: ["fixed"]}
     assert "planted fault none → int64-min-token" in done[1].stdout
 
 
@@ -349,4 +350,4 @@ def test_a_kill_keeps_the_runs_that_were_finished(tmp_path):
     assert crosscheck(*arguments, cwd=tmp_path).returncode == 0
     nights, damaged = load_nights(tmp_path / "history")
     kept = [(len(entry.results.runs), entry.results.complete) for night in nights for entry in night.entries]
-    assert (kept, damaged, told(tmp_path / "history")) == ([(1, False), (2, True)], [], {})
+    assert (kept, damaged, changes_in(tmp_path / "history")) == ([(1, False), (2, True)], [], {})
