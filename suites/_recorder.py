@@ -13,13 +13,13 @@ from harness.core import (
     Results,
     Run,
     from_json,
-    is_virtual,
     output_folder,
     printable,
     save_results,
     writing_results,
 )
 from reference import InputError
+from reports import caveat_lines
 from reports.files import PAGE, discard_reports, write_reports
 
 RUN_ATTRIBUTE = "crosscheck_run"
@@ -39,7 +39,7 @@ class OutputFolder:
 class ResultsRecorder:
     def __init__(self, blank: Results, cases: Mapping[str, int], named: str | None) -> None:
         """`cases` gives the index of each test's case, by the test's id."""
-        self._blank, self._cases = blank, cases
+        self._results, self._cases = blank, cases
         self._runs: dict[int, Run] = {}
         self._lost = False
         self._problem: str | None = None
@@ -86,8 +86,8 @@ class ResultsRecorder:
 
     def _save(self, complete: bool) -> Results:
         runs = [run for _, run in sorted(self._runs.items())]
-        results = replace(
-            self._blank, runs=tuple(flag_fast_and_wrong(run, runs) for run in runs), complete=complete
+        self._results = results = replace(
+            self._results, runs=tuple(flag_fast_and_wrong(run, runs) for run in runs), complete=complete
         )
         try:
             with writing_results():
@@ -110,16 +110,7 @@ class ResultsRecorder:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        runs = self._runs.values()
-        lines = [
-            each for each in dict.fromkeys(run.coverage for run in runs if run.verdict == "pass") if each
-        ]
-        lines += dict.fromkeys(f"Note: {note}" for run in runs for note in run.notes)
-        if simulated := sorted({run.device for run in runs if run.simulated}):
-            lines.append(f"Simulated, so no verdict on real hardware: {', '.join(simulated)}")
-        if virtual := sorted({run.device for run in runs if is_virtual(run, self._blank.environment)}):
-            lines.append(f"A virtual machine's GPU, so no verdict on a real Mac: {', '.join(virtual)}")
-        for line in [*lines, self._problem or f"Report: {self._out / PAGE}"]:
+        for line in [*caveat_lines(self._results), self._problem or f"Report: {self._out / PAGE}"]:
             terminalreporter.write_line(printable(line))
 
 

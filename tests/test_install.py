@@ -68,7 +68,7 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, form):
     shutil.rmtree(source)
 
     assert str(home) in call(python, "-c", "import harness; print(harness.__file__)", cwd=tmp_path)
-    assert "1 of 1 runs passed" in call(home / "bin" / "crosscheck", "run", *QUICK, cwd=tmp_path)
+    assert "The run passed" in call(home / "bin" / "crosscheck", "run", *QUICK, cwd=tmp_path)
     kernels = (home / libraries / "harness/backends/opencl/kernels").glob("*.cl")
     assert {path.name for path in kernels} == {path.name for path in ROOT.glob("harness/**/*.cl")}
     assert "1 passed" in call(home / "bin" / "crosscheck", "suite", *QUICK, "-k", "layers", cwd=tmp_path)

@@ -12,10 +12,11 @@ from reporting import ABSENT, CRASHED, FAILED, LOGITS_ONLY, PASSED, Page, bare, 
 from rich.console import Console
 
 from harness.core.results import Finding, OpResult
-from harness.history import latest_nights
-from reports.files import write_reports
-from reports.history import print_night, write_history
-from reports.terminal import caveat_lines, print_merged, print_summary, print_watch
+from harness.history.changes import latest_nights
+from reports.files.write import write_reports
+from reports.history.nightly import print_night, write_history
+from reports.terminal.summary import print_merged, print_summary, print_watch
+from reports.view import caveat_lines
 
 GREEN = "\x1b[32m"
 SOME_STEPS = replace(PASSED, coverage="12 of 40 sites were recorded.")
