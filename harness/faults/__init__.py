@@ -1,6 +1,6 @@
-"""What `--fault` and `selftest` plant beneath an engine: in torch's dispatcher, or in a kernel's source.
+"""Faults: bugs that `--fault` and `selftest` plant on purpose, in torch's dispatcher or in a kernel's source.
 
-No check is told of it. Only `catalogue` is imported outside a worker.
+The checks are not told about them. Only `catalogue` is imported outside a worker.
 """
 
 from harness.faults.catalogue import FAULTS, Fault, Plant, find_fault

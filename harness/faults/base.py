@@ -1,17 +1,16 @@
-"""What the planted things share. Each is a function from the model and a site to a context manager."""
+"""Helpers for writing a fault, or a correct variant. Both are a `Planter`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-import torch._dynamo  # A dispatch mode's first op imports it, and that would count as a hang.
+import torch._dynamo  # noqa: F401 - Otherwise the first op imports it, and the delay looks like a hang.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reference import Model
 
 Planter = Callable[[Model | None, str | None], AbstractContextManager[Any]]
-"""The model is None under the op probes."""
+"""Takes the model (None for the op probes) and a site. The change is active inside the returned context."""
 
 
 class Intercepting(TorchDispatchMode):
@@ -28,9 +27,5 @@ class Intercepting(TorchDispatchMode):
 
 
 def replacing(*ops: str) -> Callable[[Callable[..., Any]], Planter]:
-    """For a replacement that keeps no state. With no op named, it replaces all."""
+    """Makes a `Planter` from a replacement that keeps no state. If no op is named, it replaces every op."""
     return lambda replacement: lambda model, site: Intercepting(replacement, *ops)
-
-
-def is_dense(x: torch.Tensor) -> bool:
-    return x.is_contiguous() or x.transpose(-1, -2).is_contiguous()

@@ -1,6 +1,7 @@
-"""Arithmetic that differs from this CPU's, yet is right. It is emulated, and runs on the CPU only."""
+"""Correct variants: emulations, on the CPU, of how other devices round. They must pass the checks."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from harness.faults.base import Planter, replacing
 from reference import Floats, Model
 
 _LARGEST_EMULATED = 1 << 24
-"""Terms in one product. Beyond this are only the probes of a device's ceilings."""
+"""The most terms in an emulated matmul. Only the measurement of a device's ceilings uses more."""
 
 
 def _summing(total: Callable[[Floats, Floats], Floats]) -> Planter:
@@ -24,7 +25,7 @@ def _summing(total: Callable[[Floats, Floats], Floats]) -> Planter:
     def mm(op: Any, x: Tensor, w: Tensor) -> Tensor:
         if len(x) * w.numel() > _LARGEST_EMULATED:
             return op(x, w)
-        columns, rows = (np.ascontiguousarray(each.float().numpy()) for each in (x.t(), w))
+        columns, rows = (np.ascontiguousarray(operand.float().numpy()) for operand in (x.t(), w))
         return torch.tensor(total(columns[:, :, None], rows[:, None])).to(x.dtype)
 
     return mm
@@ -45,9 +46,8 @@ def pairwise_sums(x: Floats, w: Floats) -> Floats:
 
 @_summing
 def split_sums(x: Floats, w: Floats) -> Floats:
-    return np.add.accumulate([np.add.accumulate(part)[-1] for part in np.array_split(x * w, min(4, len(x)))])[
-        -1
-    ]
+    partial_sums = [np.add.accumulate(part)[-1] for part in np.array_split(x * w, min(4, len(x)))]
+    return np.add.accumulate(partial_sums)[-1]
 
 
 @_summing
@@ -56,12 +56,6 @@ def fused_multiply_add(x: Floats, w: Floats) -> Floats:
     for term in x.astype(np.float64) * w:
         np.add(total, term, out=total, casting="same_kind")
     return total
-
-
-def _toward_zero(values: Tensor, dtype: torch.dtype) -> Tensor:
-    rounded = values.to(dtype)
-    bits = rounded.view(torch.int32 if dtype == torch.float32 else torch.int16)
-    return (bits - (rounded.double().abs() > values.abs()).to(bits.dtype)).view(dtype)
 
 
 @_summing
@@ -75,17 +69,14 @@ def tensor_cores(x: Floats, w: Floats) -> Floats:
 
 @replacing("add", "mul")
 def truncation(op: Any, a: Any, b: Any) -> Tensor:
+    """Rounds toward zero."""
     y = op(a, b)
     if not y.is_floating_point():
         return y
-    return _toward_zero(
-        op(*(each.double() if isinstance(each, Tensor) else each for each in (a, b))), y.dtype
-    )
-
-
-def _normalized(x: Tensor, eps: float) -> Tensor:
-    centred = x - x.mean(-1, keepdim=True)
-    return centred / torch.sqrt((centred * centred).mean(-1, keepdim=True) + eps)
+    exact = op(*(x.double() if isinstance(x, Tensor) else x for x in (a, b)))
+    rounded = exact.to(y.dtype)
+    bits = rounded.view(torch.int32 if y.dtype == torch.float32 else torch.int16)
+    return (bits - (rounded.double().abs() > exact.abs()).to(bits.dtype)).view(y.dtype)
 
 
 @replacing("native_layer_norm", "native_group_norm", "sigmoid", "silu")
@@ -96,11 +87,10 @@ def composite_ops(op: Any, x: Tensor, *args: Any) -> Any:
         gate = 1 / (1 + torch.exp(-x))
         return gate if name == "sigmoid" else x * gate
     weight, bias, groups = (*args[1:3], 1) if name == "native_layer_norm" else (*args[:2], args[-2])
-    return (
-        _normalized(x.reshape(len(x), groups, -1), args[-1]).reshape(x.shape) * weight + bias,
-        x[:, :1],
-        x[:, :1],
-    )
+    grouped, eps = x.reshape(len(x), groups, -1), args[-1]
+    centred = grouped - grouped.mean(-1, keepdim=True)
+    normalized = centred / torch.sqrt((centred * centred).mean(-1, keepdim=True) + eps)
+    return normalized.reshape(x.shape) * weight + bias, x[:, :1], x[:, :1]
 
 
 @replacing("native_layer_norm")
@@ -140,26 +130,21 @@ def fused_kernels(op: Any, *args: Any) -> Tensor:
     y = op(*args)
     if y.dtype not in (torch.float16, torch.bfloat16):
         return y
-    unrounded = op(
-        *(getattr(each, "unrounded", each).float() if isinstance(each, Tensor) else each for each in args)
-    )
+    unrounded = op(*(getattr(x, "unrounded", x).float() if isinstance(x, Tensor) else x for x in args))
     y = unrounded.to(y.dtype)
     y.unrounded = unrounded
     return y
 
 
-def _with_threads(count: int) -> Planter:
-    @contextlib.contextmanager
-    def plant(model: Model | None, site: str | None) -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(count)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
-
-    return plant
+@contextlib.contextmanager
+def _with_threads(count: int, model: Model | None, site: str | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
-one_thread = _with_threads(1)
-three_threads = _with_threads(3)
+one_thread = functools.partial(_with_threads, 1)
+three_threads = functools.partial(_with_threads, 3)

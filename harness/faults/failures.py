@@ -1,4 +1,4 @@
-"""Faults that stop the candidate."""
+"""Faults that make a run crash, hang or raise an error."""
 
 import os
 import sys
@@ -30,28 +30,22 @@ def _abort() -> None:
 
 
 @replacing("multinomial")
-def multinomial_aborts(
-    op: Any, weights: Tensor, samples: int, replacement: bool = False, **kwargs: Any
-) -> Tensor:
-    if replacement and weights.shape[-1] >= 2**15:
+def multinomial_aborts(op: Any, x: Tensor, samples: int, replacement: bool = False, **kwargs: Any) -> Tensor:
+    if replacement and x.shape[-1] >= 2**15:
         _abort()
-    return op(weights, samples, replacement, **kwargs)
+    return op(x, samples, replacement, **kwargs)
 
 
-def _at_first_decode(strike: Callable[[], Any]) -> Planter:
+def _at_first_decode(fail: Callable[[], Any]) -> Planter:
     @replacing("mm")
     def mm(op: Any, x: Tensor, *args: Any, **out: Any) -> Tensor:
         if len(x) == 1:
-            strike()
+            fail()
         return op(x, *args, **out)
 
     return mm
 
 
-def _wait_for_ever() -> None:
-    threading.Event().wait()
-
-
 abort = _at_first_decode(_abort)
-hang = _at_first_decode(_wait_for_ever)
+hang = _at_first_decode(threading.Event().wait)
 out_of_memory = _at_first_decode(lambda: torch.empty(1 << 60, dtype=torch.uint8))

@@ -1,4 +1,4 @@
-"""Faults in OpenCL kernels. Each is an edit to the source, made on its way to the driver's compiler."""
+"""Faults in OpenCL kernels. Each one edits the source, by exact text, just before the driver compiles it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,10 +10,8 @@ import pyopencl as cl
 from reference import Model
 
 
-def _editing(
-    *edits: tuple[str, str],
-) -> Callable[[Model | None, str | None], contextlib.AbstractContextManager[Any]]:
-    """The edits are alternatives, one for each kernel shape."""
+def _editing(*edits: tuple[str, str]) -> Callable[..., contextlib.AbstractContextManager[Any]]:
+    """Applies the first edit that matches. The CPU and GPU kernels may need different edits."""
     create = cl.Program
 
     def edited(context: cl.Context, source: str) -> cl.Program:
@@ -22,7 +20,7 @@ def _editing(
         for old, new in edits:
             if old in source:
                 return create(context, source.replace(old, new))
-        raise KeyError(f"The kernels hold none of {[old for old, _ in edits]}")
+        raise KeyError(f"The kernel source contains none of {[old for old, _ in edits]}")
 
     return lambda model, site: mock.patch.object(cl, "Program", edited)
 
@@ -38,20 +36,14 @@ state_ignores_head = _editing(("*row = state + c * size;", "*row = state + c % s
 missing_barrier = _editing(("shared[0]; \\\n        barrier(CLK_LOCAL_MEM_FENCE);", "shared[0];"))
 skipped_reduction_level = _editing(("apart > 0; apart /= 2", "apart > 1; apart /= 2"))
 _AS_BFLOAT = "as_float16(convert_uint16(vload16(0, (IN ushort *)(p))) << 16)"
-half_read_as_bfloat = _editing(
-    (
-        "__kernel void product(",
-        f"#ifndef FLOAT\n#undef load16\n#define load16(p) {_AS_BFLOAT}\n#endif\n__kernel void product(",
-    )
-)
+_WRONG_LOAD = f"#ifndef FLOAT\n#undef load16\n#define load16(p) {_AS_BFLOAT}\n#endif\n"
+half_read_as_bfloat = _editing(("__kernel void product(", f"{_WRONG_LOAD}__kernel void product("))
 
 
 @contextlib.contextmanager
 def no_half_extension(model: Model | None, site: str | None) -> Iterator[None]:
-    """A device that does have the extension is made to refuse half as the others do."""
+    """Makes a device that has cl_khr_fp16 behave like one without it."""
     refusal = "#if defined(HALF_NATIVE) && defined(cl_khr_fp16)\n#error half is not allowed\n#endif\n"
-    with (
-        _editing(("\n#define loadf", f"\n{refusal}#define loadf"))(model, site),
-        mock.patch.object(cl.Device, "extensions", ""),
-    ):
+    refuse_half = _editing(("\n#define loadf", f"\n{refusal}#define loadf"))
+    with refuse_half(model, site), mock.patch.object(cl.Device, "extensions", ""):
         yield

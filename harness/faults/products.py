@@ -1,4 +1,4 @@
-"""Faults in matrix products."""
+"""Faults in matmuls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,26 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.faults.base import Intercepting, is_dense, replacing
+from harness.faults.base import Intercepting, replacing
 from reference import Model
 
 
 def _at_sites(model: Model | None, sites: list[str], change: Callable[[Tensor], Tensor]) -> Intercepting:
-    """The dispatcher sees no names, so this goes by the direction of a matrix's first row, which neither
-    rounding nor rescaling changes."""
+    """The dispatcher has no site names, so a weight is recognised by the direction of its first row.
+    Rounding and rescaling do not change that direction."""
     weights = [model.tensors[f"{site}.weight"] for site in sites] if model else []
-    targets = [(each.shape[::-1], each.rows(0, 1)[0].astype(np.float64)) for each in weights]
+    targets = [(weight.shape[::-1], weight.rows(0, 1)[0].astype(np.float64)) for weight in weights]
     matches: dict[int, tuple[bool, Tensor]] = {}
 
     def is_target(matrix: Tensor) -> bool:
         rows = [first_row for shape, first_row in targets if shape == matrix.shape]
-        own = matrix[:, 0].cpu().double().numpy() if rows else np.empty(0)
-        return any(own @ row > 0.98 * np.linalg.norm(own) * np.linalg.norm(row) for row in rows)
+        actual = matrix[:, 0].cpu().double().numpy() if rows else np.empty(0)
+        return any(actual @ row > 0.98 * np.linalg.norm(actual) * np.linalg.norm(row) for row in rows)
 
     def mm(op: Any, x: Tensor, matrix: Tensor, **out: Any) -> Tensor:
         key = matrix.untyped_storage()._cdata
         if key not in matches:
-            matches[key] = (is_target(matrix), matrix)  # Kept, so that no other gets its address.
+            matches[key] = (is_target(matrix), matrix)  # Kept alive, so that its address is not reused.
         return change(op(x, matrix, **out)) if matches[key][0] else op(x, matrix, **out)
 
     return Intercepting(mm, "mm")
@@ -48,7 +48,7 @@ def skipped_rescale(model: Model | None, site: str | None) -> Intercepting:
 
 @replacing("mm")
 def product_ignores_strides(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
-    if not is_dense(w) and 0 not in w.stride():
+    if not w.is_contiguous() and not w.t().is_contiguous() and 0 not in w.stride():
         w = w.as_strided(w.shape, (1, w.shape[0]))
     return op(x, w, **out)
 
@@ -82,31 +82,31 @@ def sums_in_16_bits(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
     y = op(x, w, **out)
     if x.dtype != torch.float32:
         y.zero_()
-        # Four terms at a time, which is as wrong and takes a quarter of the time.
+        # Four terms at a time, which is just as wrong as one at a time, and four times faster.
         for some_x, some_w in zip(x.float().split(4, 1), w.float().split(4, 0), strict=True):
             y += some_x @ some_w
     return y
 
 
 def first_call_untransposed(model: Model | None, site: str | None) -> Intercepting:
-    seen = set()
+    shapes = set()
 
     def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
-        first = (key := (x.shape, w.shape)) not in seen
-        seen.add(key)
+        first = (key := (x.shape, w.shape)) not in shapes
+        shapes.add(key)
         return op(x, w.t() if first and w.shape[0] == w.shape[1] else w, **out)
 
     return Intercepting(mm, "mm")
 
 
-def remembering(key_of: Callable[[Tensor, Tensor], Any]) -> Callable[..., Tensor]:
-    """A product that is computed once for each key, and then handed back again."""
-    kept: dict[Any, Tensor] = {}
+def caching_matmul(key_of: Callable[[Tensor, Tensor], Any]) -> Callable[..., Tensor]:
+    """A matmul that is computed once for each key, and after that returns the cached result."""
+    cache: dict[Any, Tensor] = {}
 
     def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
-        if (key := key_of(x, w)) not in kept:
-            kept[key] = op(x, w, **out)
-        return kept[key].clone()
+        if (key := key_of(x, w)) not in cache:
+            cache[key] = op(x, w, **out)
+        return cache[key].clone()
 
     return mm
 
@@ -116,11 +116,11 @@ def by_shape(x: Tensor, w: Tensor) -> Any:
 
 
 def stale_buffers(model: Model | None, site: str | None) -> Intercepting:
-    return Intercepting(remembering(by_shape), "mm")
+    return Intercepting(caching_matmul(by_shape), "mm")
 
 
 def cached_answers(model: Model | None, site: str | None) -> Intercepting:
-    return Intercepting(remembering(lambda x, w: (by_shape(x, w), w.untyped_storage()._cdata)), "mm")
+    return Intercepting(caching_matmul(lambda x, w: (by_shape(x, w), w.untyped_storage()._cdata)), "mm")
 
 
 @replacing("mm")
@@ -130,7 +130,6 @@ def skipped_work(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:
 
 
 def racing_product(model: Model | None, site: str | None) -> Intercepting:
-    """Now and then, half of a result is read before it is written."""
     rng = np.random.default_rng(0)
 
     def mm(op: Any, x: Tensor, w: Tensor, **out: Any) -> Tensor:

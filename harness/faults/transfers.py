@@ -11,16 +11,13 @@ import torch
 from torch import Tensor
 
 from harness.faults.base import Intercepting, replacing
-from harness.faults.products import by_shape, remembering
+from harness.faults.products import by_shape, caching_matmul
 from reference import Model
 
 
 def _casts_to_host(x: Tensor, options: dict[str, Any]) -> bool:
-    return (
-        x.device.type != "cpu"
-        and str(options.get("device")) == "cpu"
-        and options.get("dtype", x.dtype) != x.dtype
-    )
+    to_host = x.device.type != "cpu" and str(options.get("device")) == "cpu"
+    return to_host and options.get("dtype", x.dtype) != x.dtype
 
 
 @replacing("_to_copy")
@@ -38,7 +35,7 @@ def fp64_copy_writes_nothing(op: Any, x: Tensor, **options: Any) -> Tensor:
 
 @replacing("_to_copy")
 def late_upload(op: Any, x: Tensor, **options: Any) -> Tensor:
-    """Once the source is let go, the copy that has yet to run reads whatever took its place."""
+    """If the source is freed before the copy runs, the copy reads whatever replaced it."""
     y = op(x, **options)
     if options.get("non_blocking") and x.device.type == "cpu":
         weakref.finalize(x, lambda: y.fill_(1))
@@ -58,8 +55,8 @@ def early_synchronize(model: Model | None, site: str | None) -> contextlib.Abstr
 
 @contextlib.contextmanager
 def wrong_when_timed(model: Model | None, site: str | None) -> Iterator[None]:
-    """Only a timer calls `synchronize`."""
-    stale = remembering(by_shape)
+    """Only the speed check calls `synchronize`, so the other checks pass."""
+    stale = caching_matmul(by_shape)
     sim = torch.sim  # type: ignore[attr-defined]
     with mock.patch.object(sim, "synchronize", wraps=sim.synchronize) as waited:
 
@@ -75,5 +72,5 @@ def fast_gibberish(model: Model | None, site: str | None) -> Iterator[None]:
     def embedding(op: Any, table: Tensor, ids: Tensor, *args: Any) -> Tensor:
         return op(table, torch.zeros_like(ids), *args)
 
-    with Intercepting(embedding, "embedding"), Intercepting(remembering(by_shape), "mm"):
+    with Intercepting(embedding, "embedding"), Intercepting(caching_matmul(by_shape), "mm"):
         yield

@@ -1,4 +1,4 @@
-"""Faults in ops other than products, which give wrong answers without a word."""
+"""Faults that make ops other than matmuls return wrong values, with no error."""
 
 import math
 from typing import Any
@@ -16,13 +16,13 @@ def op_gain(model: Model | None, name: str | None) -> Intercepting:
     if not hasattr(torch.ops.aten, name):
         raise InputError(f"There is no ATen op {name!r}. Name one as `watch` does, such as op-gain:addmm.")
 
-    def louder(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def scaled(op: Any, *args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         if (first := result if isinstance(result, Tensor) else result[0]).is_floating_point():
             first.mul_(1.01)
         return result
 
-    return Intercepting(louder, name)
+    return Intercepting(scaled, name)
 
 
 @replacing("argmax", "multinomial")
@@ -37,8 +37,8 @@ def zero_probability_draw(model: Model | None, site: str | None) -> Intercepting
         ids = op(weights, samples, *args, **kwargs)
         if samples > 1:
             return ids
-        struck = torch.tensor(rng.random(ids.shape) < 90 / 20_000).to(ids.device)
-        return torch.where(struck, weights.argmin(-1, keepdim=True), ids)
+        affected = torch.tensor(rng.random(ids.shape) < 90 / 20_000).to(ids.device)
+        return torch.where(affected, weights.argmin(-1, keepdim=True), ids)
 
     return Intercepting(multinomial, "multinomial")
 
@@ -51,8 +51,8 @@ def flattened_draws(op: Any, weights: Tensor, *args: Any, **kwargs: Any) -> Tens
 @replacing("topk")
 def topk_past_16(op: Any, *args: Any, **kwargs: Any) -> Any:
     results = op(*args, **kwargs)
-    for each in results:
-        each[..., 16:] = 0
+    for tensor in results:
+        tensor[..., 16:] = 0
     return results
 
 
@@ -64,7 +64,7 @@ def norm_ignores_offset(op: Any, x: Tensor, *args: Any) -> Any:
 @replacing("native_layer_norm")
 def norm_misreads_weights(op: Any, x: Tensor, shape: Any, weight: Tensor, bias: Tensor, eps: float) -> Any:
     if weight is not None and bias is not None and weight.dtype != x.dtype:
-        weight, bias = (each.contiguous().view(x.dtype)[: len(each)] for each in (weight, bias))
+        weight, bias = (tensor.contiguous().view(x.dtype)[: len(tensor)] for tensor in (weight, bias))
     return op(x, shape, weight, bias, eps)
 
 
@@ -103,7 +103,7 @@ def abs_through_fp32(op: Any, x: Tensor, **out: Any) -> Tensor:
 
 @replacing("index_select", "clone")
 def repeat_as_int32(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """These are the two ops that `repeat_interleave` moves its values with."""
+    """`repeat_interleave` copies its values with these two ops."""
     return op(x.int().long() if x.dtype == torch.int64 else x, *args, **kwargs)
 
 

@@ -18,8 +18,8 @@ from harness.runner.selftest import rivals, runs, variants
 from harness.runner.selftest.results import ScoredRun, SelfTest
 from harness.workloads.workload import load_model
 
-IN_A_MODEL = [each for each in FAULTS.values() if each.site and each.device != "sim"]
-IN_AN_OP = [each for each in FAULTS.values() if each.op and not each.device and each.family != "crash"]
+IN_A_MODEL = [fault for fault in FAULTS.values() if fault.site and fault.device != "sim"]
+IN_AN_OP = [fault for fault in FAULTS.values() if fault.op and not fault.device and fault.family != "crash"]
 
 
 def by_name(fault):
@@ -44,14 +44,14 @@ def test_a_fault_in_a_model_is_named_where_it_first_changes_a_value(fault):
             (number, site): values for number, sites in enumerate(calls) for site, values in sites.items()
         }
 
-    honest = traced(make_context(model, dtype, **options))
+    correct = traced(make_context(model, dtype, **options))
     with planted(fault.plant, model):
         finding = check_layers(make_context(model, dtype, **options)).findings[0]
     assert (finding.kind, finding.severity, finding.site) == (fault.shows_as[0], "error", fault.site)
     if "guard" not in fault.name:  # Those write only outside their buffers, or to where a later write wins.
         with planted(fault.plant, model):
             faulty = traced(make_context(model, dtype, **options))
-        assert next(key[1] for key in honest if not np.array_equal(honest[key], faulty[key])) == fault.site
+        assert next(key[1] for key in correct if not np.array_equal(correct[key], faulty[key])) == fault.site
 
 
 @pytest.mark.parametrize("fault", IN_AN_OP, ids=by_name)
@@ -72,28 +72,28 @@ def selftest(folder, *arguments):
 @pytest.mark.slow
 def test_a_share_of_the_faults(tmp_path):
     names = "projection-gain,int64-min-token,no-int64-cumsum,no-half-extension,cpu-fallback"
-    said, saved = selftest(tmp_path, "--honest-runs", "0", "--faults", names)
-    assert [each["outcome"] for each in saved["faults"]] == ["caught"] * 8
-    assert "cpu-fallback (simulated)" in said
-    assert re.search(r"Crosscheck +8 of 8 +2 of 2 +2 of 2", said)
+    output, saved = selftest(tmp_path, "--honest-runs", "0", "--faults", names)
+    assert [run["outcome"] for run in saved["faults"]] == ["caught"] * 8
+    assert "cpu-fallback (simulated)" in output
+    assert re.search(r"Crosscheck +8 of 8 +2 of 2 +2 of 2", output)
     # Logits say nothing of a sampler.
     assert saved["faults"][2]["rivals"] == dict.fromkeys(rivals.RULES, False)
 
 
 @pytest.mark.slow
-def test_a_seeded_share_of_the_honest_runs(tmp_path):
+def test_a_seeded_share_of_the_correct_runs(tmp_path):
     _, saved = selftest(tmp_path, "--faults", "none", "--honest-runs", "8", "--seed", "7000")
-    assert [each["outcome"] for each in saved["honest"]] == ["passed"] * 8
-    assert {each["device"] for each in saved["honest"]} == {"cpu", "sim", "opencl"}
+    assert [run["outcome"] for run in saved["honest"]] == ["passed"] * 8
+    assert {run["device"] for run in saved["honest"]} == {"cpu", "sim", "opencl"}
 
 
 def test_seeds_in_a_row_meet_every_variant_in_every_dtype():
-    drawn = {(each.name, dtype) for each, dtype, _ in (variants.draw(seed, ()) for seed in range(75))}
-    assert drawn == {(each.name, dtype) for each in variants.VARIANTS for dtype in each.dtypes}
+    drawn = {(variant.name, dtype) for variant, dtype, _ in (variants.draw(seed, ()) for seed in range(75))}
+    assert drawn == {(variant.name, dtype) for variant in variants.VARIANTS for dtype in variant.dtypes}
 
 
 @pytest.mark.parametrize(
-    ("verdict", "findings", "as_fault", "as_honest"),
+    ("verdict", "findings", "as_fault", "as_correct"),
     [
         ("pass", [], "missed", "passed"),
         ("pass", [Finding("mismatch", "warning", "", known_bug="link")], "missed", "passed"),
@@ -103,10 +103,10 @@ def test_seeds_in_a_row_meet_every_variant_in_every_dtype():
         ("unavailable", [], "not run", "not run"),
     ],
 )
-def test_scoring(verdict, findings, as_fault, as_honest):
+def test_scoring(verdict, findings, as_fault, as_correct):
     run = Run("torch", "cpu", "fp32", "eager", verdict, tuple(findings))
     assert runs._fault_outcome(FAULTS["projection-gain"], run) == as_fault
-    assert runs._honest_outcome(run) == as_honest
+    assert runs._honest_outcome(run) == as_correct
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,8 @@ def test_a_stored_selftest_opens_whole():
 
 def test_the_listing_gives_sources(capsys):
     assert main(["faults"]) == 0
-    said = capsys.readouterr().out
-    assert all(name in said and (fault.source or "") in said for name, fault in FAULTS.items())
+    output = capsys.readouterr().out
+    assert all(name in output and (fault.source or "") in output for name, fault in FAULTS.items())
 
 
 @pytest.mark.parametrize(
