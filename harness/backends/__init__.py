@@ -1,4 +1,4 @@
-"""The backends, one folder each. `base.py` has the interface, and `registry.py` lists them."""
+"""The backends, one folder each. `base.py` has the interface, and says how to add one."""
 
 from harness.backends.base import (
     SIM_DEVICE,
@@ -12,7 +12,13 @@ from harness.backends.base import (
     joined,
     require_room,
 )
-from harness.backends.capacity import SHARING_MEMORY, host_bytes, host_room, refuse_if_hopeless
+from harness.backends.capacity import (
+    SHARING_MEMORY,
+    host_bytes,
+    host_room,
+    refuse_if_hopeless,
+    shares_host_memory,
+)
 from harness.backends.devices import list_devices, survey_devices, versions_in
 from harness.backends.host import EnginePool, Host
 from harness.backends.journal import EngineCall, Journal

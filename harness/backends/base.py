@@ -1,6 +1,16 @@
-"""What a backend declares, and the interface of its engine. The data types cross the pipe to the worker."""
+"""The interface that every backend implements.
 
-import itertools
+To add a backend:
+
+1. Make a folder beside this file. `pytorch/` and `opencl/` are examples.
+2. In its `engine.py`, write a class with the methods of `Engine`. It runs in a worker process, so its
+   arguments and results must be picklable.
+3. In its `__init__.py`, declare a `Backend`. Import the library only inside `make_engine`.
+4. Add that to `BACKENDS` in `registry.py`. `--engine NAME` now runs it.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -11,46 +21,90 @@ from harness.core import DEFAULT_MODELS, Device, EngineFailure, Run, Sampling, S
 from harness.numerics import Arithmetic, Shortcut, TokenIds
 from reference import Floats, Model
 
-CEILING_BYTES = 1 << 29
-"""The largest working set of a bandwidth probe. It is beyond any cache, so a larger one reads no faster."""
 SIM_DEVICE = "sim"
+CEILING_BYTES = 1 << 29
+"""The most that a bandwidth measurement reads. No cache is this large, so more would give the same rate."""
+CEILING_SECONDS = 0.004
+"""A measurement that takes this long is not dominated by launch latency."""
 
 
 @dataclass(frozen=True)
 class Backend:
-    """What one value of `--engine` can do. Other code reads these fields, and never tests the name."""
+    """What one value of `--engine` can do. Other code reads these fields, and never compares the name."""
 
     name: str
-    make_engine: "Callable[[], Engine]"
-    """Called in a worker, which alone imports the library. Raises `InputError` if that is missing."""
+    make_engine: Callable[[], Engine]
+    """Called in a worker. Raises `InputError` if the library is missing."""
     library: str | None = None
-    """`torch` or `pyopencl`, if its ops run on that. Faults are planted in the library."""
+    """`torch` or `pyopencl`, if its ops run on one of them. Faults are planted in the library."""
     built_in: bool = False
-    """Whether it is Crosscheck's own RWKV, which runs unless the user names another engine."""
+    """True for Crosscheck's own RWKV engines, which run unless the user names another."""
     devices: tuple[str, ...] = ("cpu",)
-    """The usual ones, which are reported as absent if the engine cannot be imported."""
+    """The usual devices. They are reported as absent if the engine cannot be imported."""
     device_type: str | None = None
-    """If given, the engine runs only on devices called `TYPE[:N]`, and naming one selects it."""
+    """If set, the engine runs only on devices called `TYPE[:N]`, and naming such a device selects it."""
     modes: tuple[str, ...] = ("eager",)
     choose_mode: Callable[[str | None], str | None] = lambda given: given
-    """Takes `--mode`. Returning None means eager."""
+    """Takes the value of `--mode`, if any, and returns the mode to run in. None means eager."""
     default_models: tuple[str, ...] = DEFAULT_MODELS
     probes_ops: bool = False
-    """Whether its engine has `call_op`."""
+    """Whether the engine has a `call_op` method, which the op probes need."""
     repro: Literal["torch_op", "kernel_launch"] | None = None
+    """What a repro script runs. For `kernel_launch`, the engine needs a `launch_of` method."""
     takes_strategy: bool = False
     reads_whole_checkpoint: bool = False
+    """Whether loading holds all the weights in host memory at once."""
     runs_model: bool = True
     """False if it only reads what another program computed."""
     subject: str = "The port"
-    """With `advice`, what a report says after a wrong result."""
+    """After a wrong result, a report says "SUBJECT gave a wrong result. ADVICE"."""
     advice: str = "Compare the port's code with the reference, starting from the place named above."
     describe: Callable[[Sequence[Run]], Iterable[str]] = lambda runs: ()
-    """Lines for the summary about its runs, where the device's name does not say enough."""
+    """Returns extra lines for the summary, if the device's name does not say what was checked."""
+
+
+class Inference(Protocol):
+    """The part of an engine that the checks use, once a model is loaded.
+
+    A stream is one sequence of tokens with its own RWKV state. A new name starts a new stream.
+    """
+
+    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
+        """Returns the logits of every token. With `trace`, it also returns the sites that it can record."""
+
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
+        """Picks the next token on the device, greedily if `sampling` is None. The state does not change."""
+
+    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
+        """Times untraced forward calls, and waits for the device after every one."""
+
+    def ceilings(self, working_set: int) -> Ceilings:
+        """Measures the device's peak rates, on about `working_set` bytes."""
+
+
+class Engine(Inference, Protocol):
+    """Runs a model on a device. A run calls `start`, `load`, `settings`, and then `Inference`'s methods."""
+
+    def survey(self, named: Sequence[str]) -> Survey:
+        """Lists the devices. Raises `InputError` if one of `named` is not a valid device name."""
+
+    def start(self, candidate: Candidate) -> Device:
+        """Sets the library's flags, and runs a trial op to see whether the device is available."""
+
+    def load(self, model: Model) -> Arithmetic:
+        """Uploads the weights. Returns the dtypes that the engine computes in, which set the tolerances."""
+
+    def settings(self) -> dict[str, Setting]:
+        """The flags in effect. They are stored with the results."""
+
+    def explain(self, error: Exception) -> EngineFailure:
+        """Turns an exception from one of the other methods into a verdict and a message."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One configuration to check."""
+
     device: str
     dtype: str
     mode: str = "eager"
@@ -58,11 +112,44 @@ class Candidate:
     allow_tf32: bool = False
     allow_reduced_sums: bool = False
     kernels: str = "auto"
-    """This and the next two are OpenCL's."""
+    """`kernels`, `half` and `fast_math` are for OpenCL."""
     half: str = "auto"
     fast_math: bool = False
     strategy: str | None = None
-    """The `rwkv` package's. `device` and `dtype` are then those of its main stage."""
+    """For the `rwkv` package. `device` and `dtype` are then those of the strategy's main stage."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    versions: dict[str, str]
+    """The version of every library that the engine runs on, by name."""
+    devices: tuple[str, ...]
+    """The devices to try."""
+    absent: tuple[Device, ...] = ()
+
+
+@dataclass(frozen=True)
+class ForwardOutput:
+    logits: Floats
+    shortcuts: frozenset[Shortcut]
+    """The cheaper arithmetic in effect during the call: what any flag allowed, and fp16 flushing."""
+    sites: dict[str, Floats] = field(default_factory=dict)
+    seconds: float = 0.0
+    bad_writes: tuple[BadWrite, ...] = ()
+    launch_seconds: float | None = None
+    """The part of `seconds` spent launching work. A timer that does not synchronise sees only this."""
+    late_seconds: float = 0.0
+    """The part of `seconds` in which the device still worked after it reported that it had finished."""
+    hidden: tuple[int, ...] = ()
+    """Rows of `logits` that are only padding, because the engine returns just a call's last position."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best rates measured with correct results, or 0 if no result was correct."""
+
+    bytes_per_second: float
+    operations_per_second: float
 
 
 @dataclass(frozen=True)
@@ -74,107 +161,38 @@ class BadWrite:
     row: int
     """The position within the call."""
     element: int
-    """The first one: in its row if unwritten, and otherwise counted from the buffer's edge."""
+    """The first bad element: its index in the row if unwritten, or else its distance from the buffer."""
     count: int
 
 
 @dataclass(frozen=True)
-class ForwardOutput:
-    logits: Floats
-    shortcuts: frozenset[Shortcut]
-    """What the backend's flags allowed while this ran, whoever set them, and whether it flushes."""
-    sites: dict[str, Floats] = field(default_factory=dict)
-    seconds: float = 0.0
-    bad_writes: tuple[BadWrite, ...] = ()
-    launch_seconds: float | None = None
-    """The part of `seconds` before any waiting for the device, which is all that a careless timer sees."""
-    late_seconds: float = 0.0
-    """The part spent on work that was still going on after the device said that it had finished."""
-    hidden: tuple[int, ...] = ()
-    """Rows of `logits` that are only padding, since the engine gives a call's last position alone."""
-
-
-@dataclass(frozen=True)
 class SavedLaunch:
-    """One OpenCL step, ready to be launched again somewhere else."""
+    """One OpenCL step, with all that a repro script needs to launch it again."""
 
     source: str
     launches: list[tuple[str, tuple[int, ...], tuple[int, ...], list[str | float]]]
     """Each kernel's name, grid, work-group and arguments. A string names a buffer."""
     buffers: dict[str, Any]
-    """Their bits before the step, guards and all."""
+    """Their bits before the step, including a guard zone of `guard` bytes at both ends."""
     guard: int
     output: str
     stored: str
     start: int
-    """Where in the output the position in question begins."""
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    """The best rates seen with right results; 0 where no probe was right."""
-
-    bytes_per_second: float
-    operations_per_second: float
-
-
-@dataclass(frozen=True)
-class Survey:
-    versions: dict[str, str]
-    """Of the libraries that the engine runs on, by name."""
-    devices: tuple[str, ...]
-    """The devices to try."""
-    absent: tuple[Device, ...] = ()
-
-
-class Inference(Protocol):
-    """A loaded model, as the checks use it.
-
-    A stream is one sequence of tokens with a state of its own. It begins when it is first named.
-    """
-
-    def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        """One call: the logits of every token, and if traced, the sites that the engine can show."""
-
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
-        """Picks the next token on the device, greedily if `sampling` is None. It is not fed back."""
-
-    def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
-        """Makes the calls untraced, and waits for each before the next."""
-
-    def ceilings(self, working_set: int) -> Ceilings: ...
-
-
-class Engine(Inference, Protocol):
-    """Runs a model on a device, inside a worker."""
-
-    def survey(self, named: Sequence[str]) -> Survey:
-        """Lists the devices. Raises `InputError` if one of `named` can be no device at all."""
-
-    def start(self, candidate: Candidate) -> Device:
-        """Sets the backend's flags and runs a trial op."""
-
-    def load(self, model: Model) -> Arithmetic: ...
-
-    def settings(self) -> dict[str, Setting]: ...
-
-    def explain(self, error: Exception) -> EngineFailure:
-        """The verdict on an exception that one of the other methods raised."""
+    """The index in the output buffer at which the wrong position begins."""
 
 
 def joined(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
-    """The logits of several calls as one, with every shortcut that any of them could take."""
+    """Concatenates the logits of several calls, with every shortcut that any of them could take."""
     logits = np.concatenate([output.logits for output in outputs])
-    starts = itertools.accumulate((len(output.logits) for output in outputs), initial=0)
-    hidden = tuple(
-        start + row for start, output in zip(starts, outputs, strict=False) for row in output.hidden
-    )
-    return ForwardOutput(logits, frozenset().union(*(output.shortcuts for output in outputs)), hidden=hidden)
+    starts = np.cumsum([0, *(len(output.logits) for output in outputs)]).tolist()
+    hidden = tuple(starts[number] + row for number, output in enumerate(outputs) for row in output.hidden)
+    shortcuts = frozenset().union(*(output.shortcuts for output in outputs))
+    return ForwardOutput(logits, shortcuts, hidden=hidden)
 
 
-def require_room(needed: int, room: int, where: str) -> None:
-    if needed > room:
+def require_room(needed: int, free: int, resource: str) -> None:
+    if needed > free:
         raise EngineFailure.unsupported(
-            f"needs about {needed / 1e9:,.1f} GB of {where}, and there is {room / 1e9:,.1f} GB. "
-            "Free some, or try a smaller model or dtype.",
+            f"needs about {needed / 1e9:,.1f} GB of {resource}, and there is {free / 1e9:,.1f} GB. "
+            "Free some, or try a smaller model or dtype."
         )

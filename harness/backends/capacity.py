@@ -7,24 +7,27 @@ from pathlib import Path
 
 import psutil
 
-from harness.backends.base import Candidate, require_room
+from harness.backends.base import SIM_DEVICE, Candidate, require_room
 from harness.backends.registry import backend_named
 from harness.core import FORMATS, EngineFailure
 from harness.numerics import stored_format
 from reference import InputError, Model
 
-SHARING_MEMORY = ("cpu", "mps", "sim")
-
+SHARING_MEMORY = ("cpu", "mps", SIM_DEVICE)
 _WORKER_BYTES = 3 << 27
 """Python with torch, before any model."""
 _MOST_REFERENCE_BYTES = 3 << 29
-"""The reference holds a window of the trace and a few tiles, however large the model."""
-
+"""The reference holds only a window of the trace and a few tiles, even for the largest model."""
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def shares_host_memory(device: str, device_type: str | None = None) -> bool:
+    """`device_type` is `Device.type`, which is known only after the device has started."""
+    return device.partition(":")[0] in SHARING_MEMORY or device_type == "CPU"
+
+
 def host_room() -> int:
-    """Elsewhere than on Linux, the system makes room by compressing and swapping, so all memory counts."""
+    """The free bytes. macOS and Windows compress and swap on demand, so there all memory counts as free."""
     memory = psutil.virtual_memory()
     room = memory.available + psutil.swap_memory().free if sys.platform == "linux" else memory.total
     for path in _CGROUP_LIMITS:
@@ -34,20 +37,20 @@ def host_room() -> int:
 
 
 def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
-    """A lower bound. `shares_memory` says that the device has none of its own."""
-    weights = model.parameters
-    named = f"{candidate.dtype} {candidate.strategy}"
-    sizes = [each.size for name, each in FORMATS.items() if name in named] + [1] * ("i8" in named)
-    each = min(sizes) if shares_memory else 0
+    """A lower bound on the host memory that a run needs."""
+    dtypes = f"{candidate.dtype} {candidate.strategy}"
+    weight_size = 0
+    if shares_memory:
+        weight_size = 1 if "i8" in dtypes else min(FORMATS[name].size for name in FORMATS if name in dtypes)
     if backend_named(candidate.engine).reads_whole_checkpoint:
-        each = max(each, stored_format(model.tensors["emb.weight"]).size)
-    return weights * each + _WORKER_BYTES + min(2 * weights, _MOST_REFERENCE_BYTES)
+        weight_size = max(weight_size, stored_format(model.tensors["emb.weight"]).size)
+    return model.parameters * weight_size + _WORKER_BYTES + min(2 * model.parameters, _MOST_REFERENCE_BYTES)
 
 
 def refuse_if_hopeless(candidates: Sequence[Candidate], model: Model) -> None:
-    """Reading a large model takes minutes, which are wasted if none of its runs can fit."""
-    needed = min((host_bytes(model, each, each.device in SHARING_MEMORY) for each in candidates), default=0)
+    """Raises `InputError` if no run can fit, before minutes are spent on reading a large model."""
+    needs = [host_bytes(model, candidate, shares_host_memory(candidate.device)) for candidate in candidates]
     try:
-        require_room(needed, host_room(), "memory")
+        require_room(min(needs, default=0), host_room(), "memory")
     except EngineFailure as failure:
         raise InputError(f"Checking {model.name} {failure.detail}") from None

@@ -1,4 +1,4 @@
-"""Finds out, through workers, which devices there are and which of them work."""
+"""Asks workers which devices exist, and which of them work."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -30,12 +30,12 @@ def list_devices() -> tuple[Environment, list[Device]]:
     """Tries every device of the built-in backends."""
     with closing(EnginePool(START_SECONDS)) as pool:
         surveys = {backend.name: survey_devices(pool, backend) for backend in BUILT_IN}
-        tried = [_try_out(pool, name, device) for name, found in surveys.items() for device in found.devices]
-    absent = [device for found in surveys.values() for device in found.absent]
+        tried = [_try_device(pool, name, device) for name in surveys for device in surveys[name].devices]
+    absent = [device for survey in surveys.values() for device in survey.absent]
     return describe_environment(versions_in(surveys.values()), None), tried + absent
 
 
-def _try_out(pool: EnginePool, engine: str, device: str) -> Device:
+def _try_device(pool: EnginePool, engine: str, device: str) -> Device:
     try:
         with pool.worker(engine) as worker:
             return worker.host().start(Candidate(device, "fp32", engine=engine))

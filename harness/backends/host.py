@@ -1,4 +1,4 @@
-"""What a worker can be asked to do."""
+"""The methods that the parent process can call in a worker."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _load_model = functools.lru_cache(1)(load_model)
 
 
 class Host:
-    """Holds a worker's engine, and adds what the engine must not know of: faults and the simulated device."""
+    """Wraps a worker's engine. Faults and the simulated device are set up here, hidden from the engine."""
 
     def __init__(self, name: str) -> None:
         self._backend = backend_named(name)
@@ -35,7 +35,7 @@ class Host:
 
     def start(self, candidate: Candidate) -> Device:
         self._planted.close()
-        self._compiles = candidate.mode == "compile"
+        self._mode = candidate.mode
         self._kinds_checked: set[tuple[bool, bool]] = set()
         self._graph_verdicts: tuple[int, OpVerdict | None] = (0, None)
         self.engine = self._backend.make_engine()
@@ -49,11 +49,13 @@ class Host:
         return replace(self.engine.start(candidate), simulated=True)
 
     def plant(self, plant: Plant | None, model: tuple[ModelSource, int] | None = None) -> None:
-        """Some faults find their place by a model's weights."""
+        """`model` is a source and a seed. Some faults need its weights to recognise their site."""
         if plant:
             self._planted.enter_context(plant.apply(_load_model(*model) if model else None))
 
     def load(self, source: ModelSource, seed: int, plant: Plant | None = None) -> Arithmetic:
+        if self._mode not in self._backend.modes:
+            raise EngineFailure.unsupported(f"has no {self._mode} mode. Leave out --mode.")
         self.plant(plant, (source, seed))
         return self.engine.load(_load_model(source, seed))
 
@@ -61,9 +63,9 @@ class Host:
         return self.engine.settings()
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        """Compiled graphs are checked in the first call of each kind, which is where they are made."""
+        """Compiled graphs are checked in the first call of each kind, since that call compiles them."""
         kind = (trace, len(tokens) == 1)
-        if not self._compiles or kind in self._kinds_checked:
+        if self._mode != "compile" or kind in self._kinds_checked:
             return self.engine.forward(stream, tokens, trace)
         from harness.ops.aten import FirstFailure, checking_graphs
 
@@ -78,8 +80,8 @@ class Host:
         """How many calls of compiled graphs were checked, and the first that was wrong."""
         return self._graph_verdicts
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
-        return self.engine.choose(stream, sampling, seen, seed)
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
+        return self.engine.choose(stream, sampling, history, seed)
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         return self.engine.time(stream, calls)

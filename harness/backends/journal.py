@@ -11,18 +11,18 @@ from harness.core import Finding, Sampling
 from harness.numerics import TokenIds
 
 _MOST_CALLS = 1024
-"""For one check. No search for an op gets further than this within its time."""
+"""The limit for one check. The search for a wrong op runs out of time before it replays this many."""
 
 
 @dataclass(frozen=True)
 class EngineCall:
     method: Callable[..., Any]
-    """One of `Host`'s."""
+    """A method of `Host`."""
     args: tuple[Any, ...]
 
 
 class Journal:
-    """Stands between the checks and a worker's host."""
+    """Passes the checks' calls on to a worker's host, and records them."""
 
     host: Host
 
@@ -31,20 +31,20 @@ class Journal:
         """By check, or for an op probe by its finding."""
         self.check: str | None = None
 
-    def _keep(self, method: Callable[..., Any], *args: Any) -> None:
+    def _record(self, method: Callable[..., Any], *args: Any) -> None:
         if len(self.calls[self.check]) < _MOST_CALLS:
             self.calls[self.check].append(EngineCall(method, args))
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        self._keep(Host.forward, stream, tokens, trace)
+        self._record(Host.forward, stream, tokens, trace)
         return self.host.forward(stream, tokens, trace)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
-        self._keep(Host.choose, stream, sampling, seen, seed)
-        return self.host.choose(stream, sampling, seen, seed)
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
+        self._record(Host.choose, stream, sampling, history, seed)
+        return self.host.choose(stream, sampling, history, seed)
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
-        self._keep(Host.time, stream, calls)
+        self._record(Host.time, stream, calls)
         return self.host.time(stream, calls)
 
     def ceilings(self, working_set: int) -> Ceilings:

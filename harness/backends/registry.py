@@ -1,4 +1,4 @@
-"""The list of backends. A new one needs a folder beside this file, and a place in `BACKENDS`."""
+"""The list of backends. `base.py` says how to add one."""
 
 from dataclasses import replace
 
@@ -26,5 +26,5 @@ TRACE_BACKEND = replace(custom_backend("trace", backend_for), runs_model=False)
 
 
 def backend_named(name: str) -> Backend:
-    """Any name that is not ours is a user's `module:Class`."""
+    """An unregistered name is taken as a user's `module:Class`."""
     return (BACKENDS | {TRACE_BACKEND.name: TRACE_BACKEND}).get(name) or custom_backend(name, backend_for)

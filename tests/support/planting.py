@@ -1,4 +1,4 @@
-"""Plants errors in the torch engine, so that they flow on through the model as a real fault's would."""
+"""Plants errors in the torch engine, so that they spread through the model as a real bug's errors would."""
 
 import contextlib
 from unittest import mock
@@ -29,9 +29,8 @@ class Planted(TorchEngine):
 
         def changed(rows, first):
             flat = rows.reshape(len(rows), -1).clone()
-            return torch.stack([self.change(row, first + i) for i, row in enumerate(flat)]).reshape(
-                rows.shape
-            )
+            changed_rows = [self.change(row, first + index) for index, row in enumerate(flat)]
+            return torch.stack(changed_rows).reshape(rows.shape)
 
         def keep(site, value, t):
             hit = self.site in (site, f"blocks.{layer}.{site}")

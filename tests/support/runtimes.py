@@ -40,10 +40,10 @@ def wheel_knows_this_processor():
         return False
     code = "from harness.backends.opencl.devices import open_device; print(open_device('opencl')[0].reason)"
     with tempfile.TemporaryDirectory() as folder:
-        said = subprocess.check_output(
+        output = subprocess.check_output(
             [sys.executable, "-c", code], env=with_drivers(Path(folder)), text=True
         )
-    return "older than the processor" not in said
+    return "older than the processor" not in output
 
 
 def check(*arguments, env, wrapper=()):
@@ -58,7 +58,7 @@ def check(*arguments, env, wrapper=()):
 def main(dtype, kernels, *versions):
     outcomes = []
     for version in versions:
-        # No size is a multiple of a vector or a work-group, and the FFN is more than one of either.
+        # No size is a multiple of a vector or a work-group, and the FFN is wider than both.
         model = small(version, width=21, vocab=37, head=11, att=22, ffn=75, ranks=(5, 3, 2, 7))
         context = make_context(model, dtype, prompt=3, tokens=1, device="opencl", kernels=kernels)
         outcomes.append(check_layers(context))

@@ -16,12 +16,12 @@ import numpy as np
 
 from harness.backends.base import Backend, Candidate, Ceilings, ForwardOutput, Survey, joined
 from harness.core import Device, EngineFailure, Sampling, Setting
-from harness.numerics import Arithmetic, TokenIds, apply_filters, port_arithmetic
+from harness.numerics import Arithmetic, Shortcut, TokenIds, apply_filters, port_arithmetic
 from harness.workloads import as_rows, outline
 from reference import Floats, InputError, Model, suggestion
 
 _INTERFACE = "docs/engines.md describes the interface."
-_HOST_SAMPLER = "Tokens are drawn on the host from the engine's logits, so no sampler of its own is checked."
+_HOST_SAMPLER = "Tokens are drawn on the host from the engine's logits, so its sampler is not checked."
 
 
 class CustomEngine:
@@ -31,35 +31,36 @@ class CustomEngine:
         self._last_logits: dict[str, Floats] = {}
 
     def survey(self, named: Sequence[str]) -> Survey:
-        theirs = _find(self._name)
-        version = getattr(theirs, "version", None)
-        return Survey({self._name: str(version)} if version else {}, (str(getattr(theirs, "device", "cpu")),))
+        engine_class = _find_class(self._name)
+        version, device = getattr(engine_class, "version", None), getattr(engine_class, "device", "cpu")
+        return Survey({self._name: str(version)} if version else {}, (str(device),))
 
     def start(self, candidate: Candidate) -> Device:
-        self._candidate, self._class = candidate, _find(self._name)
+        self._candidate, self._class = candidate, _find_class(self._name)
         return Device(candidate.device, True)
 
     def load(self, model: Model) -> Arithmetic:
         candidate = self._candidate
         self._outline, self._vocab = outline(model), model.vocab
-        self._theirs = self._class(_LazyWeights(model), candidate.device, candidate.dtype)
-        signature = inspect.signature(self._theirs.forward)
+        self._port = self._class(_LazyWeights(model), candidate.device, candidate.dtype)
+        signature = inspect.signature(self._port.forward)
         self._records = "record" in signature.parameters
         try:
             signature.bind("tokens", "state", **({"record": None} if self._records else {}))
         except TypeError as error:
-            raise InputError(
-                f"{self._name}: forward() must take (tokens, state), and may take record. {_INTERFACE}"
-            ) from error
-        every = getattr(self._theirs, "rescale_every", 0)
+            raise self._misuse("forward() must take (tokens, state), and may take record.") from error
+        every = getattr(self._port, "rescale_every", 0)
         if not isinstance(every, int) or every < 0:
-            raise InputError(f"{self._name}: rescale_every is {every!r}. Give a number of blocks, or 0.")
+            raise self._misuse(f"rescale_every is {every!r}. Give a number of blocks, or 0.")
         arithmetic = port_arithmetic(model.version, candidate.dtype, every)
         self._arithmetic = replace(arithmetic, sampler="host", notes=(_HOST_SAMPLER,))
         return self._arithmetic
 
     def settings(self) -> dict[str, Setting]:
         return {"rescale_every": self._arithmetic.rescale_every or None}
+
+    def _misuse(self, problem: str) -> InputError:
+        return InputError(f"{self._name}: {problem} {_INTERFACE}")
 
     def _call(self, stream: str, tokens: Sequence[int], sites: dict[str, Floats] | None) -> Floats:
         """The logits of every position, or of the last."""
@@ -68,10 +69,10 @@ class CustomEngine:
             assert sites is not None
             sites[site] = self._rows(site, values, len(tokens))
 
-        more = {"record": None if sites is None else record} if self._records else {}
-        answer = self._theirs.forward(list(tokens), self._states.get(stream), **more)
+        options = {"record": None if sites is None else record} if self._records else {}
+        answer = self._port.forward(list(tokens), self._states.get(stream), **options)
         if not isinstance(answer, (tuple, list)) or len(answer) != 2:
-            raise InputError(f"{self._name}: forward() must return (logits, state). {_INTERFACE}")
+            raise self._misuse("forward() must return (logits, state).")
         self._states[stream] = answer[1]
         logits = self._rows("head", answer[0], len(tokens))
         self._last_logits[stream] = logits[-1]
@@ -83,14 +84,12 @@ class CustomEngine:
         except InputError as error:
             raise InputError(f"{self._name}: {error}") from None
         except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"{self._name}: {site} is a {type(values).__name__}. Give a NumPy array."
-            ) from error
+            raise self._misuse(f"{site} is a {type(values).__name__}. Give a NumPy array.") from error
 
     def _output(self, tokens: int, logits: Floats) -> ForwardOutput:
         padding = np.zeros((tokens - len(logits), self._vocab), np.float32)
-        allowed = frozenset({"TF32"} if self._candidate.allow_tf32 else ())
-        return ForwardOutput(np.concatenate([padding, logits]), allowed, hidden=tuple(range(len(padding))))  # type: ignore[arg-type]
+        allowed: frozenset[Shortcut] = frozenset({"TF32"} if self._candidate.allow_tf32 else ())
+        return ForwardOutput(np.concatenate([padding, logits]), allowed, hidden=tuple(range(len(padding))))
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
         sites: dict[str, Floats] = {}
@@ -105,35 +104,35 @@ class CustomEngine:
         outputs = [self._output(len(tokens), part) for tokens, part in zip(calls, parts, strict=True)]
         return replace(joined(outputs), seconds=seconds)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         logits = self._last_logits[stream]
         if sampling is None:
             return int(logits.argmax())
-        filtered = apply_filters(logits, sampling, seen)
+        filtered = apply_filters(logits, sampling, history)
         weights = filtered.weights * filtered.possible
         return int(np.random.default_rng(seed).choice(len(weights), p=weights / weights.sum()))
 
     def ceilings(self, working_set: int) -> Ceilings:
-        """Measured by our own engine for that device, if there is one."""
+        """Measured by the built-in engine for that device, if there is one."""
         with contextlib.suppress(Exception):
-            ours = self._backend_for(self._candidate.device).make_engine()
-            if ours.start(replace(self._candidate, dtype="fp32")).available:
-                return ours.ceilings(working_set)
+            built_in = self._backend_for(self._candidate.device).make_engine()
+            if built_in.start(replace(self._candidate, dtype="fp32")).available:
+                return built_in.ceilings(working_set)
         return Ceilings(0.0, 0.0)
 
     def explain(self, error: Exception) -> EngineFailure:
-        said = str(error).strip().partition("\n")[0]
+        message = str(error).strip().partition("\n")[0]
         if isinstance(error, NotImplementedError):
-            return EngineFailure.unsupported(f"is refused by {self._name}: {said}")
+            return EngineFailure.unsupported(f"is not supported by {self._name}: {message}")
         if isinstance(error, MemoryError):
             return EngineFailure.out_of_memory()
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(frame.filename).name}, line {frame.lineno}"
-        return EngineFailure.raised(f"{type(error).__name__} in {where}: {said}")
+        return EngineFailure.raised(f"{type(error).__name__} in {where}: {message}")
 
 
 class _LazyWeights(Mapping[str, Floats]):
-    """Read when asked for, so that a large model is never held twice."""
+    """Reads a tensor only when it is asked for, so that a large model is never in memory twice."""
 
     def __init__(self, model: Model) -> None:
         self.tensors = model.tensors
@@ -151,44 +150,41 @@ class _LazyWeights(Mapping[str, Floats]):
         return len(self.tensors)
 
 
-def _find(name: str) -> Any:
+def _find_class(name: str) -> Any:
     location, _, attribute = name.rpartition(":")
-    module = _module(location)
-    if not callable(theirs := getattr(module, attribute, None)):
+    module = _import(location)
+    if not callable(engine_class := getattr(module, attribute, None)):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         raise InputError(f"{location} has no class {attribute}.{suggestion(attribute, classes)} {_INTERFACE}")
-    if not hasattr(theirs, "forward"):
+    if not hasattr(engine_class, "forward"):
         raise InputError(f"{name} has no forward method. {_INTERFACE}")
     try:
-        inspect.signature(theirs).bind("weights", "device", "dtype")
+        inspect.signature(engine_class).bind("weights", "device", "dtype")
     except TypeError as error:
         raise InputError(f"{name} must take (weights, device, dtype). {_INTERFACE}") from error
-    return theirs
+    return engine_class
 
 
-def _module(location: str) -> Any:
-    """A file in the current folder is loaded by its path, so that it may be called `reference.py`."""
+def _import(location: str) -> Any:
+    """A file is loaded by its path under an alias, so that it may have a name like `reference.py`."""
     file = Path(location if location.endswith(".py") else f"{location}.py").expanduser()
-    folder = str(file.resolve().parent if file.is_file() else Path.cwd())
-    sys.path += [folder] * (folder not in sys.path)
+    alias = f"_engine_{file.stem}"
+    if (folder := str(file.resolve().parent if file.is_file() else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
     try:
         if not file.is_file():
             return importlib.import_module(location)
-        if (own := f"_engine_{file.stem}") not in sys.modules:
-            spec = importlib.util.spec_from_file_location(own, file)
-            assert spec
-            assert spec.loader
-            sys.modules[own] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[own])
-        return sys.modules[own]
+        if alias not in sys.modules:
+            spec: Any = importlib.util.spec_from_file_location(alias, file)
+            sys.modules[alias] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[alias])
+        return sys.modules[alias]
     except Exception as error:
-        sys.modules.pop(f"_engine_{file.stem}", None)
+        sys.modules.pop(alias, None)
         missing = isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}.")
         if missing or (not file.is_file() and not all(map(str.isidentifier, location.split(".")))):
-            raise InputError(
-                f"There is no module or file {location}. Give the engine as module:Class or file.py:Class."
-            ) from error
+            fix = "Give the engine as module:Class or file.py:Class."
+            raise InputError(f"There is no module or file {location}. {fix}") from error
         traceback.print_exc()
-        raise InputError(
-            f"{location} cannot be imported ({type(error).__name__}: {error}). Mend that first."
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"{location} cannot be imported ({cause}). Fix that error first.") from error

@@ -15,19 +15,12 @@ from harness.core import EngineFailure, Sampling
 from harness.numerics import Arithmetic, TokenIds, usual_arithmetic
 from reference import Model
 
-_THEIR_WORDS = {
-    "emb": "embeddings",
-    "ln0": "pre_ln",
-    "att": "attention",
-    "ffn": "feed_forward",
-    "time_mix_k": "time_mix_key",
-    "time_mix_v": "time_mix_value",
-    "time_mix_r": "time_mix_receptance",
-}
+_NAME_PARTS = {"emb": "embeddings", "ln0": "pre_ln", "att": "attention", "ffn": "feed_forward"}
+_NAME_PARTS |= {f"time_mix_{name[0]}": f"time_mix_{name}" for name in ("key", "value", "receptance")}
 
 
-def _their_name(name: str) -> str:
-    renamed = re.sub(r"\w+", lambda word: _THEIR_WORDS.get(word[0], word[0]), name)
+def _transformers_name(name: str) -> str:
+    renamed = re.sub(r"\w+", lambda word: _NAME_PARTS.get(word[0], word[0]), name)
     return renamed if name == "head.weight" else f"rwkv.{renamed}"
 
 
@@ -36,29 +29,27 @@ class TransformersEngine(OutsideEngine):
 
     def load(self, model: Model) -> Arithmetic:
         if model.version != "4":
-            detail = (
+            raise EngineFailure.unsupported(
                 f"cannot run RWKV-{model.version}, since transformers has RWKV-4 only. Use --engine rwkv."
             )
-            raise EngineFailure.unsupported(detail)
-        theirs = _from_pretrained(model, DTYPES[self._candidate.dtype]).to(self._device).eval()
-        parameters = dict(theirs.named_parameters(remove_duplicate=False))
-        weights = {name: parameters[_their_name(name)] for name in model.tensors}
+        dtype = self._candidate.dtype
+        module = _from_pretrained(model, DTYPES[dtype]).to(self._device).eval()
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        weights = {name: parameters[_transformers_name(name)] for name in model.tensors}
 
-        arithmetic = usual_arithmetic("4", self._candidate.dtype)
+        arithmetic = usual_arithmetic("4", dtype)
         notes = list(self._reduced_sums_note())
-        if (every := max(0, theirs.config.rescale_every)) and model.layers >= every:
+        if (every := max(0, module.config.rescale_every)) and model.layers >= every:
             notes.append(f"transformers halves the residual stream every {every} blocks, in every dtype.")
         if weights["blocks.0.att.time_decay"].dtype != torch.float32:
             arithmetic = replace(arithmetic, wide_sites=frozenset({"att.state"}), wide_weights=frozenset())
-            notes.append(
-                f"transformers keeps time_decay and time_first in {self._candidate.dtype}, not fp32."
-            )
+            notes.append(f"transformers keeps time_decay and time_first in {dtype}, not fp32.")
         arithmetic = replace(arithmetic, rescale_every=every, sampler="theirs", notes=tuple(notes))
-        self._network = _TransformersNetwork(model, arithmetic, weights, theirs)
+        self._network = _TransformersNetwork(model, arithmetic, weights, module)
         return arithmetic
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
-        """The steps of `generate`, with its own processors."""
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
+        """Follows the steps of `generate`, with transformers' logits processors."""
         torch.manual_seed(seed)
         scores = self._last_logits[stream][None].to(copy=True, dtype=torch.float32)
         if sampling is None:
@@ -69,16 +60,16 @@ class TransformersEngine(OutsideEngine):
             *([transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []),
             *([transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []),
         ]
-        scores = transformers.LogitsProcessorList(steps)(torch.tensor(seen)[None].to(self._device), scores)
+        scores = transformers.LogitsProcessorList(steps)(torch.tensor(history)[None].to(self._device), scores)
         return int(torch.multinomial(torch.softmax(scores, dim=-1), 1).cpu())
 
 
 def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     # Releases before 4.56 know the argument only by its old name.
-    typed = {"dtype" if Version(transformers.__version__).release >= (4, 56) else "torch_dtype": dtype}
+    options = {"dtype" if Version(transformers.__version__).release >= (4, 56) else "torch_dtype": dtype}
     if folder := model.folder:
-        return transformers.RwkvForCausalLM.from_pretrained(str(folder), local_files_only=True, **typed)
+        return transformers.RwkvForCausalLM.from_pretrained(str(folder), local_files_only=True, **options)
     config = transformers.RwkvConfig(
         vocab_size=model.vocab,
         hidden_size=model.width,
@@ -88,20 +79,16 @@ def _from_pretrained(model: Model, dtype: torch.dtype) -> Any:
         tie_word_embeddings=False,
     )
     tensors = {
-        _their_name(name): tensor.view(1, 1, -1) if "time_mix" in name else tensor
+        _transformers_name(name): tensor.view(1, 1, -1) if "time_mix" in name else tensor
         for name, tensor in as_stored(model).items()
     }
-    return transformers.RwkvForCausalLM.from_pretrained(None, config=config, state_dict=tensors, **typed)
+    return transformers.RwkvForCausalLM.from_pretrained(None, config=config, state_dict=tensors, **options)
 
 
 class _TransformersNetwork(OutsideNetwork):
-    def __init__(self, model: Model, arithmetic: Arithmetic, weights: dict[str, Tensor], theirs: Any) -> None:
-        super().__init__(model, arithmetic, weights)
-        self._theirs = theirs
-
     @torch.no_grad()
     def call(self, tokens: list[int], state: Any) -> tuple[Tensor, Any]:
-        output = self._theirs(torch.tensor([tokens]).to(self._theirs.device), state=state, use_cache=True)
+        output = self._module(torch.tensor([tokens]).to(self._module.device), state=state, use_cache=True)
         return output.logits, output.state
 
     def recurrent_state(self, state: Any, layer: int) -> Tensor:

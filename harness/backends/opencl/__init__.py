@@ -10,7 +10,7 @@ from reference import InputError
 
 
 def _engine() -> Engine:
-    # pyopencl's own caches need a writable home folder, and hide the build log. Drivers keep their own.
+    # pyopencl's own caches need a writable home folder, and hide the build log. Drivers have caches too.
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     try:
         import pyopencl
@@ -18,7 +18,7 @@ def _engine() -> Engine:
         cause = "is not installed" if error.name == "pyopencl" else f"cannot be imported ({error})"
         raise InputError(
             f"OpenCL needs pyopencl, which {cause}. Install it: pip install pyopencl. "
-            "On x86-64 Linux, pip install 'pyopencl[pocl]' brings a CPU driver too."
+            "On x86-64 Linux, pip install 'pyopencl[pocl]' also installs a CPU driver."
         ) from error
     warnings.simplefilter("ignore", pyopencl.CompilerWarning)  # Some drivers log every build that succeeds.
     from harness.backends.opencl.engine import OpenCLEngine
@@ -28,9 +28,9 @@ def _engine() -> Engine:
 
 def _describe(runs: Sequence[Run]) -> Iterator[str]:
     """The name `opencl` does not say whether a GPU was checked, or how fp16 was computed."""
-    ran = [run for run in runs if "kernels" in run.settings]
-    halves = {run.device: run.settings["half"] for run in ran if run.settings.get("half")}
-    for device, run in {run.device: run for run in ran}.items():
+    started = [run for run in runs if "kernels" in run.settings]
+    halves = {run.device: run.settings["half"] for run in started if run.settings.get("half")}
+    for device, run in {run.device: run for run in started}.items():
         how = [f"{run.settings['kernels']} kernels"]
         if device in halves:
             how.append("native half" if halves[device] == "native" else "half storage")

@@ -1,4 +1,4 @@
-"""Measures how fast an OpenCL device can read memory and multiply, counting only probes that were right."""
+"""Measures how fast an OpenCL device can read memory and multiply. Only runs with correct results count."""
 
 import time
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.backends.base import CEILING_BYTES, Ceilings
+from harness.backends.base import CEILING_BYTES, CEILING_SECONDS, Ceilings
 from harness.backends.opencl.memory import Buffer, largest_buffer
 from harness.backends.opencl.program import Launch, Program
 from harness.core import FP32
@@ -15,8 +15,6 @@ _VECTORS = 512
 _GROUP_WORDS = 4 * _VECTORS * 8
 _PATTERN_GROUPS = 16
 _REPEATS = 3
-_LONG_ENOUGH = 0.004
-"""Seconds. A probe that takes this long is no longer ruled by launch latency."""
 _ROUNDS = 1024
 _ITEMS = (256, 4096, 1 << 16, 1 << 20)
 
@@ -49,9 +47,8 @@ def _bytes_per_second(program: Program, size: int, rng: np.random.Generator) -> 
         fresh = rng.integers(1 << 32, size=_GROUP_WORDS, dtype=np.uint32)
         values.write(fresh)
         expected[0] = fresh.sum(dtype=np.uint32)
-        seconds, got = _timed(
-            program, program.for_groups("read_memory", groups, sums, values, _VECTORS), sums
-        )
+        launch = program.for_groups("read_memory", groups, sums, values, _VECTORS)
+        seconds, got = _timed(program, launch, sums)
         if (got.sum(1, dtype=np.uint32) != expected).any():
             return 0.0
         best = min(best, seconds)
@@ -72,6 +69,6 @@ def _operations_per_second(program: Program, rng: np.random.Generator) -> float:
                 return 0.0
             best = min(best, seconds)
         rate = max(rate, 128 * _ROUNDS * items / best)
-        if best > _LONG_ENOUGH:
+        if best > CEILING_SECONDS:
             break
     return rate

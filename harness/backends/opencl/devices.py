@@ -15,7 +15,7 @@ from harness.core import Device
 
 _TYPES = {"GPU": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "CPU": cl.device_type.CPU}
 _NO_DRIVER = (
-    "No OpenCL driver offers a device. Install your GPU maker's, or PoCL for the CPU: "
+    "No OpenCL driver offers a device. Install your GPU vendor's driver, or PoCL for the CPU: "
     "pip install 'pyopencl[pocl]' on x86-64 Linux, or your system's pocl-opencl-icd."
 )
 
@@ -35,19 +35,19 @@ def _rank(device: cl.Device) -> tuple[int, bool, bool, str]:
 
 @functools.cache
 def _find(explain_missing: bool = False) -> tuple[list[cl.Device], dict[str, str]]:
-    """GPUs come first, so that plain `opencl` is one. A maker's driver comes before PoCL."""
+    """Sorts GPUs first, so that plain `opencl` names a GPU. A vendor's driver comes before PoCL."""
     platforms, broken = drivers.load_platforms(explain_missing)
     devices: list[cl.Device] = []
     for platform in platforms:
         try:
-            found = platform.get_devices()
+            listed = platform.get_devices()
         except cl.Error as error:
             broken[platform.name] = f"Its driver could not list devices ({error}). Reinstall the driver."
             continue
-        if not found:
+        if not listed:
             broken[platform.name] = "This platform has no device."
-        devices += found
-    # The loader's own order follows the folder's, which differs from one machine to the next.
+        devices += listed
+    # The loader lists drivers in directory order, which differs between machines.
     devices.sort(key=lambda device: device.driver_version, reverse=True)
     return sorted(devices, key=_rank), broken
 
@@ -62,7 +62,7 @@ def survey(named: Sequence[str]) -> Survey:
 
 
 def open_device(name: str) -> tuple[Device, cl.CommandQueue | None]:
-    """A device is available if a trial kernel runs on it. Whether its answers are right is for the checks."""
+    """A device is available if a trial kernel runs on it. The kernel's result is not checked here."""
     devices, _ = _find()
     index = int(name.partition(":")[2] or 0)
     if index >= len(devices):
@@ -80,7 +80,8 @@ def open_device(name: str) -> tuple[Device, cl.CommandQueue | None]:
         extensions=tuple(device.extensions.split()),
         simulated=device.platform.name == "Oclgrind",
     )
-    if _needs_a_linker(device):
+    # Without a linker, the PoCL wheel aborts at the first launch.
+    if "PoCL 3.0" in device.platform.version and not shutil.which("ld"):
         reason = "This driver links its kernels with ld, which is not on the PATH. Install binutils."
         return replace(described, available=False, reason=reason), None
     try:
@@ -88,18 +89,13 @@ def open_device(name: str) -> tuple[Device, cl.CommandQueue | None]:
         _run_trial(queue)
     except cl.Error as error:
         others = " `crosscheck devices` lists the other OpenCL devices." if len(devices) > 1 else ""
-        return replace(described, available=False, reason=errors.why_no_trial(error) + others), None
+        return replace(described, available=False, reason=errors.why_trial_failed(error) + others), None
     return described, queue
-
-
-def _needs_a_linker(device: cl.Device) -> bool:
-    """Without one, the PoCL wheel aborts at the first launch."""
-    return "PoCL 3.0" in device.platform.version and not shutil.which("ld")
 
 
 @functools.cache
 def _context(device: cl.Device) -> cl.Context:
-    """Kept for good: on Intel's runtime a queue does not keep its context alive."""
+    """Cached for the life of the process: on Intel's runtime a queue does not keep its context alive."""
     return cl.Context([device])
 
 

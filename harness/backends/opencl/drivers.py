@@ -1,7 +1,7 @@
-"""Loads the OpenCL drivers, leaving out any that would take the process down with it.
+"""Loads the OpenCL drivers, except any that would crash or hang the process.
 
 The ICD loader opens every driver at once, so one that crashes or hangs would hide all the others. Where
-drivers are listed in `.icd` files, they are first tried in a process of their own.
+drivers are listed in `.icd` files, they are first tried in a separate process.
 """
 
 import os
@@ -16,7 +16,7 @@ import pyopencl as cl
 
 LOAD_SECONDS = 20.0
 
-_PROBE = """
+_COUNT_PLATFORMS = """
 import os, sys
 sys.path[:] = [entry for entry in sys.path if entry]
 import pyopencl as cl
@@ -39,19 +39,19 @@ os._exit(0)
 
 
 def load_platforms(explain_missing: bool) -> tuple[list[cl.Platform], dict[str, str]]:
-    """The platforms, and for each `.icd` file that gave none, why.
+    """Returns the platforms, and a reason for every `.icd` file that gave no platform.
 
     A driver that fails to load does no harm, so it is looked for only if `explain_missing`.
     """
     files = _icd_files()
     if len(files) < (1 if explain_missing else 2):
         return _platforms(), {}
-    together = _probe()
+    together = _count_platforms()
     if isinstance(together, int) and (together >= len(files) or not explain_missing):
         return _platforms(), {}
 
     with ThreadPoolExecutor() as threads:
-        alone = dict(zip(files, threads.map(_probe, files), strict=True))
+        alone = dict(zip(files, threads.map(_count_platforms, files), strict=True))
     broken = {
         file.name: f"The driver in {file} {outcome or 'did not load'}. Reinstall it, or remove that file."
         for file, outcome in alone.items()
@@ -70,33 +70,30 @@ def load_platforms(explain_missing: bool) -> tuple[list[cl.Platform], dict[str, 
 def _platforms() -> list[cl.Platform]:
     try:
         return list(cl.get_platforms())
-    except cl.Error:  # The loader's way of saying that there are none.
+    except cl.Error:  # The loader raises this if there are no platforms.
         return []
 
 
 def _icd_files() -> list[Path]:
     if sys.platform != "linux":
         return []
-    chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
-    usual = ("/etc/OpenCL/vendors", f"{sys.prefix}/etc/OpenCL/vendors")
-    places = [*map(Path, [chosen] if chosen else usual[: 1 + Path(sys.prefix, "conda-meta").is_dir()])]
-    places.append(Path(cl.__file__).parent / ".libs")
-    found = [
-        file for place in places for file in (sorted(place.glob("*.icd")) if place.is_dir() else [place])
-    ]
-    return [file for file in found if file.suffix == ".icd" and file.is_file()]
+    places = [Path("/etc/OpenCL/vendors")]
+    if chosen := os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH"):
+        places = [Path(chosen)]
+    elif Path(sys.prefix, "conda-meta").is_dir():
+        places.append(Path(sys.prefix, "etc/OpenCL/vendors"))
+    files = []
+    for place in (*places, Path(cl.__file__).parent / ".libs"):
+        files += sorted(place.glob("*.icd")) if place.is_dir() else [place]
+    return [file for file in files if file.suffix == ".icd" and file.is_file()]
 
 
-def _probe(*only: Path) -> int | str:
+def _count_platforms(*only: Path) -> int | str:
     """How many platforms there are, or what went wrong."""
+    command = [sys.executable, "-c", _COUNT_PLATFORMS, *map(str, only)]
     try:
         done = subprocess.run(
-            [sys.executable, "-c", _PROBE, *map(str, only)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=LOAD_SECONDS,
-            check=False,
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=LOAD_SECONDS
         )
     except subprocess.TimeoutExpired:
         return f"hung for {LOAD_SECONDS:g} s as it loaded"

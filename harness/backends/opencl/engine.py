@@ -7,13 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from harness.backends.base import Candidate, Ceilings, ForwardOutput, SavedLaunch, Survey
-from harness.backends.opencl import ceilings, devices, errors, sampler
+from harness.backends.opencl import ceilings, devices, sampler
 from harness.backends.opencl.memory import Buffer, decode, encode
 from harness.backends.opencl.network import OpenCLNetwork
 from harness.backends.opencl.program import Program
 from harness.core import FP16, Device, EngineFailure, Sampling, Setting
 from harness.numerics import Arithmetic, Shortcut, TokenIds, usual_arithmetic
 from reference import Model
+
+_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY")
 
 
 class OpenCLEngine:
@@ -31,13 +33,9 @@ class OpenCLEngine:
         return device
 
     def load(self, model: Model) -> Arithmetic:
-        if (mode := self._candidate.mode) != "eager":
-            detail = f"has no {mode} mode, which is torch's. Leave out --mode."
-            raise EngineFailure.unsupported(detail)
         self._program.build()
-        arithmetic = usual_arithmetic(
-            model.version, self._candidate.dtype, narrow_functions=self._program.half == "native"
-        )
+        native_half = self._program.half == "native"
+        arithmetic = usual_arithmetic(model.version, self._candidate.dtype, narrow_functions=native_half)
         self._network = OpenCLNetwork(self._program, model, arithmetic)
         return arithmetic
 
@@ -46,14 +44,11 @@ class OpenCLEngine:
 
     @cached_property
     def _shortcuts(self) -> frozenset[Shortcut]:
-        taken: dict[Shortcut, bool] = {
-            "fast-math": self._candidate.fast_math,
-            "fp16 flushing": self._candidate.dtype == "fp16" and self._flushes(),
-        }
-        return frozenset(name for name in taken if taken[name])
+        allowed: frozenset[Shortcut] = frozenset({"fast-math"} if self._candidate.fast_math else ())
+        return allowed | {"fp16 flushing"} if self._candidate.dtype == "fp16" and self._flushes() else allowed
 
     def _flushes(self) -> bool:
-        """Native half may flush subnormals, and devices that do not sometimes say that they do."""
+        """Tests whether fp16 subnormals become zero. Some devices report that they flush, but do not."""
         program = self._program
         a, b, y = (Buffer(program.queue, 1, 2, FP16) for _ in range(3))
         a.write(encode(np.array([2**-20, 2**-11], np.float32), FP16))
@@ -65,21 +60,20 @@ class OpenCLEngine:
         plan = self._network.plan(stream, len(tokens), trace)
         self._last_logits[stream] = logits = plan.steps[-1].outputs["head"]
         if not trace:
-            return ForwardOutput(
-                decode(self._network.run(plan, tokens).read(), logits.stored), self._shortcuts
-            )
-        sites, bad_writes = self._network.run_guarded(plan, tokens)
+            self._network.run(plan, tokens)
+            return ForwardOutput(decode(logits.read(), logits.stored), self._shortcuts)
+        sites, bad_writes = self._network.trace(plan, tokens)
         return ForwardOutput(sites["head"], self._shortcuts, sites, bad_writes=tuple(bad_writes))
 
     def launch_of(self, stream: str, tokens: Sequence[int], site: str, row: int) -> SavedLaunch:
-        """For a repro. The stream cannot go on afterwards."""
+        """Saves one step for a repro. The stream cannot be used afterwards."""
         return self._network.run_until(self._network.plan(stream, len(tokens), True), tokens, site, row)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
-        return sampler.choose(self._program, self._last_logits[stream], sampling, seen, seed)
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
+        return sampler.choose(self._program, self._last_logits[stream], sampling, history, seed)
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
-        """Each call's logits are read back on the clock, since the next call overwrites them."""
+        """The time includes reading back the logits, because the next call overwrites them."""
         network = self._network
         plans = [network.plan(stream, len(tokens), False) for tokens in calls]
         parts, launching = [], 0.0
@@ -99,4 +93,7 @@ class OpenCLEngine:
         return ceilings.measure(self._program, working_set)
 
     def explain(self, error: Exception) -> EngineFailure:
-        return errors.explain(error)
+        message = str(error).strip().partition("\n")[0]
+        if isinstance(error, MemoryError) or any(code in message for code in _OUT_OF_MEMORY):
+            return EngineFailure.out_of_memory()
+        return EngineFailure.raised(f"{type(error).__name__}: {message or 'no message'}")

@@ -1,7 +1,7 @@
 """Device buffers, each between two guard zones.
 
-Poison is a signalling NaN, which no arithmetic gives. Each buffer has its own, so that poison copied from
-another buffer still shows as a write.
+To detect bad writes, a buffer is filled with "poison": a signalling NaN, which arithmetic never produces.
+Each buffer has its own NaN, so that poison copied from another buffer still shows as a write.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from harness.numerics import round_to
 from reference import Floats
 
 GUARD_BYTES = 4096
-"""More than a work-group of surplus items writes."""
+"""More than the surplus work-items of one work-group can write."""
 
 _POISON = {FP32: 0x7FA5A500, FP16: 0x7D40, BF16: 0x7F80}
 _payloads = itertools.cycle(range(1, 64))
@@ -53,10 +53,9 @@ class Buffer:
     def __init__(self, queue: cl.CommandQueue, rows: int, width: int, stored: Format) -> None:
         self.queue, self.rows, self.width, self.stored = queue, rows, width, stored
         size, self._guard = rows * width * stored.size, guard_bytes(queue.device)
-        if size > (most := largest_buffer(queue.device)):
-            raise EngineFailure.unsupported(
-                f"needs a buffer of {size:,} bytes, and allows {most:,}. Try a smaller model or prompt.",
-            )
+        if size > (limit := largest_buffer(queue.device)):
+            detail = f"needs a buffer of {size:,} bytes, but the device's limit is {limit:,}."
+            raise EngineFailure.unsupported(f"{detail} Try a smaller model or prompt.")
         self._bits = np.dtype(f"u{stored.size}")
         self._poison = self._bits.type(_POISON[stored] | next(_payloads))
         self._whole = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size + 2 * self._guard)
@@ -69,16 +68,15 @@ class Buffer:
         return self
 
     def read(self) -> NDArray[Any]:
-        """The stored bits. It waits for all that was launched before."""
+        """Waits for all earlier launches, and returns the stored bits."""
         bits = np.empty((self.rows, self.width), self._bits)
         cl.enqueue_copy(self.queue, bits, self._whole, src_offset=self._guard)
         return bits
 
     def poison(self) -> "Buffer":
-        """Guards and all. Written from the host, since `clEnqueueFillBuffer` is broken on some drivers."""
-        cl.enqueue_copy(
-            self.queue, self._whole, np.full(self._whole.size // self._bits.itemsize, self._poison)
-        )
+        """Fills the buffer and its guards, from the host: `clEnqueueFillBuffer` is broken on some drivers."""
+        bits = np.full(self._whole.size // self._bits.itemsize, self._poison)
+        cl.enqueue_copy(self.queue, self._whole, bits)
         return self
 
     def with_guards(self) -> NDArray[Any]:
@@ -87,7 +85,7 @@ class Buffer:
         return bits
 
     def inspect(self, site: str) -> tuple[Floats, list[BadWrite]]:
-        """The values of a poisoned buffer, and what was written that should not be, or the reverse."""
+        """Returns a poisoned buffer's values, and any writes to its guards or elements left unwritten."""
         bits = self.with_guards()
         guard, size = self._guard // self._bits.itemsize, self.rows * self.width
         inside = slice(guard, guard + size)
@@ -102,7 +100,6 @@ class Buffer:
             if (stray := np.flatnonzero(wrong[:guard][::-1])).size:
                 bad_writes.append(BadWrite(site, "before the start", 0, int(stray[0]), stray.size))
             if (missed := np.flatnonzero(wrong[inside])).size:
-                bad_writes.append(
-                    BadWrite(site, "unwritten", *divmod(int(missed[0]), self.width), missed.size)
-                )
+                row, element = divmod(int(missed[0]), self.width)
+                bad_writes.append(BadWrite(site, "unwritten", row, element, missed.size))
         return values.reshape(self.rows, self.width), bad_writes

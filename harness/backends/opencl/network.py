@@ -1,9 +1,8 @@
-"""A model on an OpenCL device: the streams' states, and the forward pass, plain or guarded."""
+"""A model on an OpenCL device: the streams' states, and the forward pass, with or without a trace."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +19,10 @@ from reference import Floats, Model
 VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
 JOINED_FROM = 1 << 27
-"""Weights. For a smaller model, building the joined kernels takes longer than they save."""
+"""A number of weights. For a smaller model, building the joined kernels takes longer than they save."""
 
 _KEPT_PLANS = 4
-"""The speed check uses three lengths by turns. Each plan holds its buffers."""
-
-
-class _LayerBuffers(NamedTuple):
-    att_x: Buffer
-    wkv: Buffer
-    ffn_x: Buffer
+"""The speed check alternates between three lengths. Each plan holds its buffers."""
 
 
 class OpenCLNetwork:
@@ -38,35 +31,28 @@ class OpenCLNetwork:
         self.version = VERSIONS[model.version]
         self.weights = upload(program.queue, model, arithmetic)
         self._state = functools.cache(self._new_state)
-        self.plan = functools.lru_cache(_KEPT_PLANS)(self._draw_up)
+        self.plan = functools.lru_cache(_KEPT_PLANS)(self._make_plan)
 
-    def _new_state(self, stream: str) -> list[_LayerBuffers]:
-        def holding(values: Floats, stored: Format) -> Buffer:
+    def _new_state(self, stream: str) -> list[tuple[Buffer, Buffer, Buffer]]:
+        def buffer(values: Floats, stored: Format) -> Buffer:
             return Buffer(self.program.queue, 1, len(values), stored).poison().write(encode(values, stored))
 
-        sizes, dtype = self.model.sizes, self.arithmetic.dtype
-        no_token = np.zeros(self.model.width, np.float32)
-        no_history = self.version.initial_state(sizes["att"], sizes.get("head", 1))
-        return [
-            _LayerBuffers(holding(no_token, dtype), holding(no_history, FP32), holding(no_token, dtype))
-            for _ in range(self.model.layers)
-        ]
+        model, dtype = self.model, self.arithmetic.dtype
+        zeros = np.zeros(model.width, np.float32)
+        wkv = self.version.initial_state(model.sizes["att"], model.sizes.get("head", 1))
+        return [(buffer(zeros, dtype), buffer(wkv, FP32), buffer(zeros, dtype)) for _ in range(model.layers)]
 
-    def _draw_up(self, stream: str, positions: int, traced: bool) -> LaunchPlan:
+    def _make_plan(self, stream: str, positions: int, traced: bool) -> LaunchPlan:
         p = LaunchPlan(self.program, self.model, self.arithmetic, self.weights, positions, traced)
         x = p.norm("blocks.0.ln0", p.embed())
-        for layer, state in enumerate(self._state(stream)):
+        for layer, (att_x, wkv, ffn_x) in enumerate(self._state(stream)):
             p.block = f"blocks.{layer}."
             a = p.norm("ln1", x)
-            x = p.add(
-                "att.residual",
-                x,
-                self.version.time_mix(p, a, p.shift("att.shift", a, state.att_x), state.wkv),
-            )
+            x = p.add("att.residual", x, self.version.time_mix(p, a, p.shift("att.shift", a, att_x), wkv))
             f = p.norm("ln2", x)
-            x = p.add("ffn.residual", x, self.version.channel_mix(p, f, p.shift("ffn.shift", f, state.ffn_x)))
+            x = p.add("ffn.residual", x, self.version.channel_mix(p, f, p.shift("ffn.shift", f, ffn_x)))
             if (every := self.arithmetic.rescale_every) and (layer + 1) % every == 0:
-                x = p.each("rescale", "halve", x)
+                x = p.elementwise("rescale", "halve", x)
         p.block = ""
         p.linear("head", p.norm("ln_out", x))
         p.launches = [launch for step in p.steps for launch in step.launches]
@@ -80,10 +66,8 @@ class OpenCLNetwork:
         self.program.run(*plan.launches)
         return plan.steps[-1].outputs["head"]
 
-    def run_guarded(
-        self, plan: LaunchPlan, tokens: Sequence[int]
-    ) -> tuple[dict[str, Floats], list[BadWrite]]:
-        """Poisons each step's outputs before it, and reads them with their guards straight after it."""
+    def trace(self, plan: LaunchPlan, tokens: Sequence[int]) -> tuple[dict[str, Floats], list[BadWrite]]:
+        """Poisons a step's outputs before it runs, and reads them with their guards right after it."""
         plan.tokens.write(np.array(tokens, np.int32))
         sites, bad_writes = {}, []
         for step in plan.steps:
@@ -91,39 +75,26 @@ class OpenCLNetwork:
                 buffer.poison()
             self.program.run(*step.launches)
             for site, buffer in step.outputs.items():
-                sites[site], found = buffer.inspect(site)
-                bad_writes += found
+                sites[site], writes = buffer.inspect(site)
+                bad_writes += writes
             for site, buffer in step.updates.items():
-                bad_writes += [replace(each, row=len(tokens) - 1) for each in buffer.inspect(site)[1]]
+                bad_writes += [replace(write, row=len(tokens) - 1) for write in buffer.inspect(site)[1]]
         return sites, bad_writes
 
     def run_until(self, plan: LaunchPlan, tokens: Sequence[int], site: str, row: int) -> SavedLaunch:
-        """Stops before the step that makes this site."""
+        """Runs the steps before the one that computes `site`, and saves that step."""
         plan.tokens.write(np.array(tokens, np.int32))
         for step in plan.steps:
             if site in step.outputs:
                 break
             self.program.run(*step.launches)
         output = step.outputs[site].poison()
-        used = (each for launch in step.launches for each in launch.given if isinstance(each, Buffer))
-        names = {buffer: f"b{number}" for number, buffer in enumerate(dict.fromkeys(used))}
-        launches = [
-            (
-                each.kernel.function_name,
-                each.grid,
-                each.group,
-                [names[x] if isinstance(x, Buffer) else x for x in each.given],
-            )
-            for each in step.launches
-        ]
+        used = dict.fromkeys(buffer for launch in step.launches for buffer in launch.buffers)
+        names = {buffer: f"b{number}" for number, buffer in enumerate(used)}
+        launches = []
+        for launch in step.launches:
+            arguments = [names[value] if isinstance(value, Buffer) else value for value in launch.arguments]
+            launches.append((launch.name, launch.grid, launch.group, arguments))
         buffers = {name: buffer.with_guards() for buffer, name in names.items()}
-        guard = guard_bytes(self.program.queue.device)
-        return SavedLaunch(
-            self.program.source,
-            launches,
-            buffers,
-            guard,
-            names[output],
-            output.stored.name,
-            row * output.width,
-        )
+        source, guard, start = self.program.source, guard_bytes(self.program.queue.device), row * output.width
+        return SavedLaunch(source, launches, buffers, guard, names[output], output.stored.name, start)

@@ -1,4 +1,4 @@
-"""A forward pass as a list of launches. It is drawn up once for a stream and a length, and then replayed."""
+"""A forward pass as a list of launches. It is built once for a stream and a length, and then replayed."""
 
 from dataclasses import dataclass, field
 
@@ -21,28 +21,26 @@ class SiteLaunches:
     """The parts of the stream's state that it changes, by site."""
 
 
+@dataclass
 class LaunchPlan:
     """Each method adds the step for one site of the current block, and returns the buffer for its result.
 
-    A traced plan has a buffer for every site. In an untraced one, the blocks take turns with one set.
+    A traced plan has a buffer for every site. In an untraced one, all blocks share one set of buffers.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        model: Model,
-        arithmetic: Arithmetic,
-        weights: DeviceWeights,
-        positions: int,
-        traced: bool,
-    ) -> None:
-        self.program, self.model, self.arithmetic, self.weights = program, model, arithmetic, weights
-        self.positions, self.traced = positions, traced
-        self.head_size = model.sizes.get("head", 1)
-        self.tokens = Buffer(program.queue, positions, 1, FP32)
+    program: Program
+    model: Model
+    arithmetic: Arithmetic
+    weights: DeviceWeights
+    positions: int
+    traced: bool
+
+    def __post_init__(self) -> None:
+        self.head_size = self.model.sizes.get("head", 1)
+        self.tokens = Buffer(self.program.queue, self.positions, 1, FP32)
         self.steps: list[SiteLaunches] = []
         self.launches: list[Launch] = []
-        """What an untraced call runs: those of all the steps, some perhaps joined."""
+        """What an untraced call runs: the launches of all steps, of which some may be joined."""
         self.block = ""
         self.first_value: Buffer | None = None
         """RWKV-7 mixes the first layer's value into every later layer's."""
@@ -58,32 +56,28 @@ class LaunchPlan:
         site = self.block + site
         key = site if self.traced or site == "blocks.0.att.value" else within_block(site)
         if key not in self._buffers:
-            self._buffers[key] = Buffer(
-                self.program.queue, self.positions, width, self.arithmetic.site_format(site)
-            )
+            stored = self.arithmetic.site_format(site)
+            self._buffers[key] = Buffer(self.program.queue, self.positions, width, stored)
         return self._buffers[key]
 
     def _add(self, site: str, y: Buffer, *launches: Launch) -> Buffer:
         self.steps.append(SiteLaunches({self.block + site: y}, list(launches)))
         return y
 
-    def each(self, site: str, kernel: str, x: Buffer, *more: Argument) -> Buffer:
-        """An elementwise step, as wide as `x`."""
+    def elementwise(self, site: str, kernel: str, x: Buffer, *more: Argument) -> Buffer:
         y = self._output(site, x.width)
-        return self._add(
-            site, y, self.program.for_elements(kernel, x.width, self.positions, y, x.width, x, *more)
-        )
+        return self._add(site, y, self.program.for_elements(kernel, x.width, y.rows, y, x.width, x, *more))
 
     def add(self, site: str, a: Buffer, b: Buffer) -> Buffer:
         """Here and in `multiply`, `a` may be a weight."""
-        return self.each(site, "add", a, stride(a), b)
+        return self.elementwise(site, "add", a, stride(a), b)
 
     def multiply(self, site: str, a: Buffer, b: Buffer) -> Buffer:
-        return self.each(site, "multiply", a, stride(a), b)
+        return self.elementwise(site, "multiply", a, stride(a), b)
 
     def blend(self, site: str, start: Buffer, end: Buffer, amount: Buffer | None = None) -> Buffer:
         amount = amount or self.weight(site)
-        return self.each(site, "blend", start, end, amount, stride(amount))
+        return self.elementwise(site, "blend", start, end, amount, stride(amount))
 
     def by_group(self, site: str, kernel: str, width: int, size: int, x: Buffer, *more: Argument) -> Buffer:
         y = self._output(site, width)
@@ -96,37 +90,22 @@ class LaunchPlan:
         return self.by_group(site, "norm", x.width, size or x.width, x, weight, bias, float(eps), wide)
 
     def linear(self, site: str, x: Buffer, start: int = 0) -> Buffer:
-        """The product of x's columns, from `start` on, with the matrix that the site is named after."""
+        """Multiplies x's columns, from `start` on, by the weight matrix with the site's name."""
         parts = self.weights.get(self.block + site) or self.weights[f"{self.block}{site}.weight"]
         y = self._output(site, sum(part.rows for part in parts))
-        launches = [
-            self.program.for_product(
-                w.rows,
-                y.rows,
-                y,
-                x,
-                w,
-                w.width,
-                w.rows,
-                number * parts[0].rows,
-                y.width,
-                start,
-                x.width,
-                y.rows,
-            )
-            for number, w in enumerate(parts)
-        ]
+        launches = []
+        for number, w in enumerate(parts):
+            layout = (w.width, w.rows, number * parts[0].rows, y.width, start, x.width, y.rows)
+            launches.append(self.program.for_matmul(w.rows, y.rows, y, x, w, *layout))
         return self._add(site, y, *launches)
 
     def embed(self) -> Buffer:
         parts = self.weights["emb.weight"]
         y = self._output("emb", self.model.width)
-        launches = [
-            self.program.for_elements(
-                "embed", y.width, y.rows, y, y.width, self.tokens, w, number * parts[0].rows, w.rows
-            )
-            for number, w in enumerate(parts)
-        ]
+        launches = []
+        for number, w in enumerate(parts):
+            arguments = (y, y.width, self.tokens, w, number * parts[0].rows, w.rows)
+            launches.append(self.program.for_elements("embed", y.width, y.rows, *arguments))
         return self._add("emb", y, *launches)
 
     def shift(self, site: str, x: Buffer, carried: Buffer) -> Buffer:
@@ -136,17 +115,16 @@ class LaunchPlan:
         return y
 
     def scan(self, kernel: str, state: Buffer, *inputs: Argument) -> Buffer:
-        """The sites `att.state` and `att.wkv`."""
+        """Adds the recurrence, which computes the sites `att.state` and `att.wkv`."""
         y = self._output("att.wkv", self.model.sizes["att"])
         history = self._output("att.state", state.width) if self.traced else state
-        launch = self.program.for_elements(
-            kernel, y.width, 1, y, state, history, self.traced, y.width, y.rows, *inputs
-        )
+        arguments = (y, state, history, self.traced, y.width, y.rows, *inputs)
+        launch = self.program.for_elements(kernel, y.width, 1, *arguments)
         site = f"{self.block}att.state"
         self.steps.append(SiteLaunches({site: history, f"{self.block}att.wkv": y}, [launch], {site: state}))
         return y
 
 
 def stride(operand: Buffer) -> int:
-    """One row serves every position."""
+    """0 for an operand with one row, which is then used at every position."""
     return operand.width if operand.rows > 1 else 0

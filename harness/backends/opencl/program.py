@@ -18,12 +18,18 @@ Argument = Buffer | int | float
 
 _GPU_LANES = 64
 _ITEMS = 256
-"""The size of a work-group whose items do not work together. PoCL compiles anew for each size."""
-_CPU_PRODUCT_ROWS, _CPU_PRODUCT_ITEMS = 4, 32
+"""The size of a work-group whose items are independent. It is fixed, since PoCL recompiles for a new size."""
+_CPU_MATMUL_ROWS, _CPU_MATMUL_ITEMS = 4, 32
+_SHARED_FILES = ("elementwise", "groups", "recurrence", "sampler", "ceilings")
 
 
 def kernel_source(name: str) -> str:
     return (resources.files(__package__) / "kernels" / f"{name}.cl").read_text(encoding="utf-8")
+
+
+def _source_of(program: cl.Program) -> str:
+    """The source as the driver received it, with any planted fault."""
+    return str(program.get_info(cl.program_info.SOURCE))
 
 
 @dataclass(frozen=True)
@@ -31,102 +37,97 @@ class Launch:
     kernel: cl.Kernel
     grid: tuple[int, ...]
     group: tuple[int, ...]
-    given: Sequence[Argument]
+    arguments: Sequence[Argument]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.function_name
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The output comes first."""
+        return [value for value in self.arguments if isinstance(value, Buffer)]
 
     @cached_property
-    def arguments(self) -> tuple[Any, ...]:
-        return tuple(each.inner if isinstance(each, Buffer) else each for each in self.given)
+    def cl_arguments(self) -> tuple[Any, ...]:
+        return tuple(value.inner if isinstance(value, Buffer) else value for value in self.arguments)
 
 
 class Program:
     def __init__(self, queue: cl.CommandQueue, candidate: Candidate) -> None:
         self.queue = queue
         device = queue.device
-        extensions = device.extensions.split()
+        self._extensions = device.extensions.split()
         self.shape = candidate.kernels
         if self.shape == "auto":
             self.shape = "cpu" if device.type & cl.device_type.CPU else "gpu"
         self.half = candidate.half if candidate.dtype == "fp16" else None
         if self.half == "auto":
-            self.half = "native" if errors.HALF_EXTENSION in extensions else "storage"
+            self.half = "native" if errors.HALF_EXTENSION in self._extensions else "storage"
         self._largest_group = min(device.max_work_group_size, device.max_work_item_sizes[0])
         self.lanes = 1 if self.shape == "cpu" else 1 << min(_GPU_LANES, self._largest_group).bit_length() - 1
-        self.flags: dict[str, Setting] = {
-            "kernels": self.shape,
-            "half": self.half,
-            "fast_math": candidate.fast_math,
-        }
-        self._bfloat = candidate.dtype == "bf16"
-        self._options = ["-cl-std=CL1.2", "-w", *["-cl-fast-relaxed-math"] * candidate.fast_math]
+        self.flags: dict[str, Setting] = {"kernels": self.shape, "half": self.half}
+        self.flags["fast_math"] = candidate.fast_math
+        self._number_type = "BFLOAT" if candidate.dtype == "bf16" else "FLOAT"
+        if self.half:
+            self._number_type = f"HALF_{self.half.upper()}"
+        self._options = ["-cl-std=CL1.2", "-w"]
+        if candidate.fast_math:
+            self._options.append("-cl-fast-relaxed-math")
         self._kernels: dict[str, cl.Kernel] = {}
-        self._homes: dict[str, cl.Program] = {}
+        self._extra_programs: dict[str, cl.Program] = {}
 
     def build(self) -> None:
-        """The source holds its own definitions, so that a saved copy builds by itself."""
-        number = f"HALF_{self.half.upper()}" if self.half else "BFLOAT" if self._bfloat else "FLOAT"
-        head = f"// Options: {' '.join(self._options)}\n#define LANES {self.lanes}\n#define {number}\n"
-        parts = (
-            "common",
-            f"product_{self.shape}",
-            "elementwise",
-            "groups",
-            "recurrence",
-            "sampler",
-            "ceilings",
-        )
-        self._text = "\n".join([head, *map(kernel_source, parts)])
+        """The macros are defined in the source, not by build options, so that a saved copy builds alone."""
+        macros = f"#define LANES {self.lanes}\n#define {self._number_type}\n"
+        files = map(kernel_source, ("common", f"product_{self.shape}", *_SHARED_FILES))
+        self._text = "\n".join([f"// Options: {' '.join(self._options)}\n{macros}", *files])
         self._program = self._built(self._text)
 
     def extend(self, sources: Mapping[str, str]) -> None:
-        """Builds more kernels, by name, that may call ours."""
-        if new := {name: source for name, source in sources.items() if name not in self._homes}:
-            self._homes |= dict.fromkeys(new, self._built("\n".join([self._text, *new.values()])))
+        """Builds more kernels, by name, which may call the main program's kernels."""
+        if new := {name: source for name, source in sources.items() if name not in self._extra_programs}:
+            self._extra_programs |= dict.fromkeys(new, self._built("\n".join([self._text, *new.values()])))
 
     def _built(self, text: str) -> cl.Program:
         program = cl.Program(self.queue.context, text)
         try:
             return program.build(self._options)
         except cl.Error as error:
-            extensions = self.queue.device.extensions.split()
-            raise errors.build_failure(
-                str(error), self._source_of(program), extensions, self.half == "native"
-            ) from error
+            log, native_half = str(error), self.half == "native"
+            raise errors.build_failure(log, _source_of(program), self._extensions, native_half) from error
 
     @property
     def source(self) -> str:
-        return self._source_of(self._program)
-
-    @staticmethod
-    def _source_of(program: cl.Program) -> str:
-        """As the driver got it."""
-        return str(program.get_info(cl.program_info.SOURCE))
+        return _source_of(self._program)
 
     def for_elements(self, name: str, width: int, positions: int, *arguments: Argument) -> Launch:
         """One work-item for each element."""
-        return self._rounded_up(name, width, positions, _ITEMS, arguments)
+        return self._padded(name, width, positions, _ITEMS, arguments)
 
     def for_groups(self, name: str, groups: int, *arguments: Argument) -> Launch:
         """One work-group for each sum."""
         return Launch(self._kernel(name, arguments), (groups * self.lanes,), (self.lanes,), arguments)
 
-    def for_product(self, rows: int, positions: int, *arguments: Argument) -> Launch:
+    def for_matmul(self, rows: int, positions: int, *arguments: Argument) -> Launch:
         if self.shape == "gpu":
             return self.for_groups("product", rows * positions, *arguments)
-        return self._rounded_up("product", -(-rows // _CPU_PRODUCT_ROWS), 1, _CPU_PRODUCT_ITEMS, arguments)
+        return self._padded("product", -(-rows // _CPU_MATMUL_ROWS), 1, _CPU_MATMUL_ITEMS, arguments)
 
-    def all_of(self, name: str, chain: Sequence[Launch]) -> Launch:
-        """For a kernel that takes the arguments of these launches, one after another."""
+    def for_chain(self, name: str, chain: Sequence[Launch]) -> Launch:
+        """The kernel `name` takes the arguments of these launches, one after another."""
         if len(chain) == 1:
             return chain[0]
-        arguments = [each for launch in chain for each in launch.given]
-        return self._rounded_up(name, max(each.grid[0] for each in chain), 1, chain[0].group[0], arguments)
+        arguments = [value for launch in chain for value in launch.arguments]
+        width = max(launch.grid[0] for launch in chain)
+        return self._padded(name, width, 1, chain[0].group[0], arguments)
 
     def run(self, *launches: Launch) -> None:
         queue = self.queue
         for launch in launches:
-            launch.kernel(queue, launch.grid, launch.group, *launch.arguments)
+            launch.kernel(queue, launch.grid, launch.group, *launch.cl_arguments)
 
-    def _rounded_up(
+    def _padded(
         self, name: str, width: int, height: int, group: int, arguments: Sequence[Argument]
     ) -> Launch:
         kernel = self._kernel(name, arguments)
@@ -136,7 +137,7 @@ class Program:
 
     def _kernel(self, name: str, arguments: Sequence[Argument]) -> cl.Kernel:
         if name not in self._kernels:
-            self._kernels[name] = kernel = cl.Kernel(self._homes.get(name, self._program), name)
+            self._kernels[name] = kernel = cl.Kernel(self._extra_programs.get(name, self._program), name)
             types = {Buffer: None, bool: np.int32, int: np.int32, float: np.float32}
-            kernel.set_scalar_arg_dtypes([types[type(each)] for each in arguments])
+            kernel.set_scalar_arg_dtypes([types[type(value)] for value in arguments])
         return self._kernels[name]

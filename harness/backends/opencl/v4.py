@@ -18,8 +18,8 @@ def project(p: LaunchPlan, x: Buffer, last: Buffer) -> list[Buffer]:
 
 def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     r, k, v = project(p, x, last)
-    gate = p.each("att.receptance.sigmoid", "sigmoid", r)
-    decay = p.each("att.time_decay", "exponential", p.weight("att.time_decay"))
+    gate = p.elementwise("att.receptance.sigmoid", "sigmoid", r)
+    decay = p.elementwise("att.time_decay", "exponential", p.weight("att.time_decay"))
     wkv = p.scan("wkv4", state, k, v, decay, p.weight("att.time_first"))
     return p.linear("att.output", p.multiply("att.gated", gate, wkv))
 
@@ -29,9 +29,9 @@ def channel_mix(p: LaunchPlan, x: Buffer, last: Buffer) -> Buffer:
 
 
 def feed_forward(p: LaunchPlan, x: Buffer) -> Buffer:
-    return p.linear("ffn.value", p.each("ffn.key.relu2", "squared_relu", p.linear("ffn.key", x)))
+    return p.linear("ffn.value", p.elementwise("ffn.key.relu2", "squared_relu", p.linear("ffn.key", x)))
 
 
 def gated_feed_forward(p: LaunchPlan, xk: Buffer, xr: Buffer) -> Buffer:
-    gate = p.each("ffn.receptance.sigmoid", "sigmoid", p.linear("ffn.receptance", xr))
+    gate = p.elementwise("ffn.receptance.sigmoid", "sigmoid", p.linear("ffn.receptance", xr))
     return p.multiply("ffn.gated", gate, feed_forward(p, xk))

@@ -17,16 +17,16 @@ def initial_state(width: int, head_size: int) -> Floats:
 def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     rkv = v4.project(p, x, last)
     gate = silu_gate(p, p.blend("att.time_mix_g", last, x)) if p.has("att.gate.weight") else None
-    decay = p.each("att.time_decay", "decay5", p.weight("att.time_decay"), 0)
+    decay = p.elementwise("att.time_decay", "decay5", p.weight("att.time_decay"), 0)
     if p.has("att.time_faaaa"):
         bonus = p.weight("att.time_faaaa")
     else:
-        bonus = p.each("att.time_first", "exponential", p.weight("att.time_first"))
+        bonus = p.elementwise("att.time_first", "exponential", p.weight("att.time_first"))
     return attend(p, state, rkv, gate, decay, bonus)
 
 
 def silu_gate(p: LaunchPlan, x: Buffer) -> Buffer:
-    return p.each("att.gate.silu", "silu", p.linear("att.gate", x))
+    return p.elementwise("att.gate.silu", "silu", p.linear("att.gate", x))
 
 
 def attend(

@@ -9,7 +9,7 @@ initial_state = v5.initial_state
 
 def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
     down = p.linear("att.time_maa_w1", p.blend("att.time_maa_x", x, last))
-    down = p.each("att.time_maa_w1.tanh", "hyperbolic_tangent", down)
+    down = p.elementwise("att.time_maa_w1.tanh", "hyperbolic_tangent", down)
     mixed = {}
     for number, name in enumerate("wkvrg"):
         site = f"att.time_maa_{name}"
@@ -18,11 +18,10 @@ def time_mix(p: LaunchPlan, x: Buffer, last: Buffer, state: Buffer) -> Buffer:
 
     rkv = [p.linear(f"att.{name}", mixed[name[0]]) for name in ("receptance", "key", "value")]
     gate = v5.silu_gate(p, mixed["g"])
-    decay = p.each("att.time_decay_w1.tanh", "hyperbolic_tangent", p.linear("att.time_decay_w1", mixed["w"]))
-    decay = p.each(
-        "att.time_decay", "add_wide", p.weight("att.time_decay"), p.linear("att.time_decay_w2", decay)
-    )
-    decay = p.each("att.decay", "decay5", decay, decay.width)
+    down = p.linear("att.time_decay_w1", mixed["w"])
+    decay = p.linear("att.time_decay_w2", p.elementwise("att.time_decay_w1.tanh", "hyperbolic_tangent", down))
+    decay = p.elementwise("att.time_decay", "add_wide", p.weight("att.time_decay"), decay)
+    decay = p.elementwise("att.decay", "decay5", decay, decay.width)
     return v5.attend(p, state, rkv, gate, decay, p.weight("att.time_faaaa"))
 
 

@@ -13,12 +13,10 @@ DeviceWeights = dict[str, list[Buffer]]
 
 
 def upload(queue: cl.CommandQueue, model: Model, arithmetic: Arithmetic) -> DeviceWeights:
-    needed = sum(each.size * arithmetic.weight_format(name).size for name, each in model.tensors.items())
-    if needed > (room := queue.device.global_mem_size):
-        raise EngineFailure.unsupported(
-            f"has {room / 1e6:,.0f} MB of memory, and the weights take {needed / 1e6:,.0f} MB. "
-            "Try a smaller model or dtype.",
-        )
+    needed = sum(tensor.size * arithmetic.weight_format(name).size for name, tensor in model.tensors.items())
+    if needed > (available := queue.device.global_mem_size):
+        detail = f"has {available / 1e6:,.0f} MB of memory, and the weights take {needed / 1e6:,.0f} MB."
+        raise EngineFailure.unsupported(f"{detail} Try a smaller model or dtype.")
     return {
         part_name: _in_parts(queue, matrix, arithmetic.weight_format(name), upload_scale(arithmetic, name))
         for name, tensor in model.tensors.items()

@@ -1,4 +1,4 @@
-"""What the backends for other people's torch packages share."""
+"""Code shared by the backends for third-party torch packages."""
 
 import importlib.util
 import pkgutil
@@ -16,9 +16,7 @@ def outside_backend(package: str, engine: str, **capabilities: Any) -> Backend:
     def make_engine() -> Engine:
         import_torch()
         if importlib.util.find_spec(package) is None:
-            raise InputError(
-                f"The {package} package is not installed. Install it with: pip install {package}"
-            )
+            raise InputError(f"The {package} package is not installed. Run: pip install {package}")
         return pkgutil.resolve_name(engine)()
 
     return Backend(

@@ -1,7 +1,7 @@
-"""Measures how fast a device can read memory and multiply, counting only probes whose results are right.
+"""Measures how fast a device can read memory and multiply. Only runs with correct results count.
 
-Operands are -1, 0 and 1, so fp32 results are exact and 16-bit ones are rounded once. A slow kernel must not
-set the ceiling, so several are tried, in fp32 as well as the dtype, and the best is kept.
+Operands are -1, 0 and 1, so fp32 results are exact and 16-bit ones are rounded once. One slow kernel must not
+set the ceiling, so several are tried, in fp32 as well as the run's dtype, and the best rate is kept.
 """
 
 import contextlib
@@ -13,26 +13,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.backends.base import CEILING_BYTES, Ceilings
+from harness.backends.base import CEILING_BYTES, CEILING_SECONDS, Ceilings
 from harness.backends.pytorch.devices import read_back, wait_for
 
 _WIDTH = 1024
 _PATTERN_ROWS = 64
-_PRODUCT_ROWS = (256, 2048, 16384)
-_LONG_ENOUGH = 0.004
-"""Seconds. A product that takes this long is no longer ruled by launch latency."""
+_MATMUL_ROWS = (256, 2048, 16384)
 _REPEATS = 3
 
 
 def measure(device: torch.device, dtype: torch.dtype, working_set: int) -> Ceilings:
-    rng = np.random.default_rng()
     reads, operations = [0.0], [0.0]
-    for kind in {torch.float32, dtype}:
-        # A probe that the device lacks, or has no memory for, sets no ceiling.
+    for measured_dtype in {torch.float32, dtype}:
+        # A measurement is skipped if the device lacks the op or the memory for it.
         with contextlib.suppress(RuntimeError, TypeError):
-            reads.append(_RateMeter(device, kind, rng).bytes_per_second(min(working_set, CEILING_BYTES)))
+            reads.append(_RateMeter(device, measured_dtype).bytes_per_second(min(working_set, CEILING_BYTES)))
         with contextlib.suppress(RuntimeError, TypeError):
-            operations.append(_RateMeter(device, kind, rng).operations_per_second())
+            operations.append(_RateMeter(device, measured_dtype).operations_per_second())
     return Ceilings(max(reads), max(operations))
 
 
@@ -45,22 +42,22 @@ def _timed(op: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float, np.ndarray
 
 
 class _RateMeter:
-    def __init__(self, device: torch.device, dtype: torch.dtype, rng: np.random.Generator) -> None:
-        self.device, self.dtype, self.rng = device, dtype, rng
-        self.pattern = self._fresh(_PATTERN_ROWS)
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.rng = device, dtype, np.random.default_rng()
+        self.pattern = self._random_rows(_PATTERN_ROWS)
 
-    def _fresh(self, rows: int) -> np.ndarray:
+    def _random_rows(self, rows: int) -> np.ndarray:
         return self.rng.integers(-1, 2, (rows, _WIDTH)).astype(np.float32)
 
     def _tiled(self, values: np.ndarray, rows: int) -> Tensor:
         return torch.from_numpy(values).to(self.dtype).to(self.device).repeat(rows // len(values), 1)
 
-    def _best_seconds(self, product: Callable[[Tensor], Tensor], rows: int) -> float:
-        """`product` multiplies rows by copies of the pattern. Infinite if any answer was wrong."""
+    def _best_seconds(self, matmul: Callable[[Tensor], Tensor], rows: int) -> float:
+        """`matmul` multiplies rows by copies of the pattern. Returns infinity if any result was wrong."""
         best = np.inf
         for _ in range(_REPEATS):
-            values = self._fresh(min(rows, _PATTERN_ROWS))
-            seconds, result = _timed(product, self._tiled(values, rows))
+            values = self._random_rows(min(rows, _PATTERN_ROWS))
+            seconds, result = _timed(matmul, self._tiled(values, rows))
             best = min(best, seconds)
             got = result.reshape(rows // len(values), len(values), -1, _PATTERN_ROWS)
             # The values are integers of about ±20; bf16 holds integers exactly up to 256.
@@ -76,10 +73,10 @@ class _RateMeter:
         return rows * row_bytes / seconds
 
     def _summing_seconds(self, matrix: Tensor) -> float:
-        """A plain sum reads as fast as memory allows, and still works where products are broken."""
+        """A plain sum reads as fast as memory allows, and still works where matmuls are broken."""
         best = np.inf
         for _ in range(_REPEATS):
-            values = self._fresh(_PATTERN_ROWS)
+            values = self._random_rows(_PATTERN_ROWS)
             matrix[:_PATTERN_ROWS] = self._tiled(values, _PATTERN_ROWS)
             seconds, result = _timed(lambda x: x.sum(1), matrix)
             best = min(best, seconds)
@@ -91,11 +88,11 @@ class _RateMeter:
     def operations_per_second(self) -> float:
         matrix = self._tiled(self.pattern, _WIDTH)
         best = 0.0
-        for rows in _PRODUCT_ROWS:
+        for rows in _MATMUL_ROWS:
             seconds = self._best_seconds(lambda x: F.linear(x, matrix), rows)
             if seconds == np.inf:
                 seconds = self._best_seconds(lambda x: torch.bmm(x[None], matrix.t()[None])[0], rows)
             best = max(best, 2 * rows * _WIDTH * _WIDTH / seconds)
-            if seconds > _LONG_ENOUGH:
+            if seconds > CEILING_SECONDS:
                 break
         return best

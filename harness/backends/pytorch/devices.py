@@ -12,15 +12,8 @@ from harness.backends.base import Survey
 from harness.core import Device, chip, command_output, first_sentence
 from reference import Floats, InputError, suggestion
 
-_NICKNAMES = {
-    "gpu": "cuda or mps",
-    "metal": "mps",
-    "mac": "mps",
-    "nvidia": "cuda",
-    "rocm": "cuda",
-    "cl": "opencl",
-    "ocl": "opencl",
-}
+_NICKNAMES = {"gpu": "cuda or mps", "metal": "mps", "mac": "mps", "nvidia": "cuda", "rocm": "cuda"}
+_NICKNAMES |= {"cl": "opencl", "ocl": "opencl"}
 _USUAL = ("cpu", "cuda", "mps", "xpu", "opencl")
 
 
@@ -34,7 +27,8 @@ def survey(named: Sequence[str]) -> Survey:
             absent.append(Device(kind, False, reason=reason))
         else:
             present += _numbered(kind)
-    for kind in ("xpu", _plugged_in()):
+    plug_in = getattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")()
+    for kind in ("xpu", plug_in):
         if hasattr(_backend(kind), "is_available") and _backend(kind).is_available():
             present += _numbered(kind)
     return Survey({"torch": str(torch.__version__)}, tuple(present), tuple(absent))
@@ -45,15 +39,11 @@ def _check_spelling(name: str) -> None:
         torch.device(name)
     except RuntimeError as error:
         kind = name.partition(":")[0]
-        near = f" Did you mean {_NICKNAMES[kind]}?" if kind in _NICKNAMES else suggestion(kind, _USUAL)
+        hint = f" Did you mean {_NICKNAMES[kind]}?" if kind in _NICKNAMES else suggestion(kind, _USUAL)
         raise InputError(
-            f"{name!r} is not a device.{'' if kind in _USUAL else near} "
+            f"{name!r} is not a device.{'' if kind in _USUAL else hint} "
             "Use cpu, cuda, cuda:1, mps, opencl or another torch device; `crosscheck devices` lists them."
         ) from error
-
-
-def _plugged_in() -> str:
-    return getattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")()
 
 
 def _backend(kind: str) -> Any:
@@ -66,7 +56,7 @@ def _numbered(kind: str) -> list[str]:
 
 
 def why_absent(name: str) -> str | None:
-    """None if the device is worth a trial op."""
+    """Why the device cannot be used, or None if it may exist."""
     device = torch.device(name)
     build = f"torch {torch.__version__}"
     if device.type == "mps":
@@ -75,9 +65,7 @@ def why_absent(name: str) -> str | None:
         if not torch.backends.mps.is_built():
             return f"{build} was built without MPS. Install the macOS build: pip install -U torch"
         if not torch.backends.mps.is_available():
-            return (
-                f"{build} finds no Metal GPU that it supports on macOS {platform.mac_ver()[0]}. Update macOS."
-            )
+            return f"{build} finds no supported Metal GPU on macOS {platform.mac_ver()[0]}. Update macOS."
         if device.index:
             return "MPS has one device only. Use mps."
     if device.type == "cuda":
@@ -92,8 +80,8 @@ def why_absent(name: str) -> str | None:
     return None
 
 
-def try_out(name: str) -> Device:
-    """A device is available if a trial op runs on it. Whether its answers are right is for the checks."""
+def try_device(name: str) -> Device:
+    """A device is available if a trial op runs on it. The op's result is not checked here."""
     if reason := why_absent(name):
         return Device(name, False, reason=reason)
     device = torch.device(name)
@@ -102,13 +90,13 @@ def try_out(name: str) -> Device:
             _backend(device.type).set_device(device)
         read_back(torch.ones(4).to(device) + 1)
     except Exception as error:  # Torch raises five different types for a backend that it was built without.
-        return Device(
-            name, False, reason=f"A trial op failed: {first_sentence(str(error)) or type(error).__name__}"
-        )
+        cause = first_sentence(str(error)) or type(error).__name__
+        return Device(name, False, reason=f"A trial op failed: {cause}")
     return Device(name, True, *_describe(device))
 
 
 def _describe(device: torch.device) -> tuple[str | None, str | None]:
+    """The device's name and its driver's version."""
     if device.type == "cpu":
         return chip(), None
     if device.type == "mps":
@@ -126,7 +114,7 @@ def _describe(device: torch.device) -> tuple[str | None, str | None]:
 
 
 def flushes_fp16(device: torch.device) -> bool:
-    """Whether fp16 subnormals become zero, as operands or as results, in a product of either kind."""
+    """Whether fp16 subnormals become zero, as operands or as results, in `mul` or in `mm`."""
     subnormal, small, large = (torch.full((8, 8), 2.0**power).half().to(device) for power in (-20, -11, 10))
     pairs = ((subnormal, large), (small, small))
     return any(not read_back(op(*pair)).any() for op in (torch.mul, torch.mm) for pair in pairs)
@@ -138,9 +126,9 @@ def read_back(tensor: torch.Tensor) -> Floats:
 
 
 def wait_for(result: torch.Tensor) -> float:
-    """Also reads one value back, since not every backend has a `synchronize`, or one that works.
+    """Waits for the device, and reads one value back, because `synchronize` may be missing or broken.
 
-    Returns how long that read took, if it followed a `synchronize`.
+    Returns the seconds that the read took after `synchronize`, or 0 if there is no `synchronize`.
     """
     if result.device.type == "cpu":
         return 0.0

@@ -20,7 +20,7 @@ from reference import Model
 
 
 class _Network(Protocol):
-    """Ours, or an outside one."""
+    """`TorchNetwork`, or the network of a third-party package."""
 
     arithmetic: Arithmetic
 
@@ -43,7 +43,7 @@ class TorchEngine:
         self._candidate = candidate
         self._device = torch.device(candidate.device)
         flags.apply(candidate)
-        return devices.try_out(candidate.device)
+        return devices.try_device(candidate.device)
 
     def load(self, model: Model) -> Arithmetic:
         if self._device.type == "cuda":
@@ -62,7 +62,7 @@ class TorchEngine:
 
     @cached_property
     def _flushes(self) -> bool:
-        """First asked after the model's first call, so that the probe warms nothing up."""
+        """Evaluated only after the model's first call, so that its ops do not warm up the device."""
         return self._candidate.dtype == "fp16" and devices.flushes_fp16(self._device)
 
     def _shortcuts(self) -> frozenset[Shortcut]:
@@ -73,15 +73,12 @@ class TorchEngine:
         sites: dict[str, torch.Tensor] = {}
         logits = self._network.forward(tokens, self._state(stream), sites if trace else None)
         self._last_logits[stream] = logits[-1]
-        return ForwardOutput(
-            devices.read_back(logits),
-            self._shortcuts(),
-            {site: devices.read_back(value) for site, value in sites.items()},
-        )
+        values, shortcuts = devices.read_back(logits), self._shortcuts()
+        return ForwardOutput(values, shortcuts, {site: devices.read_back(sites[site]) for site in sites})
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         torch.manual_seed(seed)
-        return sampler.choose(self._last_logits[stream], sampling, seen)
+        return sampler.choose(self._last_logits[stream], sampling, history)
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:
         state = self._state(stream)
@@ -94,7 +91,7 @@ class TorchEngine:
             launching += time.perf_counter() - begun
             late += devices.wait_for(logits[-1])
         seconds = time.perf_counter() - start
-        # The device is idle now, so this is what a read costs by itself.
+        # The device is idle now, so this measures the cost of the read alone.
         late -= len(calls) * devices.wait_for(logits[-1])
         values = np.concatenate([devices.read_back(part) for part in logits])
         return ForwardOutput(
@@ -103,9 +100,8 @@ class TorchEngine:
 
     def call_op(self, call: Call) -> Answer:
         """For the op probes."""
-        return replace(
-            probing.answer(call, self._device), shortcuts=flags.shortcuts(self._device, self._candidate.dtype)
-        )
+        answer = probing.answer(call, self._device)
+        return replace(answer, shortcuts=flags.shortcuts(self._device, self._candidate.dtype))
 
     def ceilings(self, working_set: int) -> Ceilings:
         return ceilings.measure(self._device, DTYPES[self._candidate.dtype], working_set)

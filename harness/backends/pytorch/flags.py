@@ -17,7 +17,7 @@ _REDUCED_SUMS = {
 def _matmul_flag(name: str) -> Setting:
     try:
         return getattr(_MATMUL, name)
-    except (AttributeError, AssertionError):  # Old releases raise the second for a flag that it lacks.
+    except (AttributeError, AssertionError):  # Old releases raise AssertionError for an unknown flag.
         return None
 
 
@@ -46,6 +46,6 @@ def shortcuts(device: torch.device, dtype: str) -> frozenset[Shortcut]:
         allowed.add("TF32")
     if flags["float32_matmul_precision"] == "medium":
         allowed.add("bf16 products")
-    if device.type == "cuda" and any(flags[name] for name, of in _REDUCED_SUMS.items() if of == dtype):
+    if device.type == "cuda" and any(flags[name] for name in _REDUCED_SUMS if _REDUCED_SUMS[name] == dtype):
         allowed.add("16-bit sums")
     return frozenset(allowed)

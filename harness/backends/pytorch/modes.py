@@ -1,4 +1,4 @@
-"""Turns a stage into what `--mode` asks for."""
+"""Scripts or compiles a stage, as `--mode` asks."""
 
 import functools
 import warnings
@@ -40,7 +40,7 @@ def _switched_off(what: str, variables: str) -> EngineFailure:
 def _compiled(stage: Stage, by_position: bool) -> Stage:
     import torch._dynamo as dynamo
 
-    # Otherwise torch may fall back to eager without a word, and a pass would say nothing of the compiler.
+    # Otherwise torch may silently fall back to eager mode, and the compiler would not be checked.
     dynamo.config.cache_size_limit = max(dynamo.config.cache_size_limit, _GRAPHS_PER_STAGE)
     dynamo.config.suppress_errors = False
     compiled = torch.compile(stage, fullgraph=True)

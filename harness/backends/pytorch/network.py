@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.backends.pytorch import stages, v4, v5, v6, v7
 from harness.backends.pytorch.modes import Stage, prepare
-from harness.backends.pytorch.stages import Passed, Recorded, Weights
+from harness.backends.pytorch.stages import Output, Recorded, Weights
 from harness.numerics import layer_of, upload_scale, usual_arithmetic, within_block
 from reference import Model
 
@@ -18,11 +18,11 @@ VERSIONS = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-_LARGE = 512
+_LARGE_MATRIX = 512
 
 
 @dataclass
-class LayerTensors:
+class LayerState:
     att_x: Tensor
     wkv: list[Tensor]
     ffn_x: Tensor
@@ -35,12 +35,12 @@ class TorchNetwork:
         self.heads = model.sizes.get("heads", 1)
         self.arithmetic = usual_arithmetic(model.version, dtype, fused=mode != "eager")
 
-        self.ends: Weights = {}
+        self.outer_weights: Weights = {}
         self.blocks: list[Weights] = [{} for _ in range(model.layers)]
         for name in model.tensors:
             layer = layer_of(name)
             if layer is None or ".ln0." in name:
-                self.ends[name] = self._upload(name)
+                self.outer_weights[name] = self._upload(name)
             else:
                 self.blocks[layer][within_block(name)] = self._upload(name)
 
@@ -54,7 +54,7 @@ class TorchNetwork:
         """Rounds on the host, and only then moves."""
         tensor, scale = self.model.tensors[name], upload_scale(self.arithmetic, name)
         rounded = torch.empty(tensor.shape, dtype=DTYPES[self.arithmetic.weight_format(name).name])
-        if self._by_column(name):
+        if self._is_column_major(name):
             rounded = rounded.view(tensor.shape[::-1]).t()
         start = 0
         for tile in tensor.tiles():
@@ -64,24 +64,22 @@ class TorchNetwork:
             start += len(tile)
         return rounded.to(self.device)
 
-    def _by_column(self, name: str) -> bool:
-        """A CPU's large fp32 products are a fifth faster this way, and its 16-bit ones ten times slower."""
+    def _is_column_major(self, name: str) -> bool:
+        """On a CPU, column-major weights make large fp32 matmuls 20% faster, but 16-bit ones 10× slower."""
         shape = self.model.tensors[name].shape
-        product = name.endswith(".weight") and len(shape) == 2 and name != "emb.weight"
-        return product and min(shape) >= _LARGE and self.device.type == "cpu" and self.dtype == torch.float32
+        is_matrix = name.endswith(".weight") and len(shape) == 2 and name != "emb.weight"
+        is_cpu_fp32 = self.device.type == "cpu" and self.dtype == torch.float32
+        return is_matrix and min(shape) >= _LARGE_MATRIX and is_cpu_fp32
 
-    def new_state(self) -> list[LayerTensors]:
-        def no_token() -> Tensor:
+    def new_state(self) -> list[LayerState]:
+        def zeros() -> Tensor:
             return torch.zeros(1, self.model.width, dtype=self.dtype).to(self.device)
 
-        def no_history() -> list[Tensor]:
-            parts = self.version.initial_state(self.model.sizes["att"], self.heads)
-            return [part.to(self.device) for part in parts]
-
-        return [LayerTensors(no_token(), no_history(), no_token()) for _ in self.blocks]
+        initial = (self.version.initial_state(self.model.sizes["att"], self.heads) for _ in self.blocks)
+        return [LayerState(zeros(), [part.to(self.device) for part in wkv], zeros()) for wkv in initial]
 
     @torch.no_grad()
-    def forward(self, tokens: Sequence[int], state: list[LayerTensors], sites: Recorded = None) -> Tensor:
+    def forward(self, tokens: Sequence[int], state: list[LayerState], sites: Recorded = None) -> Tensor:
         """Updates `state`, and fills `sites` if given. Nothing is read back, so nothing synchronises."""
 
         def call(stage: Stage, prefix: str, *args: Any) -> Any:
@@ -90,21 +88,19 @@ class TorchNetwork:
                 sites.update({prefix + site: value for site, value in t.items()})
             return results
 
-        (x,) = call(self.embed, "", torch.tensor(tokens).to(self.device), self.ends)
-        first = torch.empty_like(x)
+        (x,) = call(self.embed, "", torch.tensor(tokens).to(self.device), self.outer_weights)
+        first, heads = torch.empty_like(x), self.heads
         for layer, (w, memory) in enumerate(zip(self.blocks, state, strict=True)):
             block = f"blocks.{layer}."
-            memory.att_x, inputs, kept, first = call(
-                self.project, block, x, memory.att_x, first, self.heads, w
-            )
+            memory.att_x, inputs, saved, first = call(self.project, block, x, memory.att_x, first, heads, w)
             (wkv,) = call(self._scan, block, inputs, memory)
-            (x,) = call(self.attend, block, x, wkv, kept, self.heads, self.model.group_norm_eps, w)
+            (x,) = call(self.attend, block, x, wkv, saved, heads, self.model.group_norm_eps, w)
             x, memory.ffn_x = call(self.channel_mix, block, x, memory.ffn_x, w)
             if (every := self.arithmetic.rescale_every) and (layer + 1) % every == 0:
                 x = stages.keep(block + "rescale", x / 2, sites)
-        return call(self.head, "", x, self.ends)[0]
+        return call(self.head, "", x, self.outer_weights)[0]
 
-    def _scan(self, inputs: list[Tensor], memory: LayerTensors, t: Recorded) -> Passed:
+    def _scan(self, inputs: list[Tensor], memory: LayerState, t: Recorded) -> Output:
         outputs, states = [], []
         for row in zip(*(part.unbind() for part in inputs), strict=True):
             output, memory.wkv = self.step(list(row), memory.wkv)

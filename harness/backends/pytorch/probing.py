@@ -22,9 +22,9 @@ _FALLBACK = re.compile(r"fall(s|ing)? ?back .*\bCPU", re.I)
 def answer(call: Call, device: torch.device) -> Answer:
     storages: dict[int, Tensor] = {}
 
-    def real(value: Any) -> Any:
+    def to_torch(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
-            return type(value)(real(each) for each in value)
+            return type(value)(map(to_torch, value))
         if isinstance(value, Named):
             return device if value.name == "device" else _ALL_DTYPES[value.name]
         if not isinstance(value, Operand):
@@ -32,7 +32,7 @@ def answer(call: Call, device: torch.device) -> Answer:
         storage = storages.get(id(value.storage))
         if storage is None:
             storage = torch.tensor(value.storage).to(_ALL_DTYPES[value.dtype])
-            # One on the host is let go straight after the call, as a temporary would be.
+            # A host operand is not kept, so it is freed right after the call, like a temporary.
             if not value.on_host:
                 storage = storages[id(value.storage)] = storage.to(device)
         return storage.as_strided(value.shape, value.strides, value.offset)
@@ -46,9 +46,9 @@ def answer(call: Call, device: torch.device) -> Answer:
         try:
             repeats = []
             for _ in range(call.repeats):
-                result = function(*real(call.args), **{key: real(each) for key, each in call.kwargs.items()})
+                result = function(*to_torch(call.args), **{k: to_torch(v) for k, v in call.kwargs.items()})
                 outputs = [result] if isinstance(result, Tensor) else list(result)
-                repeats.append([_to_host(each) for each in outputs])
+                repeats.append([_to_host(output) for output in outputs])
         except Exception:
             if not call.must_refuse:
                 raise
@@ -56,15 +56,12 @@ def answer(call: Call, device: torch.device) -> Answer:
             return Answer(refused=True)
         finally:
             torch.set_warn_always(False)
+    by_output = zip(*repeats, strict=True)
     return Answer(
-        results=tuple(
-            parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*repeats, strict=True)
-        ),
-        dtypes=tuple(_NAMES.get(each.dtype, str(each.dtype)) for each in outputs),
-        storages=tuple(
-            None if each.on_host else _to_host(storages[id(each.storage)]) for each in call.operands()
-        ),
-        fell_back=any(_FALLBACK.search(str(each.message)) for each in warned),
+        results=tuple(parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in by_output),
+        dtypes=tuple(_NAMES.get(output.dtype, str(output.dtype)) for output in outputs),
+        storages=tuple(None if x.on_host else _to_host(storages[id(x.storage)]) for x in call.operands()),
+        fell_back=any(_FALLBACK.search(str(warning.message)) for warning in warned),
     )
 
 

@@ -7,19 +7,19 @@ from harness.core import Sampling
 from harness.numerics import TokenIds
 
 
-def penalised(logits: Tensor, sampling: Sampling, seen: TokenIds) -> Tensor:
+def penalised(logits: Tensor, sampling: Sampling, history: TokenIds) -> Tensor:
     scores, penalty = logits.float(), sampling.repetition_penalty
-    if penalty == 1 or not len(seen):
+    if penalty == 1 or not len(history):
         return scores
-    ids = torch.tensor(seen).to(scores.device)
+    ids = torch.tensor(history).to(scores.device)
     old = scores.gather(0, ids)
     return scores.scatter(0, ids, torch.where(old > 0, old / penalty, old * penalty))
 
 
-def choose(logits: Tensor, sampling: Sampling | None, seen: TokenIds) -> int:
+def choose(logits: Tensor, sampling: Sampling | None, history: TokenIds) -> int:
     if sampling is None:
         return int(torch.argmax(logits).cpu())
-    scores = penalised(logits, sampling, seen) / sampling.temperature
+    scores = penalised(logits, sampling, history) / sampling.temperature
 
     if 0 < sampling.top_k < len(scores):
         ranked, ids = torch.topk(scores, sampling.top_k)

@@ -6,22 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.backends.pytorch import v5
-from harness.backends.pytorch.stages import (
-    Passed,
-    Projected,
-    Recorded,
-    Weights,
-    add_attention,
-    feed_forward,
-    group_norm,
-    keep,
-    layer_norm,
-    linear,
-    low_rank,
-    nudge,
-    shift,
-)
+from harness.backends.pytorch import stages, v5
+from harness.backends.pytorch.stages import Output, Projected, Recorded, Weights, keep, linear, low_rank
 
 initial_state = v5.initial_state
 
@@ -31,12 +17,12 @@ def rate(name: str, x: Tensor, w: Weights, t: Recorded) -> Tensor:
     return keep(name + "0.sigmoid", torch.sigmoid(total), t)
 
 
-def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
-    x = layer_norm("ln1", x, w, t)
-    change = shift("att.shift", x, carried, t) - x
+def project(x: Tensor, last_x: Tensor, first: Tensor, heads: int, w: Weights, t: Recorded) -> Projected:
+    x = stages.layer_norm("ln1", x, w, t)
+    change = stages.shift("att.shift", x, last_x, t) - x
     sites = ["att.x_r", "att.x_w", "att.x_k", "att.x_v", "att.x_a", "att.x_g"]
     mixed = (x + change * torch.stack([w[site] for site in sites]).unsqueeze(1)).unbind()
-    xr, xw, xk, xv, xa, xg = [keep(sites[each], mixed[each], t) for each in range(6)]
+    xr, xw, xk, xv, xa, xg = [keep(sites[index], mixed[index], t) for index in range(6)]
     r = linear("att.receptance", xr, w, t)
     k = linear("att.key", xk, w, t)
     v = linear("att.value", xv, w, t)
@@ -63,23 +49,23 @@ def project(x: Tensor, carried: Tensor, first: Tensor, heads: int, w: Weights, t
 
 def step(row: list[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     r, v, kk, k, decay, removal = row
-    kept = torch.addcmul(state[0] * decay, torch.bmm(state[0], kk), removal, value=-1)
-    following = torch.addcmul(kept, v, k)
-    return torch.bmm(following, r).flatten(), [following]
+    decayed = torch.addcmul(state[0] * decay, torch.bmm(state[0], kk), removal, value=-1)
+    updated = torch.addcmul(decayed, v, k)
+    return torch.bmm(updated, r).flatten(), [updated]
 
 
 def attend(
-    x: Tensor, wkv: Tensor, kept: list[Tensor], heads: int, eps: float, w: Weights, t: Recorded
-) -> Passed:
-    gate, r, k, v = kept
-    out = keep("att.ln_x", group_norm(keep("att.wkv", wkv.to(x.dtype), t), heads, eps, w), t)
+    x: Tensor, wkv: Tensor, saved: list[Tensor], heads: int, eps: float, w: Weights, t: Recorded
+) -> Output:
+    gate, r, k, v = saved
+    out = keep("att.ln_x", stages.group_norm(keep("att.wkv", wkv.to(x.dtype), t), heads, eps, w), t)
     weight = keep("att.r_k", ((r * k).view(x.size(0), heads, -1) * w["att.r_k"]).sum(-1), t)
     out = keep("att.bonus", out + (weight.unsqueeze(-1) * v.view(x.size(0), heads, -1)).flatten(1), t)
-    return add_attention(x, keep("att.gated", gate * out, t), w, t)
+    return stages.add_attention(x, keep("att.gated", gate * out, t), w, t)
 
 
-def channel_mix(x: Tensor, carried: Tensor, w: Weights, t: Recorded) -> tuple[Tensor, Tensor, Recorded]:
-    normed = layer_norm("ln2", x, w, t)
-    change = shift("ffn.shift", normed, carried, t) - normed
-    out = feed_forward(nudge("ffn.x_k", normed, change, w, t), w, t)
+def channel_mix(x: Tensor, last_x: Tensor, w: Weights, t: Recorded) -> tuple[Tensor, Tensor, Recorded]:
+    normed = stages.layer_norm("ln2", x, w, t)
+    change = stages.shift("ffn.shift", normed, last_x, t) - normed
+    out = stages.feed_forward(stages.mix_change("ffn.x_k", normed, change, w, t), w, t)
     return keep("ffn.residual", x + out, t), normed[-1:], t

@@ -7,7 +7,7 @@ from reference import InputError
 
 
 def _choose_mode(given: str | None) -> str | None:
-    """The package uses TorchScript unless a variable switches it off."""
+    """The package uses TorchScript unless an environment variable switches it off."""
     torch_jit_off = os.environ.get("PYTORCH_JIT") == "0"
     if given is None:
         return None if torch_jit_off or os.environ.get("RWKV_JIT_ON") == "0" else "jit"

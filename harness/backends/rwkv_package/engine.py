@@ -25,13 +25,15 @@ from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stor
 from harness.backends.pytorch import ceilings, devices, flags, sampler
 from harness.backends.pytorch.network import DTYPES
 from harness.backends.rwkv_package.strategies import read_strategy
-from harness.core import FORMATS, Device, EngineFailure, Sampling, Setting
+from harness.core import FORMATS, Device, EngineFailure, Sampling, Setting, first_sentence
 from harness.numerics import Arithmetic, Shortcut, TokenIds, stored_format, usual_arithmetic
 from reference import GROUP_NORM_EPS, InputError, Model
 from reference.loading import release
 
 _FORMATS = {kind: FORMATS[name] for name, kind in DTYPES.items()}
-_TF32 = "Importing the rwkv package turns TF32 on, so its fp32 products on CUDA keep only 11 bits."
+_TF32 = "Importing the rwkv package turns TF32 on, so its fp32 matmuls on CUDA keep only 11 bits."
+_SAVED_LAST = ("time_decay", "time_faaaa")
+_NO_DIRECTML = "Crosscheck cannot check DirectML. Name another device."
 
 
 class PackageEngine(OutsideEngine):
@@ -39,7 +41,7 @@ class PackageEngine(OutsideEngine):
 
     def start(self, candidate: Candidate) -> Device:
         if candidate.device == "dml":
-            return Device("dml", False, reason="Crosscheck cannot observe DirectML. Name another device.")
+            return Device("dml", False, reason=_NO_DIRECTML)
         return super().start(candidate)
 
     def load(self, model: Model) -> Arithmetic:
@@ -50,69 +52,57 @@ class PackageEngine(OutsideEngine):
         except InputError as error:
             raise EngineFailure.unsupported(f"cannot run. {error}") from error
         for device, _ in strategy.stages:
-            if (
-                reason := "Crosscheck cannot observe DirectML."
-                if device == "dml"
-                else devices.why_absent(device)
-            ):
+            if reason := _NO_DIRECTML if device == "dml" else devices.why_absent(device):
                 raise EngineFailure.unavailable(reason)
         self._stages = [(torch.device(device), dtype) for device, dtype in dict.fromkeys(strategy.stages)]
 
-        module = _import(model.version == "7", candidate.mode == "jit")
+        is_v7 = model.version == "7"
+        package = _import(is_v7, candidate.mode == "jit")
         with _checkpoint(model) as path:
-            theirs = module.RWKV(str(path.with_suffix("")) if model.version == "7" else str(path), text)
-        arithmetic = _arithmetic(model, theirs, candidate)
-        notes = (*strategy.notes, *_quirks(model, theirs, len(strategy.stages)), *self._reduced_sums_note())
-        self._network = _PackageNetwork(model, replace(arithmetic, notes=notes), theirs)
-        self._pipeline = importlib.import_module("rwkv.utils").PIPELINE
-        return self._network.arithmetic
+            module = package.RWKV(str(path.with_suffix("") if is_v7 else path), text)
+        notes = (*strategy.notes, *_notes(model, module, len(strategy.stages)), *self._reduced_sums_note())
+        arithmetic = replace(_arithmetic(model, module, candidate), notes=notes)
+        self._network = _PackageNetwork(model, arithmetic, module.z if is_v7 else module.w, module)
+        self._sample_logits = importlib.import_module("rwkv.utils").PIPELINE.sample_logits
+        return arithmetic
 
     def settings(self) -> dict[str, Setting]:
         return super().settings() | {"rwkv_jit": self._candidate.mode == "jit", "rwkv_cuda": _cuda_kernels()}
 
     def _shortcuts(self) -> frozenset[Shortcut]:
-        taken = set(super()._shortcuts()).union(*(flags.shortcuts(*stage) for stage in self._stages))
+        allowed = set(super()._shortcuts()).union(*(flags.shortcuts(*stage) for stage in self._stages))
         if not any(device.type == "cuda" for device, _ in self._stages):
-            # The switch that the package sets is CUDA's alone.
-            return frozenset(taken if self._candidate.allow_tf32 else taken - {"TF32"})
-        return frozenset(taken | {"fast-math"} if _cuda_kernels() else taken)
+            # The package's TF32 flag affects only CUDA.
+            return frozenset(allowed if self._candidate.allow_tf32 else allowed - {"TF32"})
+        return frozenset(allowed | {"fast-math"} if _cuda_kernels() else allowed)
 
-    def choose(self, stream: str, sampling: Sampling | None, seen: TokenIds, seed: int) -> int:
+    def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         torch.manual_seed(seed)
         np.random.seed(seed)
         logits = self._last_logits[stream]
-        # The method uses nothing of its pipeline, whose constructor would want a tokenizer.
+        # `sample_logits` never uses its `self`, and making a pipeline would need a tokenizer.
         if sampling is None:
-            return self._pipeline.sample_logits(None, logits, temperature=0)
-        scores = sampler.penalised(logits, sampling, seen)
-        return self._pipeline.sample_logits(
-            None, scores, sampling.temperature, sampling.top_p, sampling.top_k
-        )
+            return self._sample_logits(None, logits, temperature=0)
+        scores = sampler.penalised(logits, sampling, history)
+        return self._sample_logits(None, scores, sampling.temperature, sampling.top_p, sampling.top_k)
 
     def ceilings(self, working_set: int) -> Ceilings:
-        """No split can be faster than all of the model on its fastest stage."""
-        seen = [ceilings.measure(device, DTYPES[dtype], working_set) for device, dtype in self._stages]
-        return Ceilings(
-            max(each.bytes_per_second for each in seen), max(each.operations_per_second for each in seen)
-        )
+        """A split model cannot be faster than the whole model on its fastest stage."""
+        rates = [ceilings.measure(device, DTYPES[dtype], working_set) for device, dtype in self._stages]
+        bandwidth = max(rate.bytes_per_second for rate in rates)
+        return Ceilings(bandwidth, max(rate.operations_per_second for rate in rates))
 
     def explain(self, error: Exception) -> EngineFailure:
         if _cuda_kernels() and "cpp_extension" in "".join(traceback.format_tb(error.__traceback__)):
-            detail = (
-                f"cannot build the package's CUDA kernels ({devices.first_sentence(str(error))}). "
-                "Install nvcc and ninja, or unset RWKV_CUDA_ON."
-            )
-            return EngineFailure("fail", "build_error", detail)
+            detail = f"cannot build the package's CUDA kernels ({first_sentence(str(error))})."
+            fix = "Install nvcc and ninja, or unset RWKV_CUDA_ON."
+            return EngineFailure("fail", "build_error", f"{detail} {fix}")
         return super().explain(error)
 
 
 class _PackageNetwork(OutsideNetwork):
-    def __init__(self, model: Model, arithmetic: Arithmetic, theirs: Any) -> None:
-        super().__init__(model, arithmetic, theirs.z if model.version == "7" else theirs.w)
-        self._theirs = theirs
-
     def call(self, tokens: list[int], state: Any) -> tuple[Tensor, Any]:
-        return self._theirs.forward(tokens, state, full_output=True)
+        return self._module.forward(tokens, state, full_output=True)
 
     def recurrent_state(self, state: Any, layer: int) -> Tensor:
         if self.model.version == "4":
@@ -125,26 +115,19 @@ def _cuda_kernels() -> bool:
 
 
 def _import(v7: bool, jit: bool) -> ModuleType:
-    """The package reads its switches as it is imported. Its RWKV-7 obeys only torch's own JIT switch."""
-    lacks = None
+    """The package reads its environment variables at import. Its RWKV-7 obeys only torch's JIT switch."""
+    lacks = f"cannot run the rwkv package, since torch {torch.__version__} lacks"
     if (jit or v7) and not hasattr(torch.jit, "script_method"):
-        lacks = f"torch.jit.script_method. Use an older torch{'' if v7 else ', or set RWKV_JIT_ON=0'}"
-    elif v7 and release(torch) < (2, 1):
-        lacks = "the mmap option of torch.load. Use torch 2.1 or newer"
-    if lacks:
-        detail = f"cannot run the rwkv package, since torch {torch.__version__} lacks {lacks}."
-        raise EngineFailure.unsupported(detail)
+        fix = "Use an older torch." if v7 else "Use an older torch, or set RWKV_JIT_ON=0."
+        raise EngineFailure.unsupported(f"{lacks} torch.jit.script_method. {fix}")
+    if v7 and release(torch) < (2, 1):
+        raise EngineFailure.unsupported(f"{lacks} the mmap option of torch.load. Use torch 2.1 or newer.")
     os.environ.update(RWKV_V7_ON=str(int(v7)), RWKV_JIT_ON=str(int(jit)))
     sys.modules.pop("rwkv.model", None)
-    plain: dict[str, Any] = {
-        "script": lambda f: f,
-        "script_method": lambda f: f,
-        "ScriptModule": torch.nn.Module,
-    }
-    with (
-        mock.patch.multiple(torch.jit, **plain) if v7 and not jit else contextlib.nullcontext(),
-        warnings.catch_warnings(),
-    ):
+    without_jit = mock.patch.multiple(
+        torch.jit, script=lambda f: f, script_method=lambda f: f, ScriptModule=torch.nn.Module
+    )
+    with without_jit if v7 and not jit else contextlib.nullcontext(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return importlib.import_module("rwkv.model")
 
@@ -159,50 +142,47 @@ def _checkpoint(model: Model) -> Iterator[Path]:
         path = Path(folder, "model.pth")
         size = model.parameters * stored_format(model.tensors["emb.weight"]).size
         require_room(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
-        # It works out the version as it goes through the names, so those that tell it must come first.
-        ordered = sorted(
-            as_stored(model).items(), key=lambda item: "time_decay" in item[0] or "time_faaaa" in item[0]
-        )
+        # The package detects the version as it goes through the names, so some of them must come last.
+        tensors = sorted(as_stored(model).items(), key=lambda item: any(n in item[0] for n in _SAVED_LAST))
         try:
-            torch.save(dict(ordered), path)
+            torch.save(dict(tensors), path)
         except (OSError, RuntimeError) as error:
             raise InputError(
                 f"The rwkv package reads only .pth, and a copy cannot be written in {Path(folder).parent}. "
                 "Free some space there, or set TMPDIR."
             ) from error
-        del ordered
+        del tensors
         yield path
 
 
-def _arithmetic(model: Model, theirs: Any, candidate: Candidate) -> Arithmetic:
+def _arithmetic(model: Model, module: Any, candidate: Candidate) -> Arithmetic:
     usual = usual_arithmetic(model.version, candidate.dtype, fused=candidate.mode == "jit")
     usual = replace(usual, sampler="top-p first")
     if model.version == "7":
-        return replace(
-            usual, wide_sites=usual.wide_sites - {"att.w0"}, wide_weights=frozenset(), narrow_recurrence=True
-        )
-    stages = tuple(_FORMATS[stage.atype] for stage in theirs.strategy)
+        wide_sites = usual.wide_sites - {"att.w0"}
+        return replace(usual, wide_sites=wide_sites, wide_weights=frozenset(), narrow_recurrence=True)
+    stages = tuple(_FORMATS[stage.atype] for stage in module.strategy)
     return replace(
         usual,
-        dtype=min(stages, key=lambda each: each.digits),
+        dtype=min(stages, key=lambda dtype: dtype.digits),
         wide_sites=usual.wide_sites | {"emb"},
         wide_weights=usual.wide_weights | {"emb.weight", "ln0.weight", "ln0.bias"},
-        rescale_every=max(0, theirs.RESCALE_LAYER),
+        rescale_every=max(0, module.RESCALE_LAYER),
         stages=stages,
-        quantised=frozenset(n for n, stage in enumerate(theirs.strategy) if stage.wtype == torch.uint8),
+        quantised=frozenset(n for n, stage in enumerate(module.strategy) if stage.wtype == torch.uint8),
         stored=stored_format(model.tensors["emb.weight"]),
     )
 
 
-def _quirks(model: Model, theirs: Any, stages: int) -> Iterator[str]:
+def _describe_stage(stage: Any) -> str:
+    dtype = _FORMATS[stage.atype].name + ("i8" if stage.wtype == torch.uint8 else "")
+    return f"{stage.device} {dtype}, streamed" if stage.stream else f"{stage.device} {dtype}"
+
+
+def _notes(model: Model, module: Any, stages: int) -> Iterator[str]:
     if stages > 1:
-        places = [
-            f"{each.device} {_FORMATS[each.atype].name}"
-            + "i8" * (each.wtype == torch.uint8)
-            + ", streamed" * each.stream
-            for each in theirs.strategy
-        ]
-        runs = [f"{len(list(group))} on {place}" for place, group in itertools.groupby(places)]
+        groups = itertools.groupby(module.strategy, _describe_stage)
+        runs = [f"{len(list(blocks))} on {stage}" for stage, blocks in groups]
         yield f"Of the {model.layers} blocks and the head, the strategy puts {', then '.join(runs)}."
     if torch.backends.cuda.matmul.allow_tf32:
         yield _TF32

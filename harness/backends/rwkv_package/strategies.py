@@ -56,15 +56,13 @@ def _first_stage(text: str) -> Strategy:
     if re.fullmatch(r"(fp16|fp32|bf16)i\d", dtype):
         raise _rejected(text, f"For RWKV-7 it cannot quantise. Use '{device} {dtype[:4]}'.")
     if not re.fullmatch(r"[a-z_]+(:\d+)?", device) or dtype not in ("fp16", "fp32", "bf16"):
-        raise _rejected(
-            text, "For RWKV-7 it takes a device, one space and fp32, fp16 or bf16, as in 'cuda fp16'."
-        )
+        raise _rejected(text, "For RWKV-7, write a device, one space and fp32, fp16 or bf16: 'cuda fp16'.")
     ignored = f"For RWKV-7 the rwkv package ignores {rest.strip()!r}: every layer runs as '{device} {dtype}'."
     return Strategy(((device, dtype),), (ignored,) if rest.strip() else ())
 
 
 def with_strategy(settings: Candidate, text: str, version: str) -> Candidate:
-    """A strategy that is rejected for this version is still tried, so that its run can say so."""
+    """A strategy that is rejected for this version is still tried, so that its run reports the reason."""
     try:
         strategy = read_strategy(text, version)
     except InputError:

@@ -1,4 +1,4 @@
-"""`sim`: a torch device that is not the CPU, for exercising what a GPU would. It uses private torch API."""
+"""`sim`: a simulated torch accelerator, to test GPU code paths without a GPU. It uses private torch API."""
 
 
 def install_simulated_device() -> None:

@@ -1,5 +1,6 @@
-"""A tensor on the simulated device. Its values lie in a CPU tensor that only this file touches."""
+"""A tensor on the simulated device. Its values are in a CPU tensor that only this package uses."""
 
+import time
 from typing import Any
 
 import torch
@@ -7,14 +8,33 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.backends.base import SIM_DEVICE
-from harness.backends.simulated.clock import CLOCK
 
 aten = torch.ops.aten
 
 _COPIES = (aten.copy_, aten._to_copy)
 _TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _READ_FEW_ROWS = (aten.embedding, aten.index_select, aten.index)
+_MIXED_DEVICES = f"Expected all tensors to be on the same device, but found {SIM_DEVICE}:0 and cpu."
 _NO_FP64 = f"Cannot convert a tensor to float64, as the {SIM_DEVICE} device doesn't support float64."
+
+
+class _Clock:
+    """Adds up the time that the device's work would take. That time passes only when the host waits."""
+
+    # Slow enough that the device's time outweighs the host's, as on a real accelerator with a real model.
+    SECONDS_PER_OP, BYTES_PER_SECOND = 2e-5, 2e9
+    _pending_seconds = 0.0
+
+    def add_op(self, size: int) -> None:
+        self._pending_seconds += self.SECONDS_PER_OP + size / self.BYTES_PER_SECOND
+
+    def wait(self) -> None:
+        seconds, self._pending_seconds = self._pending_seconds, 0.0
+        if seconds:
+            time.sleep(seconds)
+
+
+CLOCK = _Clock()
 
 
 class SimTensor(Tensor):
@@ -25,13 +45,9 @@ class SimTensor(Tensor):
     def __new__(cls, host: Tensor) -> "SimTensor":
         if host.dtype in (torch.float64, torch.complex128):
             raise TypeError(_NO_FP64)
+        device = torch.device(SIM_DEVICE, 0)
         self: SimTensor = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-            cls,
-            host.shape,
-            host.stride(),
-            host.storage_offset(),
-            dtype=host.dtype,
-            device=torch.device(SIM_DEVICE, 0),
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=device
         )
         self.host = host
         return self
@@ -43,7 +59,7 @@ class SimTensor(Tensor):
         return self.cpu().tolist()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        """With this pair, `Module.to` swaps parameters whole, where it would else replace only their data."""
+        """This method and the next make `Module.to` replace whole parameters, not only their `.data`."""
         return ["host"], None
 
     @staticmethod
@@ -56,7 +72,7 @@ class SimTensor(Tensor):
 
 
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Computes at once on the host, and charges the device's clock."""
+    """Computes at once on the host, and adds the op's time to the clock."""
     op = func.overloadpacket
     target = kwargs.get("device")
     if target is not None:
@@ -64,24 +80,18 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
 
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     plain, plain_keywords = tree_map_only(SimTensor, lambda tensor: tensor.host, (args, kwargs))
-    visitors = [each for each in operands if not isinstance(each, SimTensor)]
-    if (
-        any(each.dim() for each in visitors)
-        and op not in _COPIES
-        and not (op in _TAKE_HOST_INDICES and isinstance(args[0], SimTensor))
-    ):
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but found {SIM_DEVICE}:0 and cpu."
-        )
+    accepts_host = op in _COPIES or (op in _TAKE_HOST_INDICES and isinstance(args[0], SimTensor))
+    if not accepts_host and any(tensor.dim() for tensor in operands if not isinstance(tensor, SimTensor)):
+        raise RuntimeError(_MIXED_DEVICES)
     result = func(*plain, **plain_keywords)
-    leaves = (target is not None and target.type != SIM_DEVICE) or (
-        op is aten.copy_ and not isinstance(args[0], SimTensor)
-    )
-    if leaves or not isinstance(result, (Tensor, list, tuple, type(None))):
+    moves_to_host = target is not None and target.type != SIM_DEVICE
+    copies_to_host = op is aten.copy_ and not isinstance(args[0], SimTensor)
+    if moves_to_host or copies_to_host or not isinstance(result, (Tensor, list, tuple, type(None))):
         CLOCK.wait()
         return result
     if not func.is_view:
-        CLOCK.charge(sum(each.numel() * each.element_size() for each in operands[op in _READ_FEW_ROWS :]))
+        read = operands[1:] if op in _READ_FEW_ROWS else operands
+        CLOCK.add_op(sum(tensor.numel() * tensor.element_size() for tensor in read))
     mutable = operands if func._schema.is_mutable else []
     return tree_map_only(Tensor, lambda tensor: _wrap(tensor, mutable), result)
 

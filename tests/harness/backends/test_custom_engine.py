@@ -18,12 +18,12 @@ from helpers import from_arrays
 from harness.backends.pytorch.network import TorchNetwork
 
 class Port:
-    SHOWN, LAST_ONLY, SPOILT = (), False, None
+    RECORDED, LAST_ONLY, SCALED = (), False, None
 
     def __init__(self, weights, device, dtype):
         weights = dict(weights)
-        if self.SPOILT:
-            weights[self.SPOILT] *= 1.01
+        if self.SCALED:
+            weights[self.SCALED] *= 1.01
         self.network = TorchNetwork(from_arrays(weights), torch.device(device), dtype, "eager")
         self.rescale_every = self.network.arithmetic.rescale_every
 
@@ -31,7 +31,7 @@ class Port:
         state, sites = state or self.network.new_state(), {}
         logits = self.network.forward(tokens, state, sites).float().numpy()
         for name, values in sites.items():
-            if record and name.endswith(self.SHOWN):
+            if record and name.endswith(self.RECORDED):
                 record(name, values[-1 if "state" in name else slice(None)].float().numpy())
         return self.finish(logits[-1] if self.LAST_ONLY else logits, len(tokens)), state
 
@@ -54,33 +54,33 @@ def port(tmp_path):
 
 @pytest.mark.parametrize(("version", "dtype"), [("4", "fp32"), ("5.2", "fp16"), ("6", "bf16"), ("7", "fp16")])
 def test_an_engine_that_shows_blocks_passes(port, version, dtype):
-    engine = port("SHOWN = ('ffn.residual', 'att.state')")
+    engine = port("RECORDED = ('ffn.residual', 'att.state')")
     outcome = check_layers(make_context(small(version), dtype, engine=engine))
     assert (outcome.status, outcome.findings) == ("pass", ())
     assert outcome.coverage.startswith("5 of ")
 
 
 @pytest.mark.parametrize("version", ["4", "7"])
-def test_a_fault_is_named_at_its_block(port, version):
-    engine = port("SHOWN, SPOILT = ('ffn.residual',), 'blocks.1.att.output.weight'")
+def test_an_error_is_named_at_its_block(port, version):
+    engine = port("RECORDED, SCALED = ('ffn.residual',), 'blocks.1.att.output.weight'")
     (finding,) = check_layers(make_context(small(version, layers=3), engine=engine)).findings
     assert (finding.kind, finding.layer, finding.site) == ("mismatch", 1, "blocks.1.ffn.residual")
 
 
 @pytest.mark.parametrize("last_only", [False, True])
-def test_logits_alone_get_a_verdict_that_says_how_coarse_it_is(port, last_only):
+def test_logits_alone_get_a_verdict_that_says_what_was_not_recorded(port, last_only):
     context = make_context(small("6"), engine=port(f"LAST_ONLY = {last_only}"))
     outcome = check_layers(context)
     assert (outcome.status, outcome.findings, outcome.layers.own_error) == ("pass", (), None)
     assert "Only logits" in outcome.coverage
     assert (check_tokens(context).status, check_speed(context).status) == ("pass", "pass")
 
-    spoilt = port(f"LAST_ONLY, SPOILT = {last_only}, 'blocks.0.att.value.weight'")
-    outcome = check_layers(make_context(small("4"), engine=spoilt))
+    faulty = port(f"LAST_ONLY, SCALED = {last_only}, 'blocks.0.att.value.weight'")
+    outcome = check_layers(make_context(small("4"), engine=faulty))
     assert (kinds(outcome), outcome.findings[0].site) == ([("mismatch", "error")], None)
 
 
-def test_a_fault_in_prefill_shows_in_the_last_logits(port):
+def test_an_error_in_prefill_shows_in_the_last_logits(port):
     body = """
     LAST_ONLY = True
     def finish(self, logits, count):

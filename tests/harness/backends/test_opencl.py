@@ -1,5 +1,6 @@
 """The OpenCL engine, on the first OpenCL device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -38,9 +39,9 @@ def assert_passes(context):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_it_records_the_torch_engines_sites(version):
     model = small(version, layers=7)
-    ours, torchs = (check_layers(context(model, "fp16", tokens=2)) for context in (on_opencl, make_context))
-    assert (ours.findings, ours.layers.steps_not_judged) == ((), 0)
-    assert [site.name for site in ours.layers.sites] == [site.name for site in torchs.layers.sites]
+    opencl, torch = (check_layers(make(model, "fp16", tokens=2)) for make in (on_opencl, make_context))
+    assert (opencl.findings, opencl.layers.steps_not_judged) == ((), 0)
+    assert [site.name for site in opencl.layers.sites] == [site.name for site in torch.layers.sites]
 
 
 @pytest.mark.parametrize("kernels", SHAPES)
@@ -80,7 +81,7 @@ def test_a_speed_has_both_ceilings():
     assert speed.decode_ceiling_tok_s
 
 
-def test_overflow_is_the_dtypes_fault():
+def test_overflow_is_blamed_on_the_dtype():
     weights = arrays(small("4"))
     weights["blocks.1.ffn.key.weight"] *= 1000
     finding = check_layers(on_opencl(from_arrays(weights), "fp16")).findings[0]
@@ -96,7 +97,7 @@ def test_weights_beyond_the_largest_buffer_are_split(monkeypatch):
 
 def test_what_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr("harness.backends.opencl.memory.largest_buffer", lambda device: 100)
-    with pytest.raises(EngineFailure, match="and allows 100") as raised:
+    with pytest.raises(EngineFailure, match="the device's limit is 100") as raised:
         on_opencl(small("4"))
     assert raised.value.verdict == "unsupported"
     monkeypatch.setattr(cl.Device, "global_mem_size", 10**6)
@@ -125,16 +126,11 @@ def test_a_dropped_partial_block_is_found_at_the_first_sum_that_has_one(kernels)
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_an_unwritten_element_is_named(dtype):
     context = on_opencl(small("4", layers=1), dtype, prompt=1, tokens=1)
-    step = next(
-        each
-        for each in context.engine._network.plan("traced", 1, True).steps
-        if "blocks.0.att.gated" in each.outputs
-    )
+    steps = context.engine._network.plan("traced", 1, True).steps
+    step = next(step for step in steps if "blocks.0.att.gated" in step.outputs)
     (launch,) = step.launches
-    # The kernel is told of one column too few.
-    step.launches[0] = type(launch)(
-        launch.kernel, launch.grid, launch.group, (launch.given[0], 63, *launch.given[2:])
-    )
+    # The kernel is given a width that is one too small.
+    step.launches[0] = replace(launch, arguments=(launch.arguments[0], 63, *launch.arguments[2:]))
     outcome = check_layers(context)
     assert kinds(outcome) == [("mismatch", "error")]
     assert (
@@ -145,9 +141,8 @@ def test_an_unwritten_element_is_named(dtype):
 
 def test_a_write_before_the_start_is_seen():
     buffer = Buffer(on_opencl(small("4")).engine._program.queue, 2, 3, FP16).poison()
-    assert [each.how for each in buffer.write(np.ones(9, np.float16), -1).inspect("site")[1]] == [
-        "before the start"
-    ]
+    _, bad_writes = buffer.write(np.ones(9, np.float16), -1).inspect("site")
+    assert [write.how for write in bad_writes] == ["before the start"]
 
 
 @pytest.mark.parametrize("kernels", SHAPES)
@@ -156,11 +151,11 @@ def test_the_sampler_draws_from_the_right_distribution_despite_ties(kernels, sam
     program = on_opencl(small("4"), "fp16", kernels=kernels).engine._program
     logits = np.random.default_rng(0).integers(-8, 8, 67).astype(np.float32) / 2
     buffer = Buffer(program.queue, 1, len(logits), FP16).write(encode(logits, FP16))
-    seen = [int(logits.argmax()), 5]
-    assert logits[sampler.choose(program, buffer, None, seen, 0)] == logits.max()
-    draws = [sampler.choose(program, buffer, sampling, seen, seed) for seed in range(400)]
-    assert not any(objection(token, logits, sampling, seen) for token in set(draws))
-    weights = apply_filters(logits, sampling, seen).weights
+    history = [int(logits.argmax()), 5]
+    assert logits[sampler.choose(program, buffer, None, history, 0)] == logits.max()
+    draws = [sampler.choose(program, buffer, sampling, history, seed) for seed in range(400)]
+    assert not any(objection(token, logits, sampling, history) for token in set(draws))
+    weights = apply_filters(logits, sampling, history).weights
     drawn, counts = np.unique(draws, return_counts=True)
     expected = len(draws) * weights[drawn] / weights[drawn].sum()
     assert 1 < len(drawn) <= (sampling.top_k or len(logits))

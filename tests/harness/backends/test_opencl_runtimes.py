@@ -54,9 +54,9 @@ def oclgrind(*arguments, **variables):
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("fp32", "cpu"), ("fp16", "gpu")])
 def test_oclgrind_finds_no_race_and_no_bad_access(dtype, kernels):
-    report, said = oclgrind(dtype, kernels, *EVERY_KERNEL)
+    report, output = oclgrind(dtype, kernels, *EVERY_KERNEL)
     assert_passes(report, "Oclgrind", "storage" if dtype == "fp16" else None)
-    assert said == ""
+    assert output == ""
 
 
 def test_oclgrind_would_see_a_race():
@@ -87,7 +87,7 @@ def test_broken_drivers_hide_no_other(tmp_path):
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", "bad.so", "bad.c"], cwd=tmp_path, check=True)
     environment = with_drivers(tmp_path, bad=tmp_path / "bad.so", gone="libgone.so", pocl=debian_library())
     done = crosscheck("devices", "--json", cwd=tmp_path, env=environment)
-    devices = {each["device"]: each for each in json.loads(done.stdout)["devices"]}
+    devices = {device["device"]: device for device in json.loads(done.stdout)["devices"]}
     assert [devices["opencl"][key] for key in ("available", "index", "type", "platform")] == [
         True,
         0,
@@ -107,13 +107,13 @@ def test_without_pyopencl_the_message_gives_the_command(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "output"),
     [
         ("--device opencl:99", "numbered 0 to"),
         ("--device opencl --mode jit", "has no jit mode"),
         ("--device opencl --checks ops", "has no torch ops"),
     ],
 )
-def test_what_opencl_cannot_do_is_never_green(tmp_path, arguments, said):
+def test_what_opencl_cannot_do_is_never_green(tmp_path, arguments, output):
     done = crosscheck("run", *QUICK[:-2], "--dtype", "fp32", *arguments.split(), cwd=tmp_path)
-    assert (done.returncode, said in done.stdout) == (3, True)
+    assert (done.returncode, output in done.stdout) == (3, True)

@@ -96,25 +96,25 @@ def test_each_stage_of_a_split_is_held_to_its_own_precision():
         ("transformers", "4", None),
     ],
 )
-def test_a_planted_gain_is_named_at_its_product(engine, version, strategy):
+def test_a_planted_gain_is_named_at_its_matmul(engine, version, strategy):
     model = small(version)
     with planted(find_fault("projection-gain:blocks.1.att.value").plant, model):
         (finding,) = check_layers(make_context(model, engine=engine, strategy=strategy)).findings
     assert (finding.kind, finding.layer, finding.site) == ("mismatch", 1, "blocks.1.att.value")
-    assert "1.01 ×" in finding.message
+    assert "1% too large" in finding.message
 
 
 @pytest.mark.parametrize("engine", ["rwkv", "transformers"])
 @pytest.mark.parametrize(("op", "site"), [("sigmoid", "blocks.0.att.gated"), ("exp", "blocks.0.att.state")])
-def test_a_fault_in_an_unseen_step_is_named_at_the_next_site(engine, op, site):
+def test_a_fault_in_an_unrecorded_step_is_named_at_the_next_site(engine, op, site):
     context = make_context(small("4"), engine=engine)
     with Replacing(**{op: lambda x: getattr(torch, op)(x) * 1.001}):
         finding = check_layers(context).findings[0]
     assert (finding.kind, finding.site) == ("mismatch", site)
-    assert "unseen" in finding.message
+    assert "does not record" in finding.message
 
 
-def test_a_wrong_quantisation_is_a_fault_and_its_honest_cost_is_not():
+def test_a_wrong_quantisation_is_a_finding_and_the_cost_of_a_correct_one_is_not():
     model = small("4")
     context = package(model, "cpu fp32i8")
     cost = quantisation_cost(model, context.model, context.prompt)
@@ -139,10 +139,10 @@ def test_ln0_in_a_bf16_checkpoints_dtype_is_found_and_the_blocks_pass():
     assert check_layers(package(in_bf16(small("7")))).findings == ()
 
 
-def test_ln0_does_not_stand_before_a_real_fault():
+def test_the_ln0_finding_comes_after_a_planted_fault():
     model = in_bf16(small("4"))
     with planted(find_fault("projection-gain:blocks.1.ffn.key").plant, model):
-        assert [each.site for each in check_layers(package(model)).findings] == [
+        assert [finding.site for finding in check_layers(package(model)).findings] == [
             "blocks.1.ffn.key",
             "blocks.0.ln0",
         ]
@@ -243,15 +243,15 @@ def test_strategies_are_accepted_exactly_where_the_package_accepts_them(strategy
     from harness.backends.rwkv_package.engine import _import
 
     # It checks the strategy before it looks for the file.
-    with pytest.raises((ValueError, FileNotFoundError)) as theirs:
+    with pytest.raises((ValueError, FileNotFoundError)) as raised:
         _import(v7=False, jit=False).RWKV("no such file", strategy, verbose=False)
     try:
         read_strategy(strategy, "4")
     except reference.InputError:
-        # Its pattern lets a leading arrow by, on which it crashes later.
-        assert theirs.type is ValueError or strategy.startswith("->")
+        # The package's pattern accepts a leading arrow, and the package then crashes on it.
+        assert raised.type is ValueError or strategy.startswith("->")
     else:
-        assert theirs.type is FileNotFoundError
+        assert raised.type is FileNotFoundError
 
 
 @pytest.mark.slow
@@ -271,7 +271,7 @@ def test_the_package_on_trained_checkpoints(checkpoints, name, strategy):
 def test_transformers_on_the_trained_checkpoint_and_its_folder(checkpoints, tmp_path, dtype):
     context = make_context(reference.load(checkpoints / "rwkv4.safetensors"), dtype, engine="transformers")
     assert (check_layers(context).status, check_tokens(context).status) == ("pass", "pass")
-    context.engine._network._theirs.save_pretrained(tmp_path)
+    context.engine._network._module.save_pretrained(tmp_path)
     assert (model := reference.load(tmp_path)).folder
     assert check_layers(make_context(model, dtype, engine="transformers")).status == "pass"
 

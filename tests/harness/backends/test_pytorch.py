@@ -33,7 +33,7 @@ def test_any_split_gives_the_references_logits_and_state(model, chunks):
     engine = make_context(model).engine
     for stream, calls in {"whole": [tokens], "split": chunks}.items():
         outputs = [engine.forward(stream, call, True) for call in calls]
-        np.testing.assert_allclose(np.concatenate([each.logits for each in outputs]), exact, atol=2e-3)
+        np.testing.assert_allclose(np.concatenate([output.logits for output in outputs]), exact, atol=2e-3)
         for layer, expected in enumerate(state):
             got = outputs[-1].sites[f"blocks.{layer}.att.state"][-1].reshape(expected.wkv.shape)
             if model.version == "4":
@@ -68,27 +68,27 @@ def test_compile():
     assert counters["stats"]["unique_graphs"] > before
 
 
-class Watching(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        tensors = [each for each in tree_flatten((args, result))[0] if isinstance(each, torch.Tensor)]
+        tensors = [leaf for leaf in tree_flatten((args, result))[0] if isinstance(leaf, torch.Tensor)]
         self.calls.append((func.overloadpacket.__name__, {(t.device.type, t.dtype) for t in tensors}))
         return result
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_nothing_needs_fp64(version):
-    with Watching() as watching:
+    with OpRecorder() as recorder:
         context = make_context(small(version), "fp16")
         for check in (check_layers, check_tokens):
             check(context)
         if version == "4":
             check_speed(context)
-    assert {dtype for _, seen in watching.calls for _, dtype in seen} == {
+    assert {dtype for _, operands in recorder.calls for _, dtype in operands} == {
         torch.float16,
         torch.float32,
         torch.int64,
@@ -99,13 +99,13 @@ def test_nothing_needs_fp64(version):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_only_copies_touch_the_host_and_they_never_cast(version):
     network = TorchNetwork(small(version), torch.device("meta"), "fp16", "eager")
-    with Watching() as watching:
+    with OpRecorder() as recorder:
         state = network.new_state()
         for tokens in ([1, 2, 3], [4]):
             assert network.forward(tokens, state, {}).device.type == "meta"
-    mixed = [(op, seen) for op, seen in watching.calls if len({device for device, _ in seen}) > 1]
+    mixed = [(op, operands) for op, operands in recorder.calls if len({device for device, _ in operands}) > 1]
     assert {op for op, _ in mixed} == {"_to_copy"}
-    assert all(len({dtype for _, dtype in seen}) == 1 for _, seen in mixed)
+    assert all(len({dtype for _, dtype in operands}) == 1 for _, operands in mixed)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -197,13 +197,13 @@ def test_exceptions_become_verdicts(error, verdict, kind, op):
     assert (failure.verdict, failure.kind, failure.op) == (verdict, kind, op)
 
 
-@pytest.mark.parametrize(("version", "spoils"), [("4", False), ("6", False), ("4", True)])
-def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils):
+@pytest.mark.parametrize(("version", "modifies_input"), [("4", False), ("6", False), ("4", True)])
+def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, modifies_input):
     def backend(graph, examples):
         def compiled(*args):
             outputs = graph(*args)
-            if spoils:
-                next(each for each in args if each.is_floating_point()).add_(1)
+            if modifies_input:
+                next(tensor for tensor in args if tensor.is_floating_point()).add_(1)
             return outputs
 
         return compiled
@@ -216,9 +216,9 @@ def test_compile_mode_checks_each_graphs_inputs_too(monkeypatch, version, spoils
     host.load(Shape(version, 1, 32, 41, 16, (4, 4, 4, 4)), 0, None)
     host.forward("own", [1], True)
     torch._dynamo.reset()
-    judged, wrong = host.graph_verdicts()
-    assert judged == 6
-    assert (wrong is not None and "after the call" in wrong.wrong.text) == spoils
+    checked, wrong = host.graph_verdicts()
+    assert checked == 6
+    assert (wrong is not None and "after the call" in wrong.wrong.text) == modifies_input
 
 
 def test_jit_mode_on_a_torch_without_torchscript_is_unsupported(monkeypatch):

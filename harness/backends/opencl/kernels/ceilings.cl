@@ -1,6 +1,6 @@
-// Probes of how fast a device can read and multiply. They share no code with the products.
+// Measure how fast a device can read and multiply. These kernels share no code with the matmuls.
 
-// A work-group adds up four stretches of `length` vectors, side by side, as a product reads rows.
+// A work-group adds up four runs of `length` vectors at once, in the way that a matmul reads rows.
 __kernel void read_memory(OUT uint *sums, IN uint8 *values, int length) {
     IN uint8 *own = values + get_group_id(0) * 4 * length;
     uint8 sum = 0;

@@ -53,15 +53,15 @@ typedef float calc;
     const int i = get_global_id(0), t = get_global_id(1), at = t * n + i; \
     if (i >= n) return;
 
-// Defines `name`, which every lane of a work-group must call, and which gives each of them the result.
+// Defines `name`, a reduction. Every lane of a work-group must call it, and every lane gets the result.
 #if LANES == 1
 #define ACROSS_LANES(name, type, combine) \
-    type name(type mine, __local type *shared) { return mine; }
+    type name(type own_value, __local type *shared) { return own_value; }
 #else
 #define ACROSS_LANES(name, type, combine) \
-    type name(type mine, __local type *shared) { \
+    type name(type own_value, __local type *shared) { \
         const int lane = get_local_id(0); \
-        shared[lane] = mine; \
+        shared[lane] = own_value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
         for (int apart = LANES / 2; apart > 0; apart /= 2) { \
             if (lane < apart) shared[lane] = combine(shared[lane], shared[lane + apart]); \

@@ -1,5 +1,5 @@
-// Steps that make each element on its own. An operand with a stride of 0 is the same at every position.
-// None makes an infinity on its way, since fast-math assumes that there are none.
+// Elementwise steps. An operand with a stride of 0 is the same at every position.
+// No intermediate value is infinite, because fast-math assumes that there are none.
 
 // The table holds `rows` of the embedding, from `first_row` on.
 __kernel void embed(OUT real *y, int n, IN int *tokens, IN real *table, int first_row, int rows) {

@@ -40,8 +40,8 @@ __kernel void product(OUT real *y, IN real *x, IN real *w, int n, int rows, int 
         for (; j < n; j++)
             sums += loadf(input, j) * (float4)(loadf(w0, j), loadf(w1, j), loadf(w2, j), loadf(w3, j));
 
-        const float each[4] = {sums.x, sums.y, sums.z, sums.w};
+        const float row_sums[4] = {sums.x, sums.y, sums.z, sums.w};
         for (int q = 0; q < 4; q++)
-            if (row + q * quarter < rows) store(y, t * y_width + first_row + row + q * quarter, each[q]);
+            if (row + q * quarter < rows) store(y, t * y_width + first_row + row + q * quarter, row_sums[q]);
     }
 }

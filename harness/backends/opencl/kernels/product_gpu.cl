@@ -1,5 +1,5 @@
-// y = x · wᵀ for GPUs. A work-group makes one element: its lanes read neighbouring weights, and add up in
-// local memory. Neighbouring groups share a row of w. The arguments are as in the CPU shape.
+// y = x · wᵀ for GPUs. A work-group computes one element: its lanes read neighbouring weights, and add up in
+// local memory. Neighbouring groups share a row of w. The arguments are as in the CPU kernel.
 
 __kernel void product(OUT real *y, IN real *x, IN real *w, int n, int rows, int first_row, int y_width,
                       int x_start, int x_width, int positions) {

@@ -13,7 +13,7 @@ __kernel void wkv4(OUT real *y, OUT float *state, OUT float *history, int traced
     for (int t = 0; t < positions; t++) {
         const float k = loadf(key, t * n + c), v = loadf(value, t * n + c);
         const float boosted = first[c] + k, aged = p - decay[t * n + c];
-        // Of two weights scaled by the larger, one is exactly 1.
+        // Both weights are divided by the larger one, so one of them is exactly 1.
         float lesser = exp(-fabs(p - boosted));
         float past = p < boosted ? lesser : 1, now = p < boosted ? 1 : lesser;
         store(y, t * n + c, (past * a + now * v) / (past * b + now));
@@ -35,8 +35,8 @@ __kernel void wkv4(OUT real *y, OUT float *state, OUT float *history, int traced
     state[2 * n + c] = p;
 }
 
-// RWKV-5 and 6, with state[head][key][value]. Decay and bonus have one value a head, or one a channel if
-// `by_channel`. The bonus is the same at every position, so its first row serves.
+// RWKV-5 and 6, with state[head][key][value]. Decay and bonus have one value per head, or per channel if
+// `by_channel`. The bonus is the same at every position, so only its first row is read.
 __kernel void wkv5(OUT float *y, OUT float *state, OUT float *history, int traced, int n, int positions,
                    int size, IN real *receptance, IN real *key, IN real *value, IN float *decay,
                    IN float *bonus, int by_channel) {

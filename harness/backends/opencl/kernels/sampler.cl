@@ -1,6 +1,6 @@
 // Picks a token without sorting. A token's key holds its score above its id, so keys are all different and
 // in the order of the scores. Weights are integers, so their sums are exact in any order.
-// `choose` is one work-group, in which each lane keeps to its own tokens.
+// `choose` is one work-group, in which each lane handles its own subset of the tokens.
 
 #define EACH_TOKEN for (int id = get_local_id(0); id < n; id += LANES)
 ACROSS_LANES(total_lanes, ulong, PLUS)
@@ -43,9 +43,9 @@ __kernel void most_likely(OUT int *token, int n, IN float *scores, OUT ulong *ke
 }
 
 // Top-k, then top-p among what that kept, then a draw. `best` and `keys` come from `most_likely`, and
-// `luck` is uniform over 32 bits.
+// `random_bits` is uniform over 32 bits.
 __kernel void choose(OUT int *token, int n, IN float *scores, IN ulong *keys, int id_bits, IN int *best,
-                     OUT ulong *weights, int top_k, float top_p, int luck) {
+                     OUT ulong *weights, int top_k, float top_p, int random_bits) {
     __local ulong shared[LANES];
     EACH_TOKEN weights[id] = 1;
     ulong lowest = key_reaching(top_k, keys, weights, n, id_bits, shared);
@@ -57,7 +57,7 @@ __kernel void choose(OUT int *token, int n, IN float *scores, IN ulong *keys, in
     lowest = key_reaching(enough, keys, weights, n, id_bits, shared);
 
     kept = weight_from(lowest, keys, weights, n, shared);
-    const ulong drawn = 1 + mul_hi(kept, (ulong)(uint)luck << 32);
+    const ulong drawn = 1 + mul_hi(kept, (ulong)(uint)random_bits << 32);
     const ulong key = key_reaching(drawn, keys, weights, n, id_bits, shared);
     if (get_local_id(0) == 0) *token = key & (((ulong)1 << id_bits) - 1);
 }
