@@ -12,13 +12,7 @@ from harness.backends.base import (
     joined,
     require_room,
 )
-from harness.backends.capacity import (
-    SHARING_MEMORY,
-    host_bytes,
-    host_room,
-    refuse_if_hopeless,
-    shares_host_memory,
-)
+from harness.backends.capacity import host_bytes, host_room, refuse_if_hopeless, shares_host_memory
 from harness.backends.devices import list_devices, survey_devices, versions_in
 from harness.backends.host import EnginePool, Host
 from harness.backends.journal import EngineCall, Journal

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends import (
-    SHARING_MEMORY,
     Candidate,
     EnginePool,
     Host,
@@ -17,6 +16,7 @@ from harness.backends import (
     host_bytes,
     host_room,
     require_room,
+    shares_host_memory,
 )
 from harness.checks import (
     CHECKS,
@@ -149,7 +149,7 @@ class _Runner:
         with self._started() as host:
             self.enter("model loading")
             run = self.run
-            shares = run.device.partition(":")[0] in SHARING_MEMORY or run.device_type == "CPU"
+            shares = shares_host_memory(run.device, run.device_type)
             require_room(host_bytes(workload.model, self.candidate, shares), host_room(), "memory")
             arithmetic = host.load(workload.source, options.seed, request.plant)
             self.journal.host = host

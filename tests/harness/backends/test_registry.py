@@ -7,10 +7,14 @@ from dataclasses import replace
 import pytest
 from helpers import ROOT
 
-from harness.backends import BACKENDS, TORCH_BACKEND, TRACE_BACKEND, Backend, Candidate, Host
+from harness.backends.base import Backend, Candidate
 from harness.backends.capacity import host_bytes, shares_host_memory
-from harness.core import EngineFailure, RunOptions
-from harness.runner import build_request
+from harness.backends.host import Host
+from harness.backends.pytorch import TORCH_BACKEND
+from harness.backends.registry import BACKENDS, TRACE_BACKEND
+from harness.core.failures import EngineFailure
+from harness.core.options import RunOptions
+from harness.runner.request import build_request
 from reference import InputError, load
 
 MADE_UP = Backend("made-up", TORCH_BACKEND.make_engine, default_models=("rwkv4-tiny",))
