@@ -1,13 +1,14 @@
-"""Where our own engines keep fp32 under a 16-bit dtype, and rescale, as the `rwkv` package does."""
+"""Where Crosscheck's engines use fp32 in a 16-bit run, and where they rescale. They follow `rwkv`."""
 
 from dataclasses import replace
 
 from harness.core import FORMATS
 from harness.numerics.declared import Arithmetic, layer_of
+from reference import RESIDUAL_WRITERS
 
 RESCALE_EVERY = 6
-"""In fp16 the residual stream is halved after this many blocks, to keep it in range. RWKV-7 is left as it
-is, so that an overflow which its users would meet shows here too."""
+"""In fp16 the residual stream is halved after this many blocks, to keep it in range. RWKV-7 is not
+rescaled, so that an overflow which its users would get also happens here."""
 
 _V5_SITES = "time_decay time_first state wkv"
 _V5_WEIGHTS = "time_decay time_first time_faaaa ln_x.weight ln_x.bias"
@@ -29,18 +30,12 @@ def usual_arithmetic(
 
 
 def port_arithmetic(version: str, dtype: str, rescale_every: int) -> Arithmetic:
-    """For code that we do not know. It may fuse or round anything but the state and its decay."""
+    """For unknown code, which may fuse or round anything except the state and its decay."""
     usual = usual_arithmetic(version, dtype, fused=True, narrow_functions=True)
-    return replace(
-        usual,
-        wide_sites=usual.wide_sites - {"att.wkv", "att.w0", "att.time_first"},
-        rescale_every=rescale_every,
-        narrow_recurrence=version == "7",
-    )
+    wide = usual.wide_sites - {"att.wkv", "att.w0", "att.time_first"}
+    return replace(usual, wide_sites=wide, rescale_every=rescale_every, narrow_recurrence=version == "7")
 
 
 def upload_scale(arithmetic: Arithmetic, tensor: str) -> float:
-    """What is added to a residual stream that has been halved must be halved as often."""
-    if arithmetic.rescale_every and tensor.endswith(("att.output.weight", "ffn.value.weight")):
-        return 0.5 ** ((layer_of(tensor) or 0) // arithmetic.rescale_every)
-    return 1.0
+    """A matrix that writes to the residual stream is halved as many times as the stream has been."""
+    return arithmetic.residual_scale(layer_of(tensor) or 0) if tensor.endswith(RESIDUAL_WRITERS) else 1.0

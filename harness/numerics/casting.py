@@ -7,13 +7,9 @@ import numpy as np
 from harness.core import BF16, FP16, FP32, Format
 from reference import Array, Floats, Stored, Tensor
 
-_Carrier = tuple[Any, int, Any, float]
-"""A type to round in: its digits, its exponent's bits, and the largest size that is safely shifted."""
-
-_SINGLE: _Carrier = (np.float32, 24, np.uint32(0xFF << 23), 2.0**108)
-
-_DOUBLE: _Carrier = (np.float64, 53, np.uint64(0x7FF << 52), 2.0**970)
-
+# The types to round in: dtype, significant bits, exponent mask, and the largest size that is safe to shift.
+_SINGLE: tuple[Any, int, Any, float] = (np.float32, 24, np.uint32(0xFF << 23), 2.0**108)
+_DOUBLE: tuple[Any, int, Any, float] = (np.float64, 53, np.uint64(0x7FF << 52), 2.0**970)
 _BLOCK = 1 << 16
 
 
@@ -25,7 +21,7 @@ def stored_format(tensor: Tensor) -> Format:
 def round_to(dtype: Format, values: Array | Floats) -> Array:
     """A copy rounded to nearest, ties to even. Values beyond the format's range stay finite.
 
-    Adding and subtracting a large enough number drops the low bits. That covers bf16, which NumPy
+    Adding and subtracting a large enough number drops the low bits. That works for bf16, which NumPy
     lacks, and is faster than NumPy's own cast to fp16.
     """
     if dtype.digits == 24:
@@ -33,7 +29,7 @@ def round_to(dtype: Format, values: Array | Floats) -> Array:
             cast = values.astype(np.float32)
         if np.isfinite(cast).all():
             return cast.astype(np.float64, order="C")
-    # Weights come as fp32, and rounding them in that moves half as many bytes. It lacks bf16's range.
+    # Weights are fp32, and rounding in fp32 moves half as many bytes. For bf16, the shift could overflow.
     narrow = values.dtype == np.float32 and dtype.name == "fp16"
     kind, digits, exponent, cap = _SINGLE if narrow else _DOUBLE
     flat = np.ascontiguousarray(values, kind).reshape(-1)

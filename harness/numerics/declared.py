@@ -1,4 +1,4 @@
-"""The arithmetic that an engine declares, from which its tolerances follow."""
+"""The arithmetic that an engine declares. Its tolerances are derived from that."""
 
 import re
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import Literal
 from harness.core import FP32, Format
 
 Shortcut = Literal["TF32", "bf16 products", "16-bit sums", "fast-math", "fp16 flushing"]
-"""Cheaper arithmetic. A backend's flag allows all but the last, which is how some hardware works."""
+"""Cheaper arithmetic. A backend's flags can allow the first four. The last is how some hardware works."""
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What an engine promises about its rounding. It is declared, never measured from a run."""
+    """How an engine rounds. The engine declares this. It is never measured from a run."""
 
     dtype: Format
     wide_sites: frozenset[str]
@@ -24,23 +24,24 @@ class Arithmetic:
     narrow_functions: bool = False
     """Whether `exp` and `tanh` are computed in the dtype itself, and not in fp32 and then rounded."""
     narrow_recurrence: bool = False
-    """Whether the recurrence rounds the operands of its products to the dtype, though the state is fp32."""
+    """Whether the recurrence rounds the operands of its matmuls to the dtype, though the state is fp32."""
     stages: tuple[Format, ...] = ()
-    """Where they differ, the dtype of each block and then of the head. `dtype` is the coarsest."""
+    """The dtype of each block and then of the head, if they differ. `dtype` is the least precise one."""
     quantised: frozenset[int] = frozenset()
-    """The places in `stages` whose matrices are `i8`."""
+    """The indices in `stages` whose matrices are `i8`."""
     stored: Format | None = None
     """The checkpoint's own format, if the engine computes `ln0` and rescales weights in that."""
     sampler: Literal["ours", "theirs", "top-p first", "host"] = "ours"
-    """The third is an outside one too. It cuts by top-p, then by top-k, and only then applies temperature."""
+    """`theirs` and `top-p first` are a library's own. The latter applies top-p, top-k, then temperature."""
     notes: tuple[str, ...] = ()
 
     def _stage(self, name: str) -> int:
-        layer = layer_of(name)
-        return layer if layer is not None else 0 if name.startswith("emb") else len(self.stages) - 1
+        if (layer := layer_of(name)) is not None:
+            return layer
+        return 0 if name.startswith("emb") else len(self.stages) - 1
 
     def dtype_at(self, name: str) -> Format:
-        """For a site or a tensor."""
+        """`name` is a site or a tensor."""
         return self.stages[self._stage(name)] if self.stages else self.dtype
 
     def quantises(self, tensor: str) -> bool:
@@ -49,12 +50,15 @@ class Arithmetic:
     def site_format(self, site: str) -> Format:
         if within_block(site) in self.wide_sites:
             return FP32
-        if self.stages and site.endswith("ffn.residual"):  # It is seen only once the next stage has cast it.
-            return min(self.stages[self._stage(site) :][:2], key=lambda each: each.digits)
+        if self.stages and site.endswith("ffn.residual"):  # It is recorded after the next stage casts it.
+            return min(self.stages[self._stage(site) :][:2], key=lambda dtype: dtype.digits)
         return self.dtype_at(site)
 
     def weight_format(self, tensor: str) -> Format:
         return FP32 if within_block(tensor) in self.wide_weights else self.dtype_at(tensor)
+
+    def residual_scale(self, layer: int) -> float:
+        return 0.5 ** (layer // self.rescale_every) if self.rescale_every else 1.0
 
 
 def layer_of(name: str) -> int | None:

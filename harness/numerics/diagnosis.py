@@ -1,4 +1,4 @@
-"""Judges one step at every position of a window, and names the cause where it is out of bounds."""
+"""Checks one step at every position of a window, and finds the cause where it is out of tolerance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,8 +15,6 @@ from harness.numerics.tolerances import shortcuts_in, tolerance
 from reference import Array, Op
 
 Cause = Shortcut | Literal["mismatch", "non_finite", "overflow", "checkpoint_dtype"]
-
-
 Mask = NDArray[np.bool_]
 
 
@@ -29,28 +27,29 @@ class StepValues:
     args: tuple[Any, ...]
     exact: Array
     got: Array
-    allowed: Array
-    """Under `rounding`."""
+    tolerance: Array
+    """For `rounding`."""
     finite: Mask
-    """Whether each position's recorded values are finite, before any restating."""
+    """Whether each position's recorded values are finite, before they are rescaled for comparison."""
     inherited: Array | None = None
-    """For each position, what the unseen steps before this one may add to its error."""
+    """For each position, the error that unrecorded steps before this one may add."""
     as_stored: Rounding | None = None
 
-    def ratios(self, rounding: Rounding) -> Array:
+    def own_errors(self, rounding: Rounding) -> Array:
+        """For each position and element, the error as a multiple of the tolerance."""
         usual = rounding is self.rounding
-        allowed = _rows(self.allowed if usual else tolerance(rounding, self.op, self.exact, *self.args))
+        scale = _rows(self.tolerance if usual else tolerance(rounding, self.op, self.exact, *self.args))
         if self.inherited is not None:
-            allowed = allowed + self.inherited[:, None]
+            scale = scale + self.inherited[:, None]
         ratios = _rows(self.got - self.exact)
-        np.divide(np.abs(ratios, out=ratios), allowed, out=ratios)
+        np.divide(np.abs(ratios, out=ratios), scale, out=ratios)
         ratios[np.isnan(ratios)] = np.inf
         return ratios
 
 
 @dataclass(frozen=True)
 class OutOfTolerance:
-    """The positions of a step that are out of bounds for one cause, and the first one's worst element."""
+    """The positions where a step is out of tolerance for one cause, and the first one's worst element."""
 
     cause: Cause
     allowed: bool = False
@@ -63,60 +62,59 @@ class OutOfTolerance:
     got: float = np.nan
     exact: float = np.nan
     gain: float | None = None
-    bridged: bool = False
+    after_unrecorded: bool = False
 
 
 def diagnose(
-    step: StepValues, judged: Mask, flags: Sequence[frozenset[Shortcut]], overflowed: Mask
+    step: StepValues, checked: Mask, flags: Sequence[frozenset[Shortcut]], overflowed: Mask
 ) -> tuple[Array, list[OutOfTolerance]]:
-    """Returns each position's own error, NaN where not `judged`, and what is out of bounds.
+    """Returns each position's own error, NaN where not `checked`, and what is out of tolerance.
 
-    `overflowed` says where a weight, or an unseen step before this one, was beyond the dtype's range.
+    `overflowed` says where a weight, or an unrecorded step before this one, was beyond the dtype's range.
     """
-    ratios = step.ratios(step.rounding)
-    own = np.where(judged, ratios.max(-1), np.nan)
-    left = own > OWN_ERROR_LIMIT
-    if not left.any():
+    ratios = step.own_errors(step.rounding)
+    own = np.where(checked, ratios.max(-1), np.nan)
+    unexplained = own > OWN_ERROR_LIMIT
+    if not unexplained.any():
         return own, []
-    excesses = []
+    failures = []
 
-    def settle(cause: Cause, rows: Mask, allowed: bool = False) -> None:
-        rows = rows & left
-        if rows.any():
-            excesses.append(_excess(step, ratios, rows, cause, allowed))
-            left[rows] = False
+    def attribute(cause: Cause, rows: Mask, allowed: bool = False) -> None:
+        if (rows := rows & unexplained).any():
+            failures.append(_summary(step, ratios, rows, cause, allowed))
+            unexplained[rows] = False
 
-    brink = step.rounding.out.largest * (1 - OWN_ERROR_LIMIT * step.rounding.u)
-    beyond = ~(np.abs(_rows(step.exact)) < brink)
-    settle("overflow", (beyond & (ratios > OWN_ERROR_LIMIT)).any(-1) | (overflowed & ~step.finite))
-    settle("non_finite", ~step.finite)
+    near_largest = step.rounding.out.largest * (1 - OWN_ERROR_LIMIT * step.rounding.u)
+    beyond = ~(np.abs(_rows(step.exact)) < near_largest)
+    attribute("overflow", (beyond & (ratios > OWN_ERROR_LIMIT)).any(-1) | (overflowed & ~step.finite))
+    attribute("non_finite", ~step.finite)
 
     if step.as_stored:
-        # Whoever chose 16 bits has accepted errors of nearly this size.
-        fits = step.ratios(step.as_stored).max(-1) <= OWN_ERROR_LIMIT
-        settle("checkpoint_dtype", fits, allowed=step.rounding.dtype != FP32)
+        # A user who chose a 16-bit dtype has accepted errors of nearly this size.
+        fits = step.own_errors(step.as_stored).max(-1) <= OWN_ERROR_LIMIT
+        attribute("checkpoint_dtype", fits, allowed=step.rounding.dtype != FP32)
 
     flushing = _flushing(step)
-    flushed = step.ratios(flushing).max(-1)
+    flushed = step.own_errors(flushing).max(-1)
     if step.rounding.dtype == FP16:
-        settle("fp16 flushing", flushed <= OWN_ERROR_LIMIT, allowed=True)
+        attribute("fp16 flushing", flushed <= OWN_ERROR_LIMIT, allowed=True)
     else:
-        own = np.where(left & (flushed <= OWN_ERROR_LIMIT), flushed, own)
-        left &= flushed > OWN_ERROR_LIMIT
+        own = np.where(unexplained & (flushed <= OWN_ERROR_LIMIT), flushed, own)
+        unexplained &= flushed > OWN_ERROR_LIMIT
 
     for shortcut in shortcuts_in(step.rounding, step.op):
-        allowed = np.array([shortcut in each for each in flags])
-        # A function's estimate may well be off by a factor, and has no mark to know it by without the flag.
+        allowed = np.array([shortcut in flagged for flagged in flags])
+        # A fast-math error can look like a constant factor, and only the flag identifies it.
         estimate = shortcut == "fast-math"
-        if not left.any() or (not allowed.any() if estimate else _gain(step, left) is not None):
+        if not unexplained.any() or (not allowed.any() if estimate else _gain(step, unexplained) is not None):
             break
-        fits = step.ratios(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
-        settle(shortcut, fits & allowed, allowed=True)
-        # Where a coarser shortcut is allowed, that one is the explanation.
-        coarser = np.array([shortcut == "TF32" and "bf16 products" in each for each in flags])
-        settle(shortcut, fits & _noisy(ratios) & ~coarser)
-    settle("mismatch", left.copy())
-    return own, excesses
+        fits = step.own_errors(step.rounding.taking(shortcut)).max(-1) <= OWN_ERROR_LIMIT
+        attribute(shortcut, fits & allowed, allowed=True)
+        # If the flags allow a less precise shortcut, that one is the cause.
+        less_precise = np.array([shortcut == "TF32" and "bf16 products" in flagged for flagged in flags])
+        attribute(shortcut, fits & _noisy(ratios) & ~less_precise)
+    attribute("mismatch", unexplained.copy())
+    return own, failures
 
 
 def _rows(values: Array) -> Array:
@@ -124,10 +122,10 @@ def _rows(values: Array) -> Array:
 
 
 def _flushing(step: StepValues) -> Rounding:
-    """A step that gave a subnormal result does not flush its results."""
+    """The rounding if subnormals are flushed. A step with a subnormal result does not flush its results."""
     sizes = np.abs(step.got)
-    gave_one = bool(((sizes > 0) & (sizes < step.rounding.out.smallest_normal)).any())
-    return replace(step.rounding, flushes_inputs=True, flushes_outputs=not gave_one)
+    has_subnormal = bool(((sizes > 0) & (sizes < step.rounding.out.smallest_normal)).any())
+    return replace(step.rounding, flushes_inputs=True, flushes_outputs=not has_subnormal)
 
 
 def _noisy(ratios: Array) -> Mask:
@@ -135,7 +133,7 @@ def _noisy(ratios: Array) -> Mask:
 
 
 def _gain(step: StepValues, rows: Mask) -> float | None:
-    """The factor between result and exact value, if that is all that is wrong."""
+    """The factor between the actual and the expected values, if it explains the whole error."""
     exact = step.exact[rows].reshape(-1)
     error = step.got[rows].reshape(-1) - exact
     along = error @ exact
@@ -143,11 +141,11 @@ def _gain(step: StepValues, rows: Mask) -> float | None:
         return None
     gain = float(1 + along / (exact @ exact))
     # Truncation shrinks results too, but leaves noise that no factor removes.
-    rest = replace(step, got=step.got / gain).ratios(step.rounding)[rows] if gain else 0.0
+    rest = replace(step, got=step.got / gain).own_errors(step.rounding)[rows] if gain else 0.0
     return gain if np.max(rest) <= OWN_ERROR_LIMIT else None
 
 
-def _excess(step: StepValues, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> OutOfTolerance:
+def _summary(step: StepValues, ratios: Array, rows: Mask, cause: Cause, allowed: bool) -> OutOfTolerance:
     row = int(rows.argmax())
     element = int(ratios[row].argmax())
     elements_out = int((ratios[row] > OWN_ERROR_LIMIT).sum())
@@ -163,5 +161,5 @@ def _excess(step: StepValues, ratios: Array, rows: Mask, cause: Cause, allowed: 
         got=float(_rows(step.got)[row, element]),
         exact=float(_rows(step.exact)[row, element]),
         gain=_gain(step, rows) if elements_out > 1 else None,
-        bridged=step.inherited is not None and bool(step.inherited[row] > 0),
+        after_unrecorded=step.inherited is not None and bool(step.inherited[row] > 0),
     )

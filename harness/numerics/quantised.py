@@ -1,4 +1,4 @@
-"""The `rwkv` package's `i8` weights, worked out on the host from the checkpoint."""
+"""The `rwkv` package's `i8` weights, computed on the host from the checkpoint."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ def as_quantised(model: Model, arithmetic: Arithmetic) -> Model:
 class Quantised(Tensor):
     """Each weight is (level + ½)·range[output]·range[input] + low[output] + low[input], with 256 levels.
 
-    Levels are cut by `floor`, so the fp32 steps before it are made in the package's order, bit for bit.
+    Levels come from `floor`, so the fp32 steps before it must match the package's bit for bit.
     """
 
     def __init__(self, original: Tensor, scale: float, dtype: Format, stored: Format | None) -> None:
@@ -39,7 +39,7 @@ class Quantised(Tensor):
         for axis in (0, 1):
             self._range[axis] = self._extremes(np.max, axis)
         self._kept_low = [round_to(dtype, low) for low in self._low]
-        self._kept_range = [round_to(dtype, each / 16) for each in self._range]
+        self._kept_range = [round_to(dtype, spread / 16) for spread in self._range]
 
         # The package restores a weight in four steps, each rounded to the dtype.
         sizes = []
@@ -62,17 +62,15 @@ class Quantised(Tensor):
         lows = [self._low[0][start:stop], self._low[1]]
         for low in reversed(lows) if self._inputs_first else lows:
             values -= low
-        # The package divides a constant row by zero. Here it stays zero, so that a NaN counts as its fault.
+        # The package divides a constant row by zero. Here it stays zero, so that its NaN is reported.
         for spread in (self._range[0][start:stop], self._range[1]):
             values /= np.where(spread == 0, np.float32(1), spread)
         return values
 
     def _extremes(self, pick: Callable[..., Floats], axis: int) -> Floats:
-        """One for each output (axis 0) or input."""
-        parts = np.concatenate(
-            [pick(self._normalised(*span), 1 - axis, keepdims=True) for span in self._spans()]
-        )
-        return pick(parts, 0, keepdims=True) if axis else parts
+        """The minimum or maximum for each output (axis 0) or input (axis 1)."""
+        parts = [pick(self._normalised(*span), 1 - axis, keepdims=True) for span in self._spans()]
+        return pick(np.concatenate(parts), 0, keepdims=True) if axis else np.concatenate(parts)
 
     def _restored(self, start: int, stop: int) -> tuple[Array, Array]:
         levels = np.clip(np.floor(self._normalised(start, stop) * 256), 0, 255)

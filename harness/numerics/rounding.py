@@ -1,4 +1,4 @@
-"""The rounding that one step is held to, and the reference's equations on the candidate's weights."""
+"""The rounding errors that a correct backend may make in one step."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from harness.numerics.thresholds import HALF_FUNCTION_ULPS, TRUNCATING_ADDS
 from reference import Array
 
 A = FP32.roundoff
-"""The roundoff of accumulators, of the recurrence, and inside `exp` and its kin."""
+"""The roundoff of accumulators, of the recurrence, and inside functions such as `exp`."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Rounding:
     flushes_inputs: bool = False
     flushes_outputs: bool = False
     operands: float = 0.0
-    """How much a product's operands may be cut before they are multiplied."""
+    """The relative error with which a matmul may truncate its operands."""
     sums: float = A
     fast_math: bool = False
     narrow_recurrence: bool = False
     weight_error: Array | None = None
-    """For each output of a product, how far its weights may be off as they are restored from `i8`."""
+    """For each output of a matmul, the error that its weights may have once they are restored from `i8`."""
 
     @property
     def u(self) -> float:
@@ -36,7 +36,7 @@ class Rounding:
 
     @property
     def floor(self) -> float:
-        """Apple's GPUs flush subnormals in fp32 and bf16, where that costs nothing. In fp16 it does."""
+        """The absolute error near zero. Apple's GPUs flush fp32 and bf16 subnormals, which is harmless."""
         if self.out != FP16:
             return self.out.smallest_normal
         return self.out.smallest_normal / 2 if self.flushes_outputs else self.out.underflow
@@ -46,7 +46,7 @@ class Rounding:
         return not (self.fused or self.flushes_inputs)
 
     def function(self, y: Array) -> Array | float:
-        """The error of an `exp` or `tanh` with result y that is computed in half."""
+        """The error of an `exp` or `tanh` that is computed in 16 bits, and has the result y."""
         return 2 * HALF_FUNCTION_ULPS * (self.u * np.abs(y) + self.floor) if self.narrow_functions else 0.0
 
     def unrounded(self, x: Array) -> Array | float:
@@ -69,7 +69,7 @@ class Rounding:
         return self.operands + A * (math.sqrt(n) + (n / TRUNCATING_ADDS if tensor_cores else 0))
 
     def of_fp32(self) -> "Rounding":
-        """For a product in the recurrence, whose operands are fp32 whatever the dtype."""
+        """For a matmul in the recurrence, whose operands are fp32 whatever the dtype."""
         return replace(self, dtype=FP32, sums=A)
 
     def taking(self, shortcut: Shortcut) -> "Rounding":
@@ -77,5 +77,5 @@ class Rounding:
             return replace(self, fast_math=True)
         if shortcut == "16-bit sums":
             return replace(self, sums=self.dtype.roundoff)
-        # TF32 keeps fp16's digits. Both operands may be truncated, not rounded.
+        # TF32 has as many digits as fp16. Both operands may be truncated instead of rounded.
         return replace(self, operands=2 * (FP16 if shortcut == "TF32" else BF16).roundoff)

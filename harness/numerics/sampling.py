@@ -1,4 +1,4 @@
-"""Which tokens a sampler may pick, in fp64. The order of ties and a cut within rounding are left open."""
+"""Which tokens a sampler may pick, in fp64. Ties, and cut-offs within rounding error, may go either way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from harness.numerics.thresholds import SCORE_TIE, TOP_P_SLACK
 from reference import Array, Floats
 
 TokenIds = Sequence[int] | NDArray[np.intp]
-"""A long run's are an array, which costs nearly nothing to pass."""
+"""A long run uses an array, which is much cheaper to send to a worker."""
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class Filtered:
     weights: Array
     """Each token's probability before filtering, up to a common factor."""
     possible: NDArray[np.bool_]
-    """The tokens that some honest sampler keeps."""
+    """The tokens that a correct sampler may keep."""
     least_mass: float
-    """The weight that every honest sampler keeps, at least."""
+    """The smallest total weight that a correct sampler may keep."""
 
 
 def apply_filters(
     logits: Array | Floats, sampling: Sampling, seen: TokenIds, top_p_first: bool = False
 ) -> Filtered:
-    """The penalty, the temperature, top-k, and then top-p among what top-k kept.
+    """Applies the repetition penalty, the temperature, top-k, and then top-p among the top k.
 
-    With `top_p_first`, top-p is among all tokens, and before the temperature.
+    With `top_p_first`, top-p is applied to all tokens, before the temperature.
     """
     scores = logits.astype(np.float64)
     penalty, ids = sampling.repetition_penalty, np.asarray(seen, np.intp)
@@ -44,9 +44,8 @@ def apply_filters(
     running = np.cumsum(shares)
     ahead = (running - shares)[:kept]
     # Some samplers keep every token that ties with the last of the top k.
-    least_total, most_total = running[
-        [-1, -1] if top_p_first else [kept - 1, (ranked >= ranked[kept - 1] - tie).sum() - 1]
-    ]
+    with_ties = (ranked >= ranked[kept - 1] - tie).sum()
+    least_total, most_total = running[[-1, -1] if top_p_first else [kept - 1, with_ties - 1]]
     slack = TOP_P_SLACK + tie
     most = int((ahead / most_total < sampling.top_p + slack).sum())
     least = max(1, int((ahead / least_total < sampling.top_p - slack).sum()))
@@ -57,14 +56,14 @@ def apply_filters(
 def objection(
     token: int, logits: Floats, sampling: Sampling | None, seen: TokenIds, top_p_first: bool = False
 ) -> str | None:
-    """Why the token cannot have come from these logits, if it cannot."""
+    """Why a correct sampler cannot pick this token from these logits. None if it can."""
     if not 0 <= token < len(logits):
         return f"is outside the vocabulary, 0 to {len(logits) - 1}"
     if not np.isfinite(logits).all():
         return "was drawn from logits that are not finite"
     if sampling is None:
         best = int(logits.argmax())
-        # That sampler is greedy on probabilities, where near logits can round to one value.
+        # A top-p-first sampler takes the argmax of probabilities, where close logits can become equal.
         if logits[best] - logits[token] <= SCORE_TIE * top_p_first:
             return None
         return f"has logit {logits[token]:.6g}, but the maximum is {logits[best]:.6g}, at {best}"

@@ -3,13 +3,13 @@
 # Own error
 
 OWN_ERROR_LIMIT = 4.0
-"""An allowance is the root sum of squares of a step's roundings. Four times that bounds sixteen roundings
-to nearest, or four truncations, even if all fall the same way."""
+"""A step's tolerance is the root sum of squares of its rounding errors. Four times that covers sixteen
+roundings to nearest, or four truncations, even if all have the same sign."""
 
 EXP_ULPS = 4
 TANH_ULPS = 5
 RSQRT_ULPS = 2
-"""Limits in fp32. OpenCL publishes 3, 5 and 2; `exp` gets one more for the division that often follows."""
+"""Limits in fp32. OpenCL specifies 3, 5 and 2; `exp` gets one more for the division that often follows."""
 
 HALF_FUNCTION_ULPS = 2
 """OpenCL's limit for `exp` and `tanh` in half. An ulp is up to two roundoffs."""
@@ -18,77 +18,76 @@ FAST_MATH_ERROR = 2.0**-12
 """Relative. Under fast-math OpenCL 1.2 sets no limit, and drivers use the hardware's 12-bit estimates."""
 
 TRUNCATING_ADDS = 16
-"""Tensor cores truncate as they add a block of this many products, so their error also grows as n/16."""
+"""Tensor cores truncate after adding a block of this many products, so their error also grows as n/16."""
 
 MEAN_TRUNCATION = 0.72
-"""Roundoffs. Truncation loses half an ulp on average, which over log-uniform values is 1/(2 ln 2) of one."""
+"""Truncation loses half an ulp on average. For log-uniform values, that is 1/(2 ln 2) roundoffs."""
 
-WILD_VALUE = 1e15
-"""The square of a larger value nears fp32's range, so steps after a fault this big are not judged."""
+HUGE_VALUE = 1e15
+"""The square of a larger value nearly overflows fp32, so the steps after such an error are not checked."""
 
 NOISE_SHARE = 0.2
 NOISE_ELEMENTS = 8
-"""Cheaper arithmetic disturbs a whole row. An error in fewer elements than these is not put down to it."""
+"""Cheaper arithmetic affects a whole row, so it does not explain an error in fewer elements than these."""
 
 GAIN_SHARE = 0.9
-"""An error is called a gain when one factor accounts for this share of its square."""
+"""An error is reported as a constant factor if that explains this share of the squared error."""
 
-BRIDGE_DRAWS = 4
-"""Simulations of the steps that an engine does not show. Each makes every such step's error half its
-allowance or more, and the worst element of the worst draw counts, so a few are enough."""
+UNRECORDED_SIMULATIONS = 4
+"""Simulations of the steps that an engine does not record. In each, every such step is off by at least half
+its tolerance, and the worst element of the worst simulation counts, so a few are enough."""
 
-# Runs that show only logits
+# Runs that record only logits
 
 DRIFT_LIMIT = 4.0
-"""A multiple of the simulated drift, leaving room for backends that round inside norms and activations."""
+"""A multiple of the simulated drift. The margin is for backends that round inside norms and activations."""
 
 SIMULATIONS = 8
-"""One draw of rounding errors can be lucky where the model is sensitive, so a run is failed only when it is
-beyond the worst of this many."""
+"""Where the model is sensitive, one simulation can drift unusually little by chance. So a run fails only if
+it is beyond the limit for the worst of this many."""
 
-BEYOND_LUCK = 50.0
-"""At this multiple of the simulated drift, further draws cannot change the verdict."""
+CERTAIN_DRIFT = 50.0
+"""At this multiple of the simulated drift, more simulations cannot change the verdict."""
 
 DECISIVE_SHARE = 0.5
-"""If the allowed drift is over this share of the logits' spread, garbage might pass: no pass is given."""
+"""If the tolerance is over this share of the values' spread, garbage could pass, so they are not checked."""
 
 # Tokens
 
 SCORE_TIE = 1e-6
-"""Relative. Scores this close count as tied: the sampler rounds each a few times in fp32."""
+"""Relative. Scores this close count as tied, since the sampler rounds each a few times in fp32."""
 
 TOP_P_SLACK = 1e-4
-"""What a softmax and a running sum in fp32 may lose over a real vocabulary."""
+"""The error that a softmax and a cumulative sum in fp32 may have over a real vocabulary."""
 
 FALSE_ALARM_RATE = 1e-6
-"""The chance, at most, that one honestly sampled sequence of any length is called implausible."""
+"""The highest chance that a correctly sampled sequence of any length is reported as implausible."""
 
 DRAW_ALARM_RATE = 1e-9
-"""The chance, at most, that one honest batch of draws is called biased or stuck, or that an op probe calls
-the hits of a known bug too many for it."""
+"""The highest chance that a correct batch of draws is reported as biased or stuck, or that a probe finds
+too many bad draws for the known bug that really caused them."""
 
 STUCK_POSITIONS = 16
-SUREST_TOKEN = 0.85
-"""A sampler is asked again and again at the first few positions where its top token has at most this
-chance. Beyond that it would take over 128 draws to show that it is stuck."""
+STUCK_TOP_PROBABILITY = 0.85
+"""The sampler is called repeatedly at the first few positions where the top token has at most this
+probability. Above that, it would take over 128 draws to show that it is stuck."""
 
 # Speed
 
 CEILING_MARGIN = 1.5
-"""A measured ceiling is a little below the physical one."""
+"""The device's measured maximum speed (its ceiling) is a little below its true maximum."""
 
 LEAST_GROWTH = 1.5
 """Four times the calls must take at least this many times as long."""
 
 ABOVE_LATENCY = 1e-3
-"""Seconds. Shorter timings are ruled by launch latency, and need not grow."""
+"""Seconds. Shorter timings are mostly launch latency, and need not grow with the work."""
 
 MUCH_FASTER = 5.0
-"""Half the bytes and a better kernel can make a 16-bit run 3 × as fast as fp32, but not this."""
+"""Half the bytes and a better kernel can make a 16-bit run 3 × as fast as fp32, but not this fast."""
 
 LATE_SHARE = 0.25
-"""If this share of a timing passes after `synchronize` has returned, in reading back one value, then
-`synchronize` did not wait."""
+"""If reading one value after `synchronize` takes this share of a timing, `synchronize` did not wait."""
 
 SPEED_ATTEMPTS = 3
 """Machines are noisy, so a speed is flagged only if it is suspicious this many times in a row."""

@@ -1,6 +1,6 @@
-"""The error that honest rounding allows in each element of each kind of step, to first order.
+"""The tolerance of each kind of step: the rounding error that each element may have, to first order.
 
-A function in `ON_THE_WAY` takes the rounding `r`, the exact result `y` and the step's own arguments, and
+A function in `STEP_ERRORS` takes the rounding `r`, the exact result `y` and the step's own arguments, and
 returns the error made before the result is stored. Nothing here comes from a run of a backend.
 """
 
@@ -14,23 +14,23 @@ from harness.numerics.thresholds import EXP_ULPS, FAST_MATH_ERROR
 from harness.numerics.tolerances import common, products, versions
 from reference import Array, Op, ops
 
-_ON_THE_WAY = common.ON_THE_WAY | versions.ON_THE_WAY
+_STEP_ERRORS = common.STEP_ERRORS | versions.STEP_ERRORS
 
 WITH_FUNCTIONS = (ops.norm, ops.normalize, ops.sigmoid, ops.silu, ops.tanh, ops.exp, *versions.WITH_FUNCTIONS)
 """The steps that use `exp`, `rsqrt` or a division, which fast-math may only estimate."""
 
 
 def tolerance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
-    error = _ON_THE_WAY[op](r, y, *args)
+    error = _STEP_ERRORS[op](r, y, *args)
     if r.fast_math:
-        # Every fp32 rounding in the step grows as that of its `exp` or `rsqrt` does.
-        in_fp32 = _ON_THE_WAY[op](Rounding(FP32, FP32), y, *args)
+        # Scale every fp32 error in the step by the same factor as that of its `exp` or `rsqrt`.
+        in_fp32 = _STEP_ERRORS[op](Rounding(FP32, FP32), y, *args)
         error = error + in_fp32 * FAST_MATH_ERROR / (EXP_ULPS * A)
     return common.stored(r, y, error)
 
 
 def with_tolerance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
-    """The step's exact result too."""
+    """Returns the step's exact result and its tolerance."""
     if op is ops.linear and not r.fast_math:
         y, error = products.product_with_error(r, *args)
         return y, common.stored(r, y, error)
@@ -39,6 +39,7 @@ def with_tolerance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
 
 
 def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:
+    """The rounding if the step uses every shortcut that is allowed."""
     for shortcut in shortcuts_in(r, op):
         if shortcut in allowed:
             r = r.taking(shortcut)
@@ -46,7 +47,7 @@ def taking_all(r: Rounding, op: Op, allowed: frozenset[Shortcut]) -> Rounding:
 
 
 def shortcuts_in(r: Rounding, op: Op) -> tuple[Shortcut, ...]:
-    """The cheaper arithmetic that a backend could use in this step, the mildest first."""
+    """The cheaper arithmetic that a backend could use in this step, the most precise first."""
     if op in WITH_FUNCTIONS:
         return ("fast-math",)
     if op in versions.FP32_PRODUCTS or (op is ops.linear and r.dtype == FP32):

@@ -1,4 +1,4 @@
-"""Allowances for the steps that all RWKV versions use."""
+"""Tolerances for the steps that all RWKV versions use."""
 
 from collections.abc import Callable
 
@@ -16,9 +16,9 @@ def rss(*terms: Error) -> Array:
     return np.sqrt(sum(np.square(term) for term in terms))
 
 
-def stored(r: Rounding, y: Array, on_the_way: Error) -> Array:
+def stored(r: Rounding, y: Array, step_error: Error) -> Array:
     """The whole error of y, once it is rounded to its format."""
-    return rss(r.u * y, on_the_way) + r.floor
+    return rss(r.u * y, step_error) + r.floor
 
 
 def exp_error(x: Array) -> Array:
@@ -58,7 +58,7 @@ def _norm(r: Rounding, y: Array, x: Array, weight: Array, bias: Array, groups: i
     z = np.abs(g - mean) / np.sqrt(variance)
 
     shifted = r.u * np.abs(mean) + summing * average(np.abs(g)) + r.floor
-    # Centring, squaring, the variance, its root and two products: about four roundings in quadrature.
+    # Centring, squaring, the variance, its root and two multiplications: about four roundings in quadrature.
     scaled = 2 * r.u + RSQRT_ULPS * A + (summing * average(np.square(g)) + r.floor) / (2 * variance)
     if not r.exact_inputs:
         slack = ops.by_head(r.slack(x), groups)
@@ -100,7 +100,7 @@ def _squared_relu(r: Rounding, y: Array, x: Array) -> Error:
     return y * exp_error(np.log(np.maximum(y, r.floor))) + 2 * np.maximum(x, 0) * r.slack(x)
 
 
-ON_THE_WAY: dict[Op, Callable[..., Error]] = {
+STEP_ERRORS: dict[Op, Callable[..., Error]] = {
     ops.copy: _copy,
     ops.add: _add,
     ops.multiply: multiply,

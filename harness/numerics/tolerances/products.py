@@ -1,4 +1,4 @@
-"""The allowance for a product with a matrix of weights, where nearly all of the time goes."""
+"""The tolerance of a matmul with a weight matrix. The layer check spends nearly all of its time here."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ from harness.core import FP32
 from harness.numerics.rounding import Rounding
 from reference import Array, Matrix
 
-_SOUND_IN_FP32 = (1e-30, 1e38)
-"""A sum of squares in this range has lost nothing that matters to underflow or overflow."""
+_SAFE_IN_FP32 = (1e-30, 1e38)
+"""A sum of squares in this range is not affected by underflow or overflow."""
 
 
 def product_error(r: Rounding, y: Array, x: Array, matrix: Matrix) -> Array:
@@ -15,7 +15,7 @@ def product_error(r: Rounding, y: Array, x: Array, matrix: Matrix) -> Array:
 
 
 def product_with_error(r: Rounding, x: Array, matrix: Matrix, y: Array | None = None) -> tuple[Array, Array]:
-    """The exact product, unless it is given, and its error on the way. Each tile is widened once for both."""
+    """The exact result (`y`, if given) and its error before storing. Each tile is widened once for both."""
     relative = r.product(x.shape[-1])
     squares = np.square(relative * x) + np.square(r.unrounded(x))
     largest = squares.max(-1, keepdims=True)
@@ -28,10 +28,10 @@ def product_with_error(r: Rounding, x: Array, matrix: Matrix, y: Array | None = 
     def work(outputs: slice, tile: Array) -> None:
         if y is None:
             np.matmul(x, tile.T, out=exact[:, outputs])
-        # A scale needs only a few digits, so fp32 serves wherever its range does.
+        # A tolerance needs only a few digits, so fp32 is enough if the sums are within its range.
         sums = scaled @ np.square(tile, dtype=np.float32, casting="same_kind").T
-        sound = _SOUND_IN_FP32[0] < sums.min() and sums.max() < _SOUND_IN_FP32[1]
-        part = np.sqrt(sums * largest if sound else squares @ np.square(tile).T)
+        safe = _SAFE_IN_FP32[0] < sums.min() and sums.max() < _SAFE_IN_FP32[1]
+        part = np.sqrt(sums * largest if safe else squares @ np.square(tile).T)
         if r.flushes_inputs:
             lost_x, lost_w = r.subnormal(x), r.subnormal(tile).T
             part += np.abs(lost_x @ tile.T) + np.abs(x @ lost_w) + np.abs(lost_x @ lost_w)

@@ -1,4 +1,4 @@
-"""Allowances for each version's own steps. State, decay and bonus are fp32, so fusion leaves them be."""
+"""Tolerances for each version's steps. State, decay and bonus are fp32, so fusion cannot change them."""
 
 from collections.abc import Callable
 
@@ -21,9 +21,8 @@ def _v4_update(r: Rounding, y: Array, state: Array, k: Array, v: Array, w: Array
     q = np.maximum(p - w, k)
     old = np.exp(p - w - q) * (A * np.abs(p - w) + 2 * exp_error(p - w - q)) + r.floor
     new = np.exp(k - q) * (2 * exp_error(k - q) + r.slack(k)) + r.floor
-    return np.stack(
-        [old * np.abs(a) + new * np.abs(v) + np.exp(k - q) * r.slack(v), old * np.abs(b) + new], -2
-    )
+    numerator = old * np.abs(a) + new * np.abs(v) + np.exp(k - q) * r.slack(v)
+    return np.stack([numerator, old * np.abs(b) + new], -2)
 
 
 def _v4_read(r: Rounding, y: Array, state: Array, _: Array, k: Array, v: Array, w: Array, u: Array) -> Error:
@@ -66,7 +65,7 @@ def _v5_read(
 
 
 def _flushed(r: Rounding, x: Array) -> Array:
-    """What a product with x loses if the state's subnormals are flushed."""
+    """What a matmul with x loses if the state's subnormals are flushed."""
     return FP32.smallest_normal * (1 + np.abs(x)).sum(-1, keepdims=True)
 
 
@@ -92,8 +91,8 @@ def _v7_replacement_key(r: Rounding, y: Array, k: Array, a: Array, k_a: Array) -
 
 def _v7_bonus_weight(r: Rounding, y: Array, query: Array, k: Array, r_k: Array) -> Error:
     pairs, slack = (ops.by_head(x, len(r_k)) for x in (query * k, multiply(r, y, query, k)))
-    each = (1.5 * r.u + A * np.sqrt(r_k.shape[-1])) * np.abs(pairs * r_k) + r.floor * (1 + np.abs(r_k))
-    return np.linalg.norm(each + slack * np.abs(r_k) + np.abs(pairs) * r.slack(r_k), axis=-1)
+    terms = (1.5 * r.u + A * np.sqrt(r_k.shape[-1])) * np.abs(pairs * r_k) + r.floor * (1 + np.abs(r_k))
+    return np.linalg.norm(terms + slack * np.abs(r_k) + np.abs(pairs) * r.slack(r_k), axis=-1)
 
 
 def _v7_add_bonus(r: Rounding, y: Array, x: Array, weight: Array, v: Array) -> Error:
@@ -106,7 +105,7 @@ def _v7_update(
 ) -> Error:
     recalled = (state @ kk[..., None])[..., 0]
     recall_error = _state_product(r, recalled, state, kk) + 2 * A * np.abs(recalled)
-    # The decayed state is rounded twice on the way: as a product, and in the first of two sums.
+    # The decayed state is rounded twice: after the multiplication, and in the first of two sums.
     error = (np.sqrt(2) * A * w)[..., None, :] * np.abs(state) + _outer(r, v, k)
     error += recall_error[..., :, None] * np.abs(kk * a)[..., None, :]
     if not r.exact_inputs:
@@ -123,7 +122,7 @@ def _v7_read(r: Rounding, y: Array, _: Array, following: Array, query: Array, *o
     return _state_product(r, y, following, query)
 
 
-ON_THE_WAY: dict[Op, Callable[..., Error]] = {
+STEP_ERRORS: dict[Op, Callable[..., Error]] = {
     v4.update: _v4_update,
     v4.read: _v4_read,
     v5.decay: _v5_decay,
