@@ -1,20 +1,20 @@
 """What every check is given, and what it returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from harness.backends import Inference
+from harness.backends import ForwardOutput, Inference
 from harness.core import EngineFailure, Finding, Generation, LayerReport, Sampling, Speed, Status
 from harness.numerics import Arithmetic
 from reference import Model
 
 LONGEST_CALL = 256
-"""Tokens in one prefill call, and in one pass of the reference, so that memory does not grow with a run."""
+"""The most tokens in one prefill call or one pass of the reference, so that memory use stays bounded."""
 
 Progress = Callable[[str, float], None]
-"""Told the phase and the share of the work that is done. A crash is blamed on the phase last named."""
+"""Takes the current phase and the share of the work that is done. A crash is reported in the last phase."""
 
 
 class ProgressDisplay(Protocol):
@@ -30,16 +30,18 @@ ShowProgress = Callable[[int], contextlib.AbstractContextManager[ProgressDisplay
 @dataclass(frozen=True)
 class CheckContext:
     engine: Inference
+    """The engine under test, with the model already loaded. Its methods may raise `EngineFailure`."""
     model: Model
     arithmetic: Arithmetic
     prompt: tuple[int, ...]
     tokens: int
+    """How many tokens to generate after the prompt."""
     seed: int
     sampling: Sampling
     decode: Callable[[Sequence[int]], str] | None
     progress: Progress
     known_wrong: bool = False
-    """An earlier check found a fault in the forward pass. Wrong logits then only inherit from it."""
+    """Whether an earlier check found an error in the forward pass. If so, do not report wrong logits."""
 
 
 @dataclass(frozen=True)
@@ -47,29 +49,28 @@ class CheckResult:
     status: Status
     findings: tuple[Finding, ...] = ()
     failure: EngineFailure | None = None
-    """What cut the check short. All that ran before it has been judged."""
+    """What stopped the check early. Everything that ran before it has been checked."""
     layers: LayerReport | None = None
     generations: tuple[Generation, ...] = ()
     speed: Speed | None = None
     coverage: str | None = None
 
 
+@dataclass(frozen=True)
+class ForwardCall:
+    tokens: Sequence[int]
+    output: ForwardOutput
+    chosen: int | None = None
+    """The valid token that the device picked from this call's last logits, if any."""
+
+
 def chunks(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
     return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
 
-class _HasTokens(Protocol):
-    @property
-    def tokens(self) -> Sequence[int]: ...
-
-
-_T = TypeVar("_T", bound=_HasTokens)
-
-
-def windows(calls: Iterator[_T], size: int) -> Iterator[list[_T]]:
+def windows(calls: Iterable[ForwardCall], size: int) -> Iterator[list[ForwardCall]]:
     """Groups calls until they hold `size` tokens."""
-    window: list[_T] = []
-    held = 0
+    window, held = [], 0
     for call in calls:
         window.append(call)
         held += len(call.tokens)

@@ -1,4 +1,4 @@
-"""Runs every probe on one device, and goes on in a new worker whenever one is lost."""
+"""The ops check: runs every probe on one device. If a worker dies, it continues in a new one."""
 
 import contextlib
 import zlib
@@ -7,33 +7,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from harness import ops
 from harness.backends import EngineCall, Host
 from harness.checks.base import Progress
-from harness.core import EngineFailure, Finding, Kind, OpResult, OpStatus, Severity
-from harness.ops import (
-    PROBES,
-    Answer,
-    Call,
-    CallFacts,
-    KnownBug,
-    Probe,
-    ProbeCase,
-    ProbeFailure,
-    Task,
-    failures,
-    generated,
-)
+from harness.core import EngineFailure, Finding, OpResult, OpStatus
+from harness.ops import PROBES, Answer, Call, CallFacts, KnownBug, Probe, ProbeCase, ProbeFailure, Task
 
 GENERATED_CASES = {"quick": 6, "deep": 200}
 _SHORT = 4097
 """Cases up to this width are called twice, on new values: a first call may differ from a later one."""
 _WARNINGS = ("unsupported_op", "precision")
-_ATEN = {
-    "normalize": None,
-    "layer_norm": "native_layer_norm",
-    "group_norm": "native_group_norm",
-    "to": "_to_copy",
-}
+_ATEN_NAMES = {"layer_norm": "native_layer_norm", "group_norm": "native_group_norm", "to": "_to_copy"}
 
 
 @dataclass(frozen=True)
@@ -49,25 +33,20 @@ class ProbeSettings:
 class _OpTally:
     cases: int = 0
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
-    """The first of each code, by code and known bug."""
+    """The first finding for each pair of code and known bug."""
 
     def result(self, op: str, dtype: str) -> OpResult:
         codes = {code for code, _ in self.findings}
-        wrong = [each for each in self.findings.values() if each.kind not in _WARNINGS]
+        findings = self.findings.values()
+        first = min(findings, key=lambda f: (f.kind in _WARNINGS, bool(f.known_bug)), default=None)
         status: OpStatus = "right" if self.cases else "unchecked"
-        if codes - {"cheaper_arithmetic"}:
-            status = "wrong" if wrong else "unsupported" if "unsupported" in codes else "fallback"
-        first = min(
-            self.findings.values(), key=lambda each: (each not in wrong, bool(each.known_bug)), default=None
-        )
-        return OpResult(
-            op,
-            dtype,
-            status,
-            self.cases,
-            first.message if first else None,
-            first.known_bug if first else None,
-        )
+        if first is None:
+            return OpResult(op, dtype, status, self.cases)
+        if first.kind not in _WARNINGS:
+            status = "wrong"
+        elif codes - {"cheaper_arithmetic"}:
+            status = "unsupported" if "unsupported" in codes else "fallback"
+        return OpResult(op, dtype, status, self.cases, first.message, first.known_bug)
 
 
 class Prober:
@@ -78,12 +57,12 @@ class Prober:
         settings: ProbeSettings,
         seed: int,
     ) -> None:
-        """`connect` gives a new worker's host, with the device started. What it raises ends the probing."""
+        """`connect` starts a worker and its device. If it raises, the probing ends."""
         self._connect, self._device, self._settings, self._seed = connect, device, settings, seed
         self._torch: str | None = None
         self._rows: dict[tuple[str, str], _OpTally] = {}
         self.calls: dict[str | Finding | None, list[EngineCall]] = {}
-        """For each finding, the call that showed it."""
+        """For each finding, the call that reproduces it."""
         self._connection = contextlib.ExitStack()
         self._host: Host | None = None
 
@@ -94,41 +73,32 @@ class Prober:
         return [finding for row in self._rows.values() for finding in row.findings.values()]
 
     def run(self, dtypes: Sequence[str], progress: Progress) -> None:
+        rows, count = self._settings.rows, GENERATED_CASES[self._settings.depth]
         work = [(probe, dtype) for probe in PROBES for dtype in dtypes if dtype in probe.dtypes]
-        work = [
-            (probe, dtype)
-            for probe, dtype in work
-            if not self._settings.rows or (probe.op, dtype) in self._settings.rows
-        ]
+        work = [(probe, dtype) for probe, dtype in work if not rows or (probe.op, dtype) in rows]
         self._rows = {(probe.op, dtype): _OpTally() for probe, dtype in work}
-        count = GENERATED_CASES[self._settings.depth]
-        # One stream of cases is dealt out, so that a quick run of all probes still meets many.
-        pool = generated(max(count, 120), self._seed)
+        # Each probe draws its cases from one pool, so that even a quick run covers many of them.
+        self._pool = ops.generated(max(count, 120), self._seed)
         with self._connection:
             for number, (probe, dtype) in enumerate(work):
                 progress(f"probing {probe.op} in {dtype}", number / len(work))
-                rng = np.random.default_rng([self._seed, zlib.crc32(f"{probe.op} {dtype}".encode())])
-                self._probe(
-                    probe,
-                    dtype,
-                    probe.cases([pool[each] for each in rng.permutation(len(pool))[:count]]),
-                    rng,
-                )
+                self._probe(probe, dtype, count)
 
-    def _probe(self, probe: Probe, dtype: str, cases: Sequence[ProbeCase], rng: np.random.Generator) -> None:
-        for case in cases:
-            for later in range(1 + (case.width <= _SHORT and not probe.only)):
+    def _probe(self, probe: Probe, dtype: str, count: int) -> None:
+        rng = np.random.default_rng([self._seed, zlib.crc32(f"{probe.op} {dtype}".encode())])
+        for case in probe.cases([self._pool[index] for index in rng.permutation(len(self._pool))[:count]]):
+            for later in (False, True) if case.width <= _SHORT and not probe.only else (False,):
                 task = probe.task(case, dtype, int(rng.integers(1 << 31)))
                 answer = self._ask(task.call)
                 if isinstance(answer, EngineFailure):
-                    found = [_stopped(answer, probe.optional)]
+                    problems = [_stopped(answer, probe.optional)]
                 else:
                     self._rows[probe.op, dtype].cases += 1
-                    found = _judged(probe, case, dtype, task, answer)
-                for failure in found:
-                    self._note(probe, dtype, failure, task.call, CallFacts.of(task.call, case, bool(later)))
+                    problems = _problems(probe, case, dtype, task, answer)
+                for problem in problems:
+                    self._report(probe, dtype, problem, task.call, CallFacts.of(task.call, case, later))
                 if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
-                    return  # Each further case could cost a worker.
+                    return  # Each further case could kill another worker.
 
     def _ask(self, call: Call) -> Answer | EngineFailure:
         if self._host is None:
@@ -142,25 +112,17 @@ class Prober:
                 self._host = None
             return Answer(refused=True) if call.must_refuse and failure.verdict == "crash" else failure
 
-    def _note(self, probe: Probe, dtype: str, failure: ProbeFailure, call: Call, facts: CallFacts) -> None:
-        kind: Kind = failure.kind
-        covering = (
-            bug
-            for bug in self._settings.known
-            if bug.covers(probe.op, self._device, dtype, self._torch, failure, facts)
-        )
-        link = next((bug.link for bug in covering), None)
-        severity: Severity = (
-            "warning" if kind in _WARNINGS or (link and not self._settings.strict) else "error"
-        )
+    def _report(self, probe: Probe, dtype: str, failure: ProbeFailure, call: Call, facts: CallFacts) -> None:
+        context = (probe.op, self._device, dtype, self._torch, failure, facts)
+        link = next((bug.link for bug in self._settings.known if bug.covers(*context)), None)
+        only_warns = failure.kind in _WARNINGS or (link and not self._settings.strict)
         message = f"{probe.op} in {dtype}: {failure.text.rstrip('.')}. The call: {facts}."
         name = probe.op.split()[0]
-        aten = _ATEN.get(name, name)
         finding = Finding(
-            kind,
-            severity,
-            message + (f" This is a known bug: {link}" if link else ""),
-            op=f"aten.{aten}" if aten else None,
+            failure.kind,
+            "warning" if only_warns else "error",
+            f"{message} This is a known bug: {link}" if link else message,
+            op=None if name == "normalize" else f"aten.{_ATEN_NAMES.get(name, name)}",
             check="ops",
             phase=f"probing {probe.op} in {dtype}",
             code=failure.code,
@@ -179,13 +141,11 @@ def _stopped(failure: EngineFailure, optional: bool) -> ProbeFailure:
     return ProbeFailure("timeout" if failure.kind == "timeout" else "crash", text, failure.kind)
 
 
-def _judged(probe: Probe, case: ProbeCase, dtype: str, task: Task, answer: Answer) -> list[ProbeFailure]:
-    found = failures(task, answer)
-    if (
-        found
-        and answer.shortcuts
-        and not failures(probe.task(case, dtype, task.call.seed, answer.shortcuts), answer)
-    ):
-        text = f"its error is within that of {' or '.join(sorted(answer.shortcuts))}, which the flags allowed"
-        found = [ProbeFailure("cheaper_arithmetic", text, "precision")]
-    return found + [ProbeFailure("fallback", "it falls back to the CPU", "unsupported_op")] * answer.fell_back
+def _problems(probe: Probe, case: ProbeCase, dtype: str, task: Task, answer: Answer) -> list[ProbeFailure]:
+    problems, flags = ops.failures(task, answer), answer.shortcuts
+    if problems and flags and not ops.failures(probe.task(case, dtype, task.call.seed, flags), answer):
+        text = f"its error is normal for {' or '.join(sorted(flags))}, which the backend's flags allowed"
+        problems = [ProbeFailure("cheaper_arithmetic", text, "precision")]
+    if answer.fell_back:
+        problems = [*problems, ProbeFailure("fallback", "it falls back to the CPU", "unsupported_op")]
+    return problems

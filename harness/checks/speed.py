@@ -1,23 +1,16 @@
-"""The speed check: tokens a second, valid only if the timed outputs were right and the figure is possible."""
+"""The speed check: tokens per second. A speed is valid only if it is possible and its outputs are correct."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, replace
 
 import numpy as np
 
-from harness.backends import Ceilings, ForwardOutput, joined
-from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, chunks, windows
-from harness.checks.logits.judge import LogitJudge, LogitVerdict, distances
+from harness.backends import Ceilings, ForwardOutput
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks, windows
+from harness.checks.logits.judge import LogitJudge
 from harness.core import FORMATS, EngineFailure, Finding, Run, Speed, status_of
-from harness.numerics import (
-    ABOVE_LATENCY,
-    CEILING_MARGIN,
-    LATE_SHARE,
-    LEAST_GROWTH,
-    MUCH_FASTER,
-    SPEED_ATTEMPTS,
-)
+from harness.numerics import thresholds
 
 REPEATS = 3
 SHORTEST_PREFILL = 24
@@ -26,16 +19,10 @@ _GROWTH_CALLS = (2, 8)
 _GROWTH_CALL_SIZES = {"prefill": 2, "decode": 1}
 _TITLE = "Timed run"
 _OUTPUTS = {
-    True: "Its outputs look right, so suspect the timer or a cache.",
-    False: "Its outputs are wrong.",
-    None: "Its outputs could not be judged.",
+    True: "The outputs are correct, so the cause may be the timer or a cache.",
+    False: "The outputs are wrong.",
+    None: "The outputs could not be checked.",
 }
-
-
-@dataclass(frozen=True)
-class _Timed:
-    tokens: Sequence[int]
-    output: ForwardOutput
 
 
 def check_speed(context: CheckContext) -> CheckResult:
@@ -44,40 +31,42 @@ def check_speed(context: CheckContext) -> CheckResult:
         speed, suspicions = timer.measure()
     except EngineFailure as failure:
         return CheckResult("unchecked", failure=failure)
-    judgement = timer.judge()
+    context.progress("checking the timed outputs", 0.7)
+    judge = LogitJudge(context.model, context.arithmetic)
+    for calls in windows(timer.calls, LONGEST_CALL):
+        judge.add_calls(_TITLE, calls)
+    verdict = judge.judge(_TITLE, thorough=not context.known_wrong)
 
-    wrong = judgement.right is False
-    findings = [judgement.finding] if judgement.finding and not (wrong and context.known_wrong) else []
+    wrong = verdict.correct is False
+    findings = [verdict.finding] if verdict.finding and not (wrong and context.known_wrong) else []
     for suspicion in suspicions:
-        message = f"{suspicion} {_OUTPUTS[judgement.right]}"
+        message = f"{suspicion} {_OUTPUTS[verdict.correct]}"
         findings.append(Finding("suspiciously_fast", "error" if wrong else "warning", message))
 
+    ceilings = (speed.prefill_ceiling_tok_s, speed.decode_ceiling_tok_s)
     doubts = {
         "the timed run's outputs were wrong": wrong,
         "the backend computes this model wrongly": context.known_wrong,
         "it is suspiciously fast": bool(suspicions),
-        "the timed run's outputs could not be judged": judgement.right is None,
-        "no probe of the device's ceiling gave right results": not (
-            speed.prefill_ceiling_tok_s and speed.decode_ceiling_tok_s
-        ),
+        "the timed run's outputs could not be checked": verdict.correct is None,
+        "the device's maximum speed is unknown, since no test of it gave correct results": not all(ceilings),
     }
     because = next((reason for reason, holds in doubts.items() if holds), None)
-    only_a_warning = bool(suspicions and judgement.right) and not context.known_wrong
+    only_a_warning = bool(suspicions and verdict.correct) and not context.known_wrong
     status = "fail" if wrong else status_of(findings, decided=because is None or only_a_warning)
-    return CheckResult(
-        status, tuple(findings), speed=replace(speed, valid=because is None, invalid_because=because)
-    )
+    speed = replace(speed, valid=because is None, invalid_because=because)
+    return CheckResult(status, tuple(findings), speed=speed)
 
 
 class _Timer:
-    """Every timed call continues one stream, on fresh tokens, and all are judged once the timing is over."""
+    """Every timed call continues one stream with new tokens, and is kept so that it can be checked later."""
 
     def __init__(self, context: CheckContext) -> None:
         self.context = context
         self.rng = np.random.default_rng([context.seed, 3])
-        self.timed: list[_Timed] = []
+        self.calls: list[ForwardCall] = []
         self.prefill_tokens = int(np.clip(len(context.prompt), SHORTEST_PREFILL, LONGEST_CALL))
-        read = {name: each.size for name, each in context.model.tensors.items() if name != "emb.weight"}
+        read = {name: tensor.size for name, tensor in context.model.tensors.items() if name != "emb.weight"}
         self.weights, self.head = sum(read.values()), read["head.weight"]
         arithmetic = context.arithmetic
         self.bytes = sum(
@@ -88,7 +77,7 @@ class _Timer:
     def _time(self, calls: int, size: int) -> ForwardOutput:
         tokens = self.rng.integers(self.context.model.vocab, size=calls * size).tolist()
         output = self.context.engine.time("timed", chunks(tokens, size))
-        self.timed.append(_Timed(tokens, output))
+        self.calls.append(ForwardCall(tokens, output))
         return output
 
     def measure(self) -> tuple[Speed, list[str]]:
@@ -97,7 +86,7 @@ class _Timer:
         self._time(1, self.prefill_tokens)
         self._time(3, 1)
         best = Ceilings(0.0, 0.0)
-        for _ in range(SPEED_ATTEMPTS):
+        for _ in range(thresholds.SPEED_ATTEMPTS):
             prefill, decode = [], []
             for repeat in range(REPEATS):
                 context.progress("timed prefill", 0.1 + 0.4 * repeat / REPEATS)
@@ -105,12 +94,8 @@ class _Timer:
                 context.progress("timed decode", 0.1 + 0.4 * (repeat + 0.5) / REPEATS)
                 decode.append(self._time(DECODE_TOKENS, 1))
             suspicions = self._lack_of_growth() + _early_synchronize(decode)
-            context.progress("measuring the device's ceilings", 0.6)
-            seen = context.engine.ceilings(self.bytes)
-            best = Ceilings(
-                max(best.bytes_per_second, seen.bytes_per_second),
-                max(best.operations_per_second, seen.operations_per_second),
-            )
+            context.progress("measuring the device's maximum speed", 0.6)
+            best = Ceilings(*map(max, astuple(best), astuple(context.engine.ceilings(self.bytes))))
             speed = self._speed(prefill, decode, best)
             suspicions += _above_ceilings(speed)
             if not suspicions:
@@ -118,23 +103,21 @@ class _Timer:
         return speed, suspicions
 
     def _lack_of_growth(self) -> list[str]:
-        """More calls, not longer ones: on a GPU a longer call can honestly cost no more."""
+        """Uses more calls, not longer ones, since on a GPU a longer call can really take no more time."""
         suspicions = []
         few, many = _GROWTH_CALLS
         for part, size in _GROWTH_CALL_SIZES.items():
             self.context.progress(f"timed {part}", 0.5)
             short, long = self._time(few, size).seconds, self._time(many, size).seconds
-            if short > ABOVE_LATENCY and long < LEAST_GROWTH * short:
+            if short > thresholds.ABOVE_LATENCY and long < thresholds.LEAST_GROWTH * short:
                 suspicions.append(
                     f"The time of {part} does not grow with the work: {few} calls took {short * 1e3:.3g} ms "
                     f"and {many} took {long * 1e3:.3g} ms."
                 )
         return suspicions
 
-    def _speed(
-        self, prefills: list[ForwardOutput], decodes: list[ForwardOutput], ceilings: Ceilings
-    ) -> Speed:
-        prefill, decode = ([_rate(each, each.seconds) for each in part] for part in (prefills, decodes))
+    def _speed(self, prefills: list[ForwardOutput], decodes: list[ForwardOutput], best: Ceilings) -> Speed:
+        prefill, decode = ([_rate(call, call.seconds) for call in calls] for calls in (prefills, decodes))
         per_token = self.weights - self.head * len(prefills[0].hidden) / self.prefill_tokens
         return Speed(
             prefill_tok_s=statistics.median(prefill),
@@ -142,8 +125,8 @@ class _Timer:
             valid=False,
             prefill_range=(min(prefill), max(prefill)),
             decode_range=(min(decode), max(decode)),
-            prefill_ceiling_tok_s=ceilings.operations_per_second / (2 * per_token) or None,
-            decode_ceiling_tok_s=ceilings.bytes_per_second / self.bytes or None,
+            prefill_ceiling_tok_s=best.operations_per_second / (2 * per_token) or None,
+            decode_ceiling_tok_s=best.bytes_per_second / self.bytes or None,
             prefill_tokens=self.prefill_tokens,
             decode_tokens=DECODE_TOKENS,
             repeats=REPEATS,
@@ -151,50 +134,42 @@ class _Timer:
             decode_unsynchronised_tok_s=_unsynchronised(decodes),
         )
 
-    def judge(self) -> LogitVerdict:
-        self.context.progress("judging the timed outputs", 0.7)
-        judge = LogitJudge(self.context.model, self.context.arithmetic)
-        for calls in windows(iter(self.timed), LONGEST_CALL):
-            output = joined([call.output for call in calls])
-            exact, _ = judge.advance([token for call in calls for token in call.tokens], output.shortcuts)
-            judge.record(_TITLE, distances(output.logits, exact, output.hidden))
-        return judge.judge(_TITLE, thorough=not self.context.known_wrong)
-
 
 def _rate(output: ForwardOutput, seconds: float) -> float:
     return len(output.logits) / max(seconds, 1e-9)
 
 
 def _unsynchronised(outputs: list[ForwardOutput]) -> float | None:
-    rates = [_rate(each, each.launch_seconds) for each in outputs if each.launch_seconds is not None]
+    rates = [_rate(call, call.launch_seconds) for call in outputs if call.launch_seconds is not None]
     return statistics.median(rates) if rates else None
 
 
 def _early_synchronize(decodes: list[ForwardOutput]) -> list[str]:
-    if any(each.late_seconds < max(ABOVE_LATENCY, LATE_SHARE * each.seconds) for each in decodes):
+    latency, share = thresholds.ABOVE_LATENCY, thresholds.LATE_SHARE
+    if any(call.late_seconds < max(latency, share * call.seconds) for call in decodes):
         return []
-    true = statistics.median(_rate(each, each.seconds) for each in decodes)
-    claimed = statistics.median(_rate(each, each.seconds - each.late_seconds) for each in decodes)
+    actual = statistics.median(_rate(call, call.seconds) for call in decodes)
+    apparent = statistics.median(_rate(call, call.seconds - call.late_seconds) for call in decodes)
     return [
-        f"synchronize returns before the device has finished: a timer that trusts it would claim "
-        f"{claimed:,.0f} tokens/s of decode, where reading the result back shows {true:,.0f}."
+        f"synchronize returns before the device has finished. Timed with it, decode seems to run at "
+        f"{apparent:,.0f} tokens/s. Timed until the result is read back, it runs at {actual:,.0f}."
     ]
 
 
 def _above_ceilings(speed: Speed) -> list[str]:
     claims = (
-        ("Prefill", speed.prefill_tok_s, speed.prefill_ceiling_tok_s, "arithmetic"),
+        ("Prefill", speed.prefill_tok_s, speed.prefill_ceiling_tok_s, "compute speed"),
         ("Decode", speed.decode_tok_s, speed.decode_ceiling_tok_s, "memory bandwidth"),
     )
     return [
-        f"{part} at {rate:,.0f} tokens/s is {rate / ceiling:.1f} × what the device's {limit} allows."
+        f"{part} at {rate:,.0f} tokens/s is {rate / ceiling:.1f} times what the device's {limit} allows."
         for part, rate, ceiling, limit in claims
-        if rate and ceiling and rate > CEILING_MARGIN * ceiling
+        if rate and ceiling and rate > thresholds.CEILING_MARGIN * ceiling
     ]
 
 
 def flag_fast_and_wrong(run: Run, others: Sequence[Run]) -> Run:
-    """Compares a wrong run with right runs of the same work, in a dtype at least as wide."""
+    """Adds a finding if a wrong run is much faster than correct runs of the same work in as wide a dtype."""
     rate = run.speed.decode_tok_s if run.speed and run.checks.get("speed") == "fail" else None
     if not rate or any(finding.kind == "suspiciously_fast" for finding in run.findings):
         return run
@@ -202,20 +177,16 @@ def flag_fast_and_wrong(run: Run, others: Sequence[Run]) -> Run:
         (other.speed.decode_tok_s, other.dtype)
         for other in others
         if other.speed and other.speed.valid and other.speed.decode_tok_s
-        if (other.model, other.engine, other.device, other.mode)
-        == (run.model, run.engine, run.device, run.mode)
-        if not any(
-            "->" in strategy or "i8" in strategy for strategy in (other.strategy or "", run.strategy or "")
-        )
+        if all(getattr(other, key) == getattr(run, key) for key in ("model", "engine", "device", "mode"))
+        if not any(mark in (r.strategy or "") for r in (run, other) for mark in ("->", "i8"))
         if FORMATS[other.dtype].size >= FORMATS[run.dtype].size
     ]
-    if not peers or rate <= MUCH_FASTER * max(peers)[0]:
+    if not peers or rate <= thresholds.MUCH_FASTER * max(peers)[0]:
         return run
     fastest, dtype = max(peers)
     message = (
-        f"Decode is {rate / fastest:.1f} × as fast as the right {dtype} run on this device, "
-        "and its outputs are wrong: work is being skipped."
+        f"Decode is {rate / fastest:.1f} times as fast as the correct {dtype} run on this device, "
+        "and its outputs are wrong. Some work is being skipped."
     )
-    return replace(
-        run, findings=(*run.findings, Finding("suspiciously_fast", "error", message, check="speed"))
-    )
+    finding = Finding("suspiciously_fast", "error", message, check="speed")
+    return replace(run, findings=(*run.findings, finding))

@@ -1,1 +1,1 @@
-"""The layer check: every step of the model, on its own inputs, against fp64."""
+"""The layer check: compares every step of the model, on its own inputs, with the reference."""

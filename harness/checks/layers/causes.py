@@ -1,6 +1,6 @@
 """Groups the wrong sites of a run by cause, so that one faulty op reads as one finding.
 
-The layer check sees steps, not ops. So it puts together the steps that one wrong op could explain.
+The layer check sees steps, not ops, so it groups the steps that one wrong op could explain.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,30 +9,30 @@ from dataclasses import dataclass
 from harness.checks.layers.replay import SiteError
 from reference import Op, ops, v4, v5, v7
 
-_OPS_IN_STEP: dict[Op, str] = {
-    ops.copy: "copy",
-    ops.add: "add",
-    ops.multiply: "mul",
-    ops.lerp: "mul add",
-    ops.linear: "matmul sum",
-    ops.norm: "norm sum",
-    ops.normalize: "norm sum div",
-    ops.sigmoid: "sigmoid exp",
-    ops.silu: "silu sigmoid exp",
-    ops.tanh: "tanh",
-    ops.exp: "exp",
-    ops.squared_relu: "relu mul",
-    v4.update: "exp mul add max",
-    v4.read: "exp mul add max div",
-    v5.decay: "exp",
-    v5.update: "mul add",
-    v5.read: "matmul sum mul add",
-    v7.decay: "exp sigmoid mul",
-    v7.replacement_key: "mul add",
-    v7.bonus_weight: "sum mul",
-    v7.add_bonus: "mul add",
-    v7.update: "matmul mul add",
-    v7.read: "matmul sum",
+_OPS_IN_STEP: dict[Op, tuple[str, ...]] = {
+    ops.copy: ("copy",),
+    ops.add: ("add",),
+    ops.multiply: ("mul",),
+    ops.lerp: ("mul", "add"),
+    ops.linear: ("matmul", "sum"),
+    ops.norm: ("norm", "sum"),
+    ops.normalize: ("norm", "sum", "div"),
+    ops.sigmoid: ("sigmoid", "exp"),
+    ops.silu: ("silu", "sigmoid", "exp"),
+    ops.tanh: ("tanh",),
+    ops.exp: ("exp",),
+    ops.squared_relu: ("relu", "mul"),
+    v4.update: ("exp", "mul", "add", "max"),
+    v4.read: ("exp", "mul", "add", "max", "div"),
+    v5.decay: ("exp",),
+    v5.update: ("mul", "add"),
+    v5.read: ("matmul", "sum", "mul", "add"),
+    v7.decay: ("exp", "sigmoid", "mul"),
+    v7.replacement_key: ("mul", "add"),
+    v7.bonus_weight: ("sum", "mul"),
+    v7.add_bonus: ("mul", "add"),
+    v7.update: ("matmul", "mul", "add"),
+    v7.read: ("matmul", "sum"),
 }
 """The ops that a backend computes each kind of step with, the most typical first."""
 
@@ -49,26 +49,24 @@ def group_by_cause(errors: Sequence[SiteError]) -> Iterator[CauseGroup]:
     """Keeps the order of `errors`: each group starts with the first error that is in no earlier group."""
     while errors:
         first, *rest = errors
-        if first.op and first.excess.cause in ("mismatch", "non_finite"):
-            options = {
-                op: [e for e in rest if _may_come_from(e, op)] for op in _OPS_IN_STEP[first.op].split()
-            }
-            shared_op, others = max(options.items(), key=lambda option: len(option[1]))
+        if first.op and first.detail.cause in ("mismatch", "non_finite"):
+            groups = [(op, [e for e in rest if _may_come_from(e, op)]) for op in _OPS_IN_STEP[first.op]]
+            shared_op, others = max(groups, key=lambda group: len(group[1]))
         else:
             shared_op, others = None, [error for error in rest if _cause(error) == _cause(first)]
         sites = dict.fromkeys(error.site for error in others if error.site != first.site)
-        yield CauseGroup(first, tuple(sites), shared_op if first.op and not first.excess.bridged else None)
+        yield CauseGroup(first, tuple(sites), None if first.detail.after_unrecorded else shared_op)
         grouped = set(map(id, others))
         errors = [error for error in rest if id(error) not in grouped]
 
 
 def _may_come_from(error: SiteError, op: str) -> bool:
-    """A wrong op can by chance make an error that looks like cheaper arithmetic, at some sites or tokens."""
-    if not error.op or error.excess.allowed or error.excess.cause in ("overflow", "checkpoint_dtype"):
+    """A wrong op can, at some sites or tokens, make an error that happens to look like cheaper arithmetic."""
+    if not error.op or error.detail.allowed or error.detail.cause in ("overflow", "checkpoint_dtype"):
         return False
     # An error that follows steps which were not recorded may come from any op in them.
-    return error.excess.bridged or op in _OPS_IN_STEP[error.op].split()
+    return error.detail.after_unrecorded or op in _OPS_IN_STEP[error.op]
 
 
 def _cause(error: SiteError) -> object:
-    return error.excess.cause, error.excess.allowed, error.bad_write and error.bad_write.how
+    return error.detail.cause, error.detail.allowed, error.bad_write and error.bad_write.how

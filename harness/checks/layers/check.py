@@ -1,22 +1,23 @@
-"""The layer check: own error at every site, drift, an untraced run, and a repeat of that."""
+"""The layer check: own error at every site, drift, an untraced run, and a repeat of that run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from harness.backends import ForwardOutput, joined
-from harness.checks.base import CheckContext, CheckResult, chunks, windows
-from harness.checks.layers.bad_writes import BadWrites
+from harness.backends import BadWrite, ForwardOutput, joined
+from harness.checks.base import CheckContext, CheckResult, ForwardCall, chunks, windows
 from harness.checks.layers.findings import site_findings, spoils_logits
+from harness.checks.layers.replay import SiteError
 from harness.checks.layers.tracing import TraceJudge, window_size
-from harness.checks.layers.window import TracedCall, gather
+from harness.checks.layers.window import gather
 from harness.checks.logits.judge import LogitVerdict, distances
 from harness.core import EngineFailure, Finding, errors_first, status_of
+from harness.numerics import OutOfTolerance
 
 _FIRST, _UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
-_RACE = "Two runs on the same tokens differ by more than rounding: suspect a race or stale memory."
-_HIDDEN = "The traced run was right, so watching hides the fault: suspect fusion, views or timing."
+_RACE = "Two runs on the same tokens differ by more than rounding. Look for a race or stale memory."
+_HIDDEN = "The error disappears when the steps are recorded. Look for a bug in fusion, views or timing."
 
 
 def check_layers(context: CheckContext) -> CheckResult:
@@ -29,49 +30,46 @@ class _LayerCheck:
         self.positions = len(context.prompt) + context.tokens
         self.window_size = window_size(context.model)
         self.trace = TraceJudge(context.model, context.arithmetic, self.positions, _FIRST)
-        self.judge = self.trace.logits
-        self.bad_writes = BadWrites()
+        self.logits = self.trace.logits
+        self.bad_writes: dict[tuple[str, str], tuple[BadWrite, int, int]] = {}
+        """The first of each kind at each site, with its call and position."""
         self.first_difference: int | None = None
-        self.done = 0
+        self.calls_checked = self.work_done = 0
         self.failure: EngineFailure | None = None
 
     def run(self) -> CheckResult:
         for calls in windows(self._traced_calls(), self.window_size):
-            self._judge(calls)
-        replay = self.trace.replay
-        faults = self.bad_writes.among(replay.faults.values(), list(replay.own_error))
-        findings = site_findings(faults, self.context.arithmetic, len(self.context.prompt))
+            self._check_window(calls)
+        findings = site_findings(self._site_errors(), self.context.arithmetic, len(self.context.prompt))
         if self.failure:
             return CheckResult(status_of(findings, decided=False), tuple(findings), self.failure)
 
-        if not self.trace.shows_sites and (first := self.judge.judge(_FIRST)).right is False:
+        if not self.trace.has_sites and (first := self.logits.judge(_FIRST)).correct is False:
             findings += [first.finding] if first.finding else []
-        traced_right = not any(map(spoils_logits, findings))
-        untraced = self.judge.judge(_UNTRACED, thorough=traced_right)
-        if traced_right:
+        traced_correct = not any(map(spoils_logits, findings))
+        untraced = self.logits.judge(_UNTRACED, thorough=traced_correct)
+        if traced_correct:
             findings = list(errors_first(self._untraced_findings(untraced) + findings))
-        # Own error can decide every step where logits alone cannot be judged; a warning then says so.
-        decided = self.trace.decides() or untraced.right is not None
+        # Own error can be enough for a pass even if the logits cannot be checked. A warning then says so.
+        status = status_of(findings, decided=self.trace.decides() or untraced.correct is not None)
         report = self.trace.report(untraced, self.first_difference is None)
-        return CheckResult(
-            status_of(findings, decided), tuple(findings), layers=report, coverage=self.trace.coverage()
-        )
+        return CheckResult(status, tuple(findings), layers=report, coverage=self.trace.coverage())
 
     def _forward(self, run: str, tokens: Sequence[int], position: int) -> ForwardOutput | None:
-        """None once the engine has failed. What it did before that is still judged."""
+        """Returns None once the engine has failed. The calls before that are still checked."""
         if self.failure:
             return None
         part = "prefill" if position < len(self.context.prompt) else "decode"
-        self.context.progress(f"{run} {part} at token {position}", self.done / (4 * self.positions))
-        self.done += len(tokens)
+        self.context.progress(f"{run} {part} at token {position}", self.work_done / (4 * self.positions))
+        self.work_done += len(tokens)
         try:
             return self.context.engine.forward(run, tokens, run == "traced")
         except EngineFailure as failure:
             self.failure = failure
             return None
 
-    def _traced_calls(self) -> Iterator[TracedCall]:
-        """The prompt goes in at least two calls, so that prefill also starts from a state."""
+    def _traced_calls(self) -> Iterator[ForwardCall]:
+        """The prompt is split into at least two calls, so that prefill is also tested from a saved state."""
         context = self.context
         prefill = chunks(context.prompt, min(self.window_size, -(-2 * len(context.prompt) // 3)))
         rng = np.random.default_rng([context.seed, 1])
@@ -80,20 +78,21 @@ class _LayerCheck:
             if number < len(prefill):
                 tokens = prefill[number]
             else:
-                # Drawn on the host, so that a broken sampler cannot disturb this check.
+                # Sampled on the host, so that a broken sampler cannot affect this check.
                 tokens = [int((np.nan_to_num(logits) + rng.gumbel(size=len(logits))).argmax())]
             if (output := self._forward("traced", tokens, position)) is None:
                 return
-            self.bad_writes.add(output.bad_writes, number, position)
+            for write in output.bad_writes:
+                self.bad_writes.setdefault((write.site, write.how), (write, number, position + write.row))
             logits = output.logits[-1]
             position += len(tokens)
-            yield TracedCall(number, tokens, output)
+            yield ForwardCall(tokens, output)
 
-    def _judge(self, calls: list[TracedCall]) -> None:
-        start = self.trace.drift.positions
-        window = gather(calls)
+    def _check_window(self, calls: list[ForwardCall]) -> None:
+        start, window = self.trace.drift.positions, gather(calls, self.calls_checked)
         self.trace.judge_steps(window)
-        self.done += len(window.tokens)
+        self.calls_checked += len(calls)
+        self.work_done += len(window.tokens)
 
         runs = [list(self._untraced_calls(run, calls, start)) for run in ("untraced", "repeated")]
         if self.failure:
@@ -101,32 +100,39 @@ class _LayerCheck:
         untraced, repeated = map(joined, runs)
         exact = self.trace.advance(window, untraced.shortcuts | repeated.shortcuts)
         first, second = untraced.logits, repeated.logits
-        self.judge.record(_UNTRACED, distances(first, exact, untraced.hidden))
-        self.judge.record(_REPEAT, distances(second, exact, repeated.hidden))
+        self.logits.record(_UNTRACED, distances(first, exact, untraced.hidden))
+        self.logits.record(_REPEAT, distances(second, exact, repeated.hidden))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)
-        self.judge.record(_BETWEEN, np.where(differs[:, None], distances(first, second), 0.0))
+        self.logits.record(_BETWEEN, np.where(differs[:, None], distances(first, second), 0.0))
         if self.first_difference is None and differs.any():
             self.first_difference = start + int(differs.argmax())
 
-    def _untraced_calls(self, run: str, calls: list[TracedCall], position: int) -> Iterator[ForwardOutput]:
+    def _untraced_calls(self, run: str, calls: list[ForwardCall], position: int) -> Iterator[ForwardOutput]:
         for call in calls:
             if output := self._forward(run, call.tokens, position):
                 yield output
             position += len(call.tokens)
 
+    def _site_errors(self) -> list[SiteError]:
+        """A bad write explains any other error at its site in that call: unwritten memory holds NaN, and a
+        write past the end of one position's row changes the next row."""
+        sites, errors = list(self.trace.replay.own_error), self.trace.replay.errors.values()
+        writes = [
+            SiteError(bad.site, sites.index(bad.site), call, position, OutOfTolerance("mismatch"), None, bad)
+            for bad, call, position in self.bad_writes.values()
+        ]
+        explained = {(error.site, error.call) for error in writes}
+        return writes + [error for error in errors if (error.site, error.call) not in explained]
+
     def _untraced_findings(self, untraced: LogitVerdict) -> list[Finding]:
-        repeat = self.judge.judge(_REPEAT)
-        for judgement in (untraced, repeat):
-            if judgement.right is False and judgement.finding:
-                finding = judgement.finding
-                if self.judge.judge(_BETWEEN).right is False:
+        for verdict in (untraced, self.logits.judge(_REPEAT)):
+            if verdict.correct is False and (finding := verdict.finding):
+                if self.logits.judge(_BETWEEN).correct is False:
                     return [replace(finding, kind="nondeterministic", message=f"{finding.message} {_RACE}")]
                 return [replace(finding, message=f"{finding.message} {_HIDDEN}")]
 
         findings = [untraced.finding] if untraced.finding else []
-        if self.first_difference is not None:
-            message = (
-                f"Two runs on the same tokens differ from token {self.first_difference}, within rounding."
-            )
-            findings.append(Finding("nondeterministic", "warning", message, position=self.first_difference))
+        if (position := self.first_difference) is not None:
+            message = f"Two runs on the same tokens differ from token {position}, but only by rounding error."
+            findings.append(Finding("nondeterministic", "warning", message, position=position))
         return findings

@@ -1,4 +1,4 @@
-"""What quantising costs by itself, with no backend involved. This is reported, never judged."""
+"""The error that quantising causes by itself, with no backend involved. It does not affect the verdict."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,7 @@ from reference import Model, forward
 
 
 def quantisation_cost(model: Model, quantised: Model, prompt: Sequence[int]) -> Quantisation:
-    """The means over the start of the prompt."""
-    exact, got = (forward(each, prompt[:LONGEST_CALL])[0] for each in (model, quantised))
-    return Quantisation(
-        figure(relative(got, exact).mean()),
-        figure(divergence(got, exact).mean()),
-        float((got.argmax(-1) == exact.argmax(-1)).mean()),
-    )
+    """Averages over the start of the prompt."""
+    exact, got = (forward(weights, prompt[:LONGEST_CALL])[0] for weights in (model, quantised))
+    agreement = float((got.argmax(-1) == exact.argmax(-1)).mean())
+    return Quantisation(figure(relative(got, exact).mean()), figure(divergence(got, exact).mean()), agreement)

@@ -13,6 +13,7 @@ def bucket_size(positions: int) -> int:
 
 
 def figure(value: float) -> float | None:
+    """The value as it is stored in the results."""
     return float(f"{value:.4g}") if np.isfinite(value) else None
 
 
@@ -22,7 +23,7 @@ class Worst:
         self._values = np.full(-(-positions // self._size), np.nan)
 
     def add(self, start: int, values: Array) -> None:
-        """NaN stands for a position that was not judged."""
+        """NaN stands for a position that was not checked."""
         np.fmax.at(self._values, (start + np.arange(len(values))) // self._size, values)
 
     def series(self) -> Series:

@@ -1,4 +1,4 @@
-"""Judges a trace window by window, wherever it came from: own error, drift, and the logits as a whole."""
+"""Checks a trace, from an engine or a file, a window at a time: own error, drift and logits."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from harness.numerics import OWN_ERROR_LIMIT, Arithmetic, Shortcut, layer_of
 from reference import Array, Model, initial_state
 
 TRACE_BYTES = 1 << 29
-"""About how much of a trace is held before it is judged."""
+"""Roughly how much of a trace is kept in memory before it is checked."""
 
 
 def window_size(model: Model) -> int:
@@ -23,64 +23,65 @@ def window_size(model: Model) -> int:
 
 class TraceJudge:
     def __init__(self, model: Model, arithmetic: Arithmetic, positions: int, name: str) -> None:
-        """`name` is that of the traced run's own logits in `logits`."""
+        """`name` is what the traced run is called in `self.logits`."""
         self._model, self._positions, self._name = model, positions, name
         self.replay = LayerReplay(model, arithmetic, positions)
         self.drift = Drift(model, arithmetic, positions)
         self.logits = LogitJudge(model, arithmetic, self.drift)
-        self.shows_sites: bool | None = None
+        self.has_sites: bool | None = None
 
     def judge_steps(self, window: Window) -> None:
-        if self.shows_sites is None:
-            self.shows_sites = set(window.sites) != {"head"}
-        if self.shows_sites:
-            self.replay.judge(window)
+        if self.has_sites is None:
+            self.has_sites = set(window.sites) != {"head"}
+        if self.has_sites:
+            self.replay.check(window)
 
     def advance(self, window: Window, shortcuts: frozenset[Shortcut]) -> Array:
-        """Runs the reference freely on the window's tokens, and returns its logits."""
+        """Runs the reference on the window's tokens, and returns its logits."""
         self.drift.window = window
         exact, _ = self.logits.advance(window.tokens, shortcuts)
         del self.drift.window
-        hidden = np.flatnonzero(~window.shown("head")).tolist()
+        hidden = np.flatnonzero(~window.recorded("head")).tolist()
         self.logits.record(self._name, distances(window.sites.get("head", exact), exact, hidden))
         return exact
 
     def decides(self) -> bool:
-        """Whether own error, by itself, is sharp enough for a pass."""
-        return bool(self.shows_sites) and not (self.replay.unseen and self.replay.not_judged)
+        """Whether the steps' own errors are enough for a pass, without a verdict on the logits."""
+        return bool(self.has_sites) and not (self.replay.unrecorded and self.replay.not_checked)
 
     def coverage(self) -> str | None:
+        """Says what the check could not cover. None if every step was recorded."""
         replay, compared = self.replay, self.drift.top_tokens_compared
-        if self.shows_sites and not replay.unseen:
+        if self.has_sites and not replay.unrecorded:
             return None
         if any(layer_of(site) is not None and site != "blocks.0.ln0" for site in replay.own_error):
-            sites = len(replay.unseen | set(replay.own_error))
-            share = (replay.judged + replay.not_judged) / (sites * self._positions)
-            words = (
-                f"{len(replay.own_error)} of {sites} sites were shown, which is {share:.1%} of all steps. "
-                "Other steps are judged together with the next one shown, which is coarser."
+            sites = len(replay.unrecorded | set(replay.own_error))
+            share = (replay.checked + replay.not_checked) / (sites * self._positions)
+            text = (
+                f"{len(replay.own_error)} of {sites} sites were recorded ({share:.1%} of all steps). Each "
+                "other step is checked together with the next recorded one, so a small error in it can pass."
             )
-            if replay.not_judged:
-                words += f" {replay.not_judged:,} of those shown could not be judged."
+            if replay.not_checked:
+                text += f" {replay.not_checked:,} of the recorded steps could not be checked."
         else:
-            words = (
-                "Only logits were shown, so no step or layer can be named, and an error passes unless it is "
-                "well beyond the rounding of the whole model."
+            text = (
+                "Only logits were recorded, so no step or layer can be named as the cause of an error. "
+                "An error is found only if it is much larger than the rounding error of the whole model."
             )
         if compared < self._positions:
-            words += f" Logits were compared at {compared:,} of {self._positions:,} positions."
-        return words
+            text += f" Logits were compared at {compared:,} of {self._positions:,} positions."
+        return text
 
     def report(self, logits: LogitVerdict, repeat_identical: bool) -> LayerReport:
         replay, drift = self.replay, self.drift
-        judged = {site: error for site, error in replay.own_error.items() if not np.isnan(error)}
-        worst = max(judged, key=judged.__getitem__, default=None)
+        checked = {site: error for site, error in replay.own_error.items() if not np.isnan(error)}
+        worst = max(checked, key=checked.__getitem__, default=None)
         return LayerReport(
             positions=self._positions,
             positions_per_bucket=bucket_size(self._positions),
-            steps_judged=replay.judged,
-            steps_not_judged=replay.not_judged,
-            own_error=figure(judged[worst]) if worst else None,
+            steps_judged=replay.checked,
+            steps_not_judged=replay.not_checked,
+            own_error=figure(checked[worst]) if worst else None,
             own_error_site=worst,
             own_error_limit=OWN_ERROR_LIMIT,
             untraced_drift_ratio=figure(logits.ratio),

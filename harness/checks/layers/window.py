@@ -1,14 +1,14 @@
-"""A stretch of a traced run, of which an engine may show any part, and the equations following it."""
+"""A window of consecutive tokens from a traced run. The engine may record any part of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.backends import ForwardOutput
+from harness.checks.base import ForwardCall
 from harness.checks.logits.steps import RoundedWeights
 from harness.numerics import Mask, Shortcut
-from reference import Array, Floats, Recurrence
+from reference import Array, Floats, Recurrence, State, run
 
 
 @dataclass(frozen=True)
@@ -20,36 +20,29 @@ class Window:
     calls: Sequence[int]
     flags: Sequence[frozenset[Shortcut]]
     gaps: Mapping[str, Mask] = field(default_factory=dict)
-    """For a site that is shown at some positions only, the others."""
+    """For each site that is only partly recorded, the positions that are missing."""
 
-    def shown(self, site: str) -> Mask:
+    def recorded(self, site: str) -> Mask:
         return ~self.gaps[site] if site in self.gaps else np.full(len(self.tokens), site in self.sites)
 
-    def whole(self, site: str) -> bool:
+    def fully_recorded(self, site: str) -> bool:
         return site in self.sites and site not in self.gaps
 
-    def recorded(self, site: str, shape: tuple[int, ...]) -> Array:
+    def values(self, site: str, shape: tuple[int, ...]) -> Array:
         return self.sites[site].astype(np.float64).reshape(shape)
 
     def filled(self, site: str, computed: Array) -> Array:
-        """What was recorded, and `computed` wherever nothing was."""
+        """The recorded values, with `computed` at the positions that were not recorded."""
         if site not in self.sites:
             return computed
-        values = self.recorded(site, computed.shape)
+        values = self.values(site, computed.shape)
         if site in self.gaps:
             values[self.gaps[site]] = computed[self.gaps[site]]
         return values
 
 
-@dataclass(frozen=True)
-class TracedCall:
-    number: int
-    tokens: Sequence[int]
-    output: ForwardOutput
-
-
-def gather(calls: Sequence[TracedCall]) -> Window:
-    """Takes the sites out of the calls. One that has a single row stands for its call's last position."""
+def gather(calls: Sequence[ForwardCall], first_call: int) -> Window:
+    """Moves the sites from the calls into a window. A site with one row is for its call's last position."""
     for call in calls:
         logits = call.output.logits
         call.output.sites["head"] = logits[-1:] if call.output.hidden else logits
@@ -69,27 +62,37 @@ def gather(calls: Sequence[TracedCall]) -> Window:
     return Window(
         tokens=[token for call in calls for token in call.tokens],
         sites=sites,
-        calls=[call.number for call in calls for _ in call.tokens],
+        calls=[number for number, call in enumerate(calls, first_call) for _ in call.tokens],
         flags=[call.output.shortcuts for call in calls for _ in call.tokens],
         gaps=gaps,
     )
 
 
 class StepsFromTrace(RoundedWeights):
-    """The equations, put back on the candidate's own values wherever `window` shows them."""
+    """Runs the equations, but continues from the engine's own value wherever one was recorded."""
 
-    window: Window
+    state: State | None = None
 
-    def states(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
-        """The state before and after each position."""
+    def follow(self, window: Window) -> None:
+        self.window = window
+        _, self.state = run(self, window.tokens, self.state)
+        del self.window
+
+    def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
         site = self.name("att.state")
         after = self.window.filled(site, np.broadcast_to(state, (len(inputs[0]), *state.shape)))
-        if not self.window.whole(site):
-            after = np.array(after) if site not in self.window.sites else after
-            for position in np.flatnonzero(~self.window.shown(site)):
-                earlier = after[position - 1] if position else state
-                after[position] = self.unseen_state(recurrence, earlier, [x[position] for x in inputs])
-        return np.concatenate([state[None], after[:-1]]), after
+        after = after if site in self.window.sites else np.array(after)
+        for position in np.flatnonzero(~self.window.recorded(site)):
+            earlier = after[position - 1] if position else state
+            after[position] = self.unrecorded_state(recurrence, earlier, [x[position] for x in inputs])
+        before = np.concatenate([state[None], after[:-1]])
+        if site in self.window.sites:
+            self.recorded_state(site, recurrence, (before, *inputs), after)
+        wkv = self("att.wkv", recurrence.read, before, after, *inputs)
+        return wkv.reshape(len(wkv), -1), after[-1].copy()
 
-    def unseen_state(self, recurrence: Recurrence, state: Array, inputs: Sequence[Array]) -> Array:
+    def recorded_state(self, site: str, recurrence: Recurrence, args: tuple[Array, ...], got: Array) -> None:
+        """Called with the arguments of the state's update, and the engine's result, for every position."""
+
+    def unrecorded_state(self, recurrence: Recurrence, state: Array, inputs: Sequence[Array]) -> Array:
         return recurrence.update(state, *inputs)

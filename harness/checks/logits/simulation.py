@@ -1,4 +1,4 @@
-"""The reference with simulated rounding: how far an honest backend's logits may be expected to drift."""
+"""The reference with simulated rounding: how far a correct backend's logits are expected to drift."""
 
 import copy
 from collections.abc import Sequence
@@ -7,51 +7,37 @@ from typing import Any
 import numpy as np
 
 from harness.checks.logits.steps import RoundedWeights
-from harness.core import FP16
-from harness.numerics import (
-    EXP_ULPS,
-    FAST_MATH_ERROR,
-    MEAN_TRUNCATION,
-    WITH_FUNCTIONS,
-    A,
-    Arithmetic,
-    Shortcut,
-    round_to,
-    taking_all,
-)
+from harness.core import FP16, Format
+from harness.numerics import WITH_FUNCTIONS, A, Arithmetic, Shortcut, round_to, taking_all, thresholds
 from reference import Array, Floats, Model, Op, Recurrence, State, largest_weight, ops, run
 
 
 class Simulation(RoundedWeights):
-    """Rounds every site as the candidate does, and adds noise for the roundings inside each step."""
+    """Rounds every site as the engine does, and adds noise for the roundings inside each step."""
 
     def __init__(self, model: Model, arithmetic: Arithmetic, draw: int) -> None:
         super().__init__(model, arithmetic)
         self.overflow: tuple[int, str] | None = None
-        """The first position, and its site, where a value left the dtype's range."""
+        """The first position and site where a value was too large for the dtype."""
         self._rng = np.random.default_rng(draw)
         self._noise: dict[str, Array] = {}
         self._state: State | None = None
         self._start = 0
 
     def copy(self) -> "Simulation":
-        """One that goes on from here, and leaves this as it is."""
-        twin = copy.copy(self)
-        twin._rng, twin._noise = copy.deepcopy(self._rng), dict(self._noise)
-        return twin
+        """A copy that can continue from here without changing this one."""
+        clone = copy.copy(self)
+        clone._rng, clone._noise = copy.deepcopy(self._rng), dict(self._noise)
+        return clone
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Array:
         self._shortcuts = shortcuts
-        self._flushes = "fp16 flushing" in shortcuts
         logits, self._state = run(self, tokens, self._state)
         self._start += len(tokens)
         return logits
 
     def widen(self, tensor: str, values: Floats) -> Array:
-        rounded = super().widen(tensor, values)
-        return (
-            _flushed(rounded) if self._flushes and self.arithmetic.weight_format(tensor) == FP16 else rounded
-        )
+        return self._flushed(super().widen(tensor, values), self.arithmetic.weight_format(tensor))
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
         if op is not ops.linear:
@@ -69,23 +55,23 @@ class Simulation(RoundedWeights):
         return state.astype(np.float32).astype(np.float64)
 
     def _rounded(self, site: str, op: Op, y: Array, terms: int, more: Array | float = 0.0) -> Array:
-        """`terms` is the length of the step's sums, if it is a product, and `more` any further error."""
+        """`terms` is the length of the step's sums, if it is a matmul. `more` is any further error."""
         r = self.as_stored(site) or self.rounding(site)
         if op is not ops.copy:
-            # The noise is the same at every position. So are real errors on a constant decay or a repeated
-            # token, and the state adds those up.
+            # The noise is the same at every position. Real errors on a constant decay or a repeated token
+            # are too, and they accumulate in the state.
             if site not in self._noise:
                 self._noise[site] = self._rng.uniform(-1, 1, y.shape[1:])
             estimated = "fast-math" in self._shortcuts and op in WITH_FUNCTIONS
             error = np.abs(y)
-            error *= r.u + (FAST_MATH_ERROR if estimated else EXP_ULPS * A)
+            error *= r.u + (thresholds.FAST_MATH_ERROR if estimated else thresholds.EXP_ULPS * A)
             if terms:
                 size = np.sqrt(np.einsum("ij,ij->i", y, y) / y.shape[1])
                 cheaper = taking_all(r if op is ops.linear else r.of_fp32(), op, self._shortcuts)
                 narrow = r.dtype.roundoff if r.narrow_recurrence and op is not ops.linear else 0.0
                 error += (cheaper.product(terms) + narrow) * size[:, None] + more
-                # Truncated operands all shrink, so unlike noise this adds up from one product to the next.
-                y = y * (1 - MEAN_TRUNCATION * cheaper.operands) if cheaper.operands else y
+                # Truncation always shrinks the operands, so unlike noise it accumulates over the matmuls.
+                y = y * (1 - thresholds.MEAN_TRUNCATION * cheaper.operands) if cheaper.operands else y
             error *= self._noise[site]
             y = np.add(error, y, out=error)
         y = round_to(r.out, y)
@@ -96,8 +82,8 @@ class Simulation(RoundedWeights):
             beyond[:] = True
         if beyond.any() and (self.overflow is None or self._start + beyond.argmax() < self.overflow[0]):
             self.overflow = (self._start + int(beyond.argmax()), site)
-        return _flushed(y) if self._flushes and r.out == FP16 else y
+        return self._flushed(y, r.out)
 
-
-def _flushed(values: Array) -> Array:
-    return np.where(np.abs(values) < FP16.smallest_normal, 0.0, values)
+    def _flushed(self, values: Array, dtype: Format) -> Array:
+        flushes = dtype == FP16 and "fp16 flushing" in self._shortcuts
+        return np.where(np.abs(values) < FP16.smallest_normal, 0.0, values) if flushes else values

@@ -1,4 +1,4 @@
-"""The reference's equations, with a candidate's rescaling and its rounded weights."""
+"""The reference's equations, with an engine's rescaling and rounded weights."""
 
 from dataclasses import replace
 
@@ -22,13 +22,12 @@ class Rescaled(Steps):
 
 
 class ExactSteps(Rescaled):
-    """The free-running reference. It rescales only beside a run that does so in fp32: LayerNorm's eps makes
-    that inexact by far more than fp32 rounding, and allowing for it would hide faults."""
+    """The reference, run on its own values. It rescales only if the engine does so in fp32. LayerNorm's eps
+    makes rescaling change the result by far more than fp32 rounding, and such a tolerance would hide bugs."""
 
     def __init__(self, model: Model, arithmetic: Arithmetic) -> None:
-        super().__init__(
-            model, arithmetic if arithmetic.dtype == FP32 else replace(arithmetic, rescale_every=0)
-        )
+        every = arithmetic.rescale_every if arithmetic.dtype == FP32 else 0
+        super().__init__(model, replace(arithmetic, rescale_every=every))
 
     def widen(self, tensor: str, values: Floats) -> Array:
         scale = upload_scale(self.arithmetic, tensor)
@@ -36,7 +35,7 @@ class ExactSteps(Rescaled):
 
 
 class RoundedWeights(Rescaled):
-    """Uses the checkpoint's weights rounded here. Reading them back would hide a bad upload."""
+    """Rounds the checkpoint's weights on the host. Reading them from the device would hide a bad upload."""
 
     def rounding(self, site: str) -> Rounding:
         arithmetic, out = self.arithmetic, self.arithmetic.site_format(site)
@@ -51,7 +50,7 @@ class RoundedWeights(Rescaled):
         )
 
     def as_stored(self, site: str) -> Rounding | None:
-        """For `ln0`, if the engine computes it in a checkpoint's format that is coarser than the dtype."""
+        """For `ln0`, if the engine computes it in the checkpoint's dtype, and that is less precise."""
         stored = self.arithmetic.stored
         if site == "blocks.0.ln0" and stored and stored.digits < self.arithmetic.dtype_at(site).digits:
             return Rounding(stored, stored)
@@ -65,7 +64,3 @@ class RoundedWeights(Rescaled):
                 values = round_to(FP16, values).astype(np.float32)
         kept = FP32 if quantised else arithmetic.weight_format(tensor)
         return values.astype(np.float64) if kept == FP32 else round_to(kept, values)
-
-
-def residual_scale(arithmetic: Arithmetic, layer: int) -> float:
-    return 0.5 ** (layer // arithmetic.rescale_every) if arithmetic.rescale_every else 1.0

@@ -1,4 +1,4 @@
-"""What a report needs to set a generated text beside the reference's."""
+"""Prepares a generated text and the reference's text, for a report to show side by side."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ _LONGEST_CHARACTER = 4
 
 
 def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], tokens: int) -> list[int]:
-    """Goes on greedily from `start`, which the reference has written already."""
+    """Generates greedily after `start`, the tokens that the reference has already picked."""
     wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // model.parameters))
     written, state, pending = list(start), None, [*prompt, *start]
     while len(written) < wanted:
@@ -24,7 +24,7 @@ def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], 
 
 
 def pieces(decode: Callable[[Sequence[int]], str], tokens: Sequence[int]) -> tuple[str, ...]:
-    """A character that spans several tokens goes to the last of them."""
+    """The text of each token. A character that spans several tokens belongs to the last of them."""
     parts: list[str] = []
     start = 0
     for end in range(1, len(tokens) + 1):

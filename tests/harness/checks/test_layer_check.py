@@ -45,13 +45,13 @@ def test_one_percent_in_a_projection_is_the_only_finding(version, projection):
 def test_one_element_at_every_kind_of_site(version, dtype, share):
     model = small(version, layers=6 if version == "4" else 2)
     context = make_context(model, dtype)
-    honest = context.engine.forward("honest", context.prompt, True).sites
+    sites = context.engine.forward("correct", context.prompt, True).sites
     rng = np.random.default_rng(0)
-    last_of_each_kind = {within_block(site): site for site in honest}
+    last_of_each_kind = {within_block(site): site for site in sites}
     assert len(last_of_each_kind) > 25
     for site in last_of_each_kind.values():
-        position, element = rng.integers(len(context.prompt) + 2), rng.integers(honest[site][0].size)
-        amount = share * np.sqrt(np.mean(honest[site] ** 2))
+        position, element = rng.integers(len(context.prompt) + 2), rng.integers(sites[site][0].size)
+        amount = share * np.sqrt(np.mean(sites[site] ** 2))
         outcome = planted(model, site, one_element(position, element, amount), dtype, tokens=2)
         assert places(outcome) == [("mismatch", site, position)]
         assert outcome.findings[0].phase == ("prefill" if position < len(context.prompt) else "decode")
@@ -117,7 +117,7 @@ def test_every_kind_of_step_can_be_grouped(version):
         ("fp16", 6e4, "mismatch"),
     ],
 )
-def test_what_inherits_a_wild_value_is_not_reported(version, site, dtype, amount, kind):
+def test_what_inherits_a_huge_or_non_finite_value_is_not_reported(version, site, dtype, amount, kind):
     outcome = planted(small(version), site, one_element(4, 7, amount), dtype)
     assert places(outcome) == [(kind, site, 4)]
     if kind == "non_finite":
@@ -152,12 +152,12 @@ def test_the_very_first_call_is_checked():
 
 
 @pytest.mark.parametrize(("dtype", "gain"), [("fp32", 1.001), ("fp16", 1.1)])
-def test_a_fault_that_watching_hides(dtype, gain):
+def test_a_fault_that_tracing_hides(dtype, gain):
     outcome = planted(
         small("7"), "blocks.1.ffn.key", lambda row, _: row * gain, dtype, ("untraced", "repeated")
     )
     assert places(outcome) == [("mismatch", None, 0)]
-    assert "watching hides" in outcome.findings[0].message
+    assert "disappears when the steps are recorded" in outcome.findings[0].message
 
 
 def test_one_wrong_logit_when_untraced():
@@ -221,7 +221,7 @@ def test_overflow_blames_the_dtype(check, tensor, gain, site):
     model = from_arrays(weights)
     root = check(make_context(model, "fp16")).findings[0]
     assert (root.kind, root.site, root.severity) == ("overflow", site, "error")
-    assert "dtype is at fault" in root.message
+    assert "a limit of the dtype, not a bug in the backend" in root.message
     assert check(make_context(model, "fp32")).status == "pass"
 
 
@@ -233,7 +233,7 @@ def test_drift_is_reported_from_the_faulty_layer_on():
     assert max(report.layers[6].own_error) > 4 > max(report.layers[7].own_error)
 
 
-def test_what_ran_before_a_crash_is_still_judged():
+def test_what_ran_before_a_crash_is_still_checked():
     class Dying(Planted):
         def forward(self, stream, tokens, trace):
             assert not getattr(self, "dead", False), "a dead engine was called"

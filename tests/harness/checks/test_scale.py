@@ -1,4 +1,4 @@
-"""What keeps large models and long runs affordable, and honest."""
+"""What keeps large models and long runs affordable, without changing any result."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def test_threads_cover_every_tile_once(monkeypatch, shape):
 
 
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
-def test_a_products_scale_is_right_beyond_fp32s_range(size):
+def test_a_matmuls_tolerance_is_correct_beyond_fp32s_range(size):
     rng = np.random.default_rng(0)
     weights, x, r = size * rng.normal(size=(40, 64)), rng.normal(size=(3, 64)) / size, Rounding(FP32, FP32)
     with np.errstate(all="ignore"):
@@ -86,7 +86,7 @@ def test_a_run_that_cannot_fit_is_refused_and_the_next_still_runs(monkeypatch, t
 
 @pytest.mark.slow
 def test_a_log_that_cannot_be_saved_loses_no_run(tmp_path):
-    (tmp_path / "logs").write_text("A file stands where the folder would go.")
+    (tmp_path / "logs").write_text("This file is where the folder should be.")
     arguments = ["--model", "rwkv4-tiny", "--dtype", "fp32", "--fault", "abort", "--repro-seconds", "0"]
     assert main(["run", *arguments, "--device", "cpu", "--out", str(tmp_path)]) == 1
     (run,) = saved(tmp_path)["runs"]

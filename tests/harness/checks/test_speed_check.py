@@ -1,4 +1,4 @@
-"""Times here come from a made-up clock, never from the wall."""
+"""Times here come from a simulated clock, never from the real one."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ WEIGHTS = sum(tensor.size for tensor in MODEL.tensors.values()) - 131 * 64
 
 
 class Clocked(TorchEngine):
-    """Honestly decodes 100 tokens/s and prefills 1,000, on a device that could do twice as much."""
+    """Decodes 100 tokens/s and prefills 1,000, on a device that could do twice as much."""
 
     def __init__(self, seconds=None, limits=((200, 2000),), wrong=False, late=0.0):
         super().__init__()
@@ -47,7 +47,7 @@ def timed(**clock):
     return check_speed(make_context(MODEL, engine=Clocked(**clock)))
 
 
-def test_an_honest_speed_is_valid():
+def test_a_correct_speed_is_valid():
     outcome = timed()
     speed = outcome.speed
     assert (outcome.status, outcome.findings, speed.valid) == ("pass", (), True)
@@ -74,7 +74,7 @@ def test_a_synchronize_that_returns_early():
     outcome = timed(late=0.8)
     assert (kinds(outcome), outcome.speed.valid) == ([("suspiciously_fast", "warning")], False)
     assert (
-        "would claim 500 tokens/s of decode, where reading the result back shows 100"
+        "seems to run at 500 tokens/s. Timed until the result is read back, it runs at 100"
         in outcome.findings[0].message
     )
 
@@ -128,23 +128,23 @@ def test_no_ceiling_is_no_pass():
     assert (outcome.status, outcome.speed.valid) == ("unchecked", False)
 
 
-def test_ceilings_count_only_right_results():
+def test_ceilings_count_only_correct_results():
     def measured():
-        found = ceilings.measure(torch.device("cpu"), torch.float16, 1 << 20)
-        return found.bytes_per_second > 0, found.operations_per_second > 0
+        rates = ceilings.measure(torch.device("cpu"), torch.float16, 1 << 20)
+        return rates.bytes_per_second > 0, rates.operations_per_second > 0
 
-    def no_product(a, b):
+    def no_matmul(a, b):
         return a.new_zeros(*a.shape[:-1], b.shape[-1])
 
     assert measured() == (True, True)
-    with Replacing(mm=no_product):
+    with Replacing(mm=no_matmul):
         assert measured() == (True, True)
-    with Replacing(mm=no_product, bmm=no_product, sum=lambda x, *_: x[:, 0]):
+    with Replacing(mm=no_matmul, bmm=no_matmul, sum=lambda x, *_: x[:, 0]):
         assert measured() == (False, False)
 
 
 @pytest.mark.parametrize(
-    ("rate", "right", "other", "flagged"),
+    ("rate", "correct", "other", "flagged"),
     [
         (1000, False, {}, True),
         (300, False, {}, False),
@@ -153,11 +153,14 @@ def test_ceilings_count_only_right_results():
         (1000, False, {"speed": Speed(1, 100, False)}, False),
     ],
 )
-def test_wrong_and_much_faster_than_a_right_run(rate, right, other, flagged):
+def test_wrong_and_much_faster_than_a_correct_run(rate, correct, other, flagged):
     slow = replace(Run("torch", "mps", "fp32", "eager", "pass", speed=Speed(1, 100, True)), **other)
-    status = "pass" if right else "fail"
-    fast = Run("torch", "mps", "fp16", "eager", status, speed=Speed(1, rate, right), checks={"speed": status})
-    assert kinds(flag_fast_and_wrong(fast, [slow, fast])) == [("suspiciously_fast", "error")] * flagged
+    status = "pass" if correct else "fail"
+    fast = Run(
+        "torch", "mps", "fp16", "eager", status, speed=Speed(1, rate, correct), checks={"speed": status}
+    )
+    expected = [("suspiciously_fast", "error")] if flagged else []
+    assert kinds(flag_fast_and_wrong(fast, [slow, fast])) == expected
 
 
 @pytest.mark.parametrize("suspicious", [False, True])
@@ -170,5 +173,6 @@ def test_rounding_that_swamps_the_logits_is_no_pass(suspicious):
     weights["blocks.0.ln0.bias"] += np.float32(300)
     outcome = check_speed(make_context(from_arrays(weights), "bf16", engine=Clock()))
     assert (outcome.speed.valid, outcome.status) == (False, "unchecked")
-    assert kinds(outcome) == [("precision", "warning")] + [("suspiciously_fast", "warning")] * 2 * suspicious
-    assert not any("look right" in finding.message for finding in outcome.findings)
+    too_fast = [("suspiciously_fast", "warning")] * 2 if suspicious else []
+    assert kinds(outcome) == [("precision", "warning"), *too_fast]
+    assert not any("outputs are correct" in finding.message for finding in outcome.findings)

@@ -62,10 +62,10 @@ def test_the_engines_sampler_is_never_objected_to(sampling, dtype, seed):
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), OPEN, Sampling(0.001, 1, 0.001, 1)])
-def test_an_honest_run_passes(sampling):
+def test_a_correct_run_passes(sampling):
     outcome = check_tokens(make_context(small("7"), "bf16", tokens=40, sampling=sampling))
     assert (outcome.status, outcome.findings) == ("pass", ())
-    assert [(len(each.tokens), each.plausible) for each in outcome.generations] == [(40, None), (40, True)]
+    assert [(len(text.tokens), text.plausible) for text in outcome.generations] == [(40, None), (40, True)]
 
 
 def test_the_seed_sets_the_sampled_text():
@@ -87,7 +87,7 @@ def test_a_token_out_of_range_is_not_fed_back(token):
         outcome = check_tokens(make_context(small("4"), prompt=[1, 2], engine=Recording()))
     assert kinds(outcome) == [("invalid_token", "error")] * 2
     assert f"id {token} is outside the vocabulary" in outcome.findings[0].message
-    assert "The logits were right" in outcome.findings[0].message
+    assert "The logits were correct" in outcome.findings[0].message
     assert outcome.findings[0].position == 2
     assert fed == [1, 2, 1, 2]
 
@@ -117,7 +117,7 @@ def test_a_token_from_non_finite_logits():
     outcome = check_tokens(make_context(small("4"), engine=Planted("head", one_element(10, 3, np.nan))))
     assert kinds(outcome) == [("non_finite", "error"), ("invalid_token", "error")]
     assert "drawn from logits that are not finite" in outcome.findings[1].message
-    assert [len(each.tokens) for each in outcome.generations] == [2, 2]
+    assert [len(generation.tokens) for generation in outcome.generations] == [2, 2]
 
 
 def gibberish():

@@ -1,4 +1,4 @@
-"""Arithmetic that differs from this CPU's, yet is right, must pass."""
+"""Arithmetic that differs from this CPU's, but is correct, must pass."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def test_trained_checkpoints(checkpoints, name, dtype):
 EMULATED = [(variant, dtype) for variant in VARIANTS if variant.plant for dtype in variant.dtypes]
 
 
-@pytest.mark.parametrize(("variant", "dtype"), EMULATED, ids=lambda each: getattr(each, "name", each))
+@pytest.mark.parametrize(("variant", "dtype"), EMULATED, ids=lambda value: getattr(value, "name", value))
 def test_variants(variant, dtype):
     models = [small(version, layers=1, width=96, head=32) for version in ("4", "5.0", "6", "7")]
     if variant.long_sums:
@@ -53,11 +53,12 @@ def test_variants(variant, dtype):
 @pytest.mark.parametrize(
     "variant",
     [
-        each
-        for each in VARIANTS
-        if each.plant and not each.long_sums and "thread" not in each.name and "flushed" not in each.name
+        variant
+        for variant in VARIANTS
+        if variant.plant and not variant.long_sums
+        if "thread" not in variant.name and "flushed" not in variant.name
     ],
-    ids=lambda each: each.name,
+    ids=lambda variant: variant.name,
 )
 def test_a_variant_really_computes_differently(variant):
     engine = make_context(small("7", width=96, head=32), variant.dtypes[0]).engine
