@@ -1,10 +1,12 @@
-"""RWKV 4 to 7 in NumPy fp64: the truth that candidates are judged against.
+"""RWKV 4 to 7 in NumPy fp64: the reference that every backend is compared with.
 
-The equations are in `rwkv.py` and `v4.py` to `v7.py`. Only the names in `__all__` are public.
+Start at `run` in `rwkv.py`, then read `time_mix` in one of `v4.py` to `v7.py`. There, `s(site, op, *args)`
+computes `op(*args)` and names that step `site`. `x` is a block's normalised input, and `last` is `x` at the
+previous token. Only the names in `__all__` are public.
 """
 
 from reference import ops, v4, v5, v7
-from reference.errors import InputError, one_of, suggestion
+from reference.errors import InputError, one_of, reading, suggestion
 from reference.loading.models import load
 from reference.matrix import Matrix
 from reference.model import GROUP_NORM_EPS, Model, fingerprint, largest_weight

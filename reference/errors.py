@@ -1,6 +1,7 @@
-"""The error for input that the user can mend."""
+"""The error for input that the user can fix."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -8,8 +9,17 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+@contextmanager
+def reading(name: object, fix: str) -> Iterator[None]:
+    """Turns an `OSError` into an `InputError`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}. {fix}") from error
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with its leading space, that offers the nearest choice; empty if none is near."""
+    """A sentence, with a leading space, that suggests the closest choice. Empty if none is close."""
     spellings = {choice.lower(): choice for choice in choices}
     near = get_close_matches(word.lower(), list(spellings), n=1)
     return f" Did you mean {spellings[near[0]]}?" if near else ""
@@ -17,7 +27,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def one_of(name: str, word: str, choices: Collection[str]) -> str:
     if word not in choices:
-        raise InputError(
-            f"{name} cannot be {word!r}.{suggestion(word, choices)} It takes: {', '.join(choices)}."
-        )
+        hint = suggestion(word, choices)
+        raise InputError(f"{name} cannot be {word!r}.{hint} It takes: {', '.join(choices)}.")
     return word

@@ -26,9 +26,9 @@ class Model:
     sizes: Mapping[str, int] = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
     file: Path | None = field(default=None, repr=False)
-    """The checkpoint, if it is one `.pth` that the `rwkv` package could open as it is."""
+    """The checkpoint, if it is one `.pth` that the `rwkv` package can open without conversion."""
     folder: Path | None = field(default=None, repr=False)
-    """The folder, if it is an RWKV-4 that transformers could open as it is."""
+    """The folder, if it is an RWKV-4 that transformers can open without conversion."""
 
     @property
     def parameters(self) -> int:
@@ -36,7 +36,7 @@ class Model:
 
     @cached_property
     def contents(self) -> tuple[str, dict[str, float]]:
-        """A digest that is the same however equal weights are stored, and each tensor's largest size."""
+        """A digest of the weights, whatever their storage format, and each tensor's largest magnitude."""
         digest = hashlib.sha256()
         peaks = {}
         for name, tensor in sorted(self.tensors.items()):
@@ -62,6 +62,6 @@ def fingerprint(model: Model) -> str:
 
 
 def largest_weight(model: Model, site: str) -> float:
-    """The largest size among the tensors that a site is named after."""
+    """The largest magnitude in the tensors that a site is named after."""
     peaks = model.contents[1]
     return max(peaks.get(site + suffix, 0.0) for suffix in ("", ".weight", ".bias"))

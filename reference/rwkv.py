@@ -24,7 +24,7 @@ State = tuple[LayerState, ...]
 
 
 def forward(model: Model, tokens: Iterable[int], state: State | None = None) -> tuple[Array, State]:
-    """Returns fp64 logits, one row per token, and the state to pass to go on. `state` is left unchanged."""
+    """Returns fp64 logits, one row per token, and the state for the next call. `state` is not modified."""
     try:
         ids = [operator.index(token) for token in tokens]
     except TypeError as error:
@@ -47,12 +47,12 @@ def initial_state(model: Model) -> State:
     return (LayerState(np.zeros(model.width), wkv, np.zeros(model.width)),) * model.layers
 
 
-# exp() may overflow on its way to an exact 0 or 1, and on Apple's M4 products raise spurious warnings.
+# exp() may overflow where the final result is exactly 0 or 1. On Apple's M4, matmuls give false warnings.
 @np.errstate(all="ignore")
 def run(s: Steps, tokens: Sequence[int], state: State | None) -> tuple[Array, State]:
     version = VERSIONS[s.model.version]
     x = s.norm("blocks.0.ln0", s.embed(tokens))
-    following = []
+    next_state = []
     for layer, (att_x, wkv, ffn_x) in enumerate(state or initial_state(s.model)):
         s.layer = layer
         a = s.norm("ln1", x)
@@ -62,9 +62,9 @@ def run(s: Steps, tokens: Sequence[int], state: State | None) -> tuple[Array, St
         f = s.norm("ln2", x)
         out = version.channel_mix(s, f, s("ffn.shift", ops.copy, _shifted(ffn_x, f)))
         x = s.end_block(s("ffn.residual", ops.add, x, out))
-        following.append(LayerState(a[-1].copy(), wkv, f[-1].copy()))
+        next_state.append(LayerState(a[-1].copy(), wkv, f[-1].copy()))
     s.layer = None
-    return s.linear("head", s.norm("ln_out", x)), tuple(following)
+    return s.linear("head", s.norm("ln_out", x)), tuple(next_state)
 
 
 def _shifted(last: Array, x: Array) -> Array:

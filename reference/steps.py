@@ -1,21 +1,19 @@
 """Names each step of a forward pass and supplies its weights.
 
-`Steps` itself just computes. The harness overrides `compute`, `widen`, `scan` and `end_block` to replay,
-measure or round the same equations, which therefore hold no trace of any of that.
+`Steps` itself only computes. The harness overrides `compute`, `widen`, `scan` and `end_block` to replay,
+measure or round the same equations, so the equations need no code for any of that.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from reference import ops
 from reference.matrix import Matrix
+from reference.model import Model
 from reference.tensors import Array, Floats
-
-if TYPE_CHECKING:
-    from reference.model import Model
 
 Op = Callable[..., Array]
 
@@ -29,11 +27,11 @@ class Recurrence:
     read: Op
     """(state, next state, *inputs) -> the output"""
     comparable: Callable[[Array, Array], Array] = lambda state, _like: state
-    """(state, like) -> what the state stands for, on the footing of another state"""
+    """(state, like) -> the state's values, scaled so that they can be compared with those of `like`"""
 
 
 class Steps:
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         self.layer: int | None = None
         self.first_value: Array = np.empty(0)
@@ -69,9 +67,8 @@ class Steps:
         name = self.name(site + ".weight")
         tensor = self.model.tensors[name]
         outputs, inputs = tensor.shape
-        return self(
-            site, ops.linear, x, Matrix(outputs, inputs, lambda *span: self.widen(name, tensor.rows(*span)))
-        )
+        matrix = Matrix(outputs, inputs, lambda start, stop: self.widen(name, tensor.rows(start, stop)))
+        return self(site, ops.linear, x, matrix)
 
     def low_rank(self, site: str, x: Array) -> Array:
         """The small LoRA matrices are stored as (inputs, outputs)."""
@@ -81,9 +78,8 @@ class Steps:
         return self(site, ops.lerp, start, end, self.weight(site))
 
     def norm(self, site: str, x: Array, groups: int = 1, eps: float = ops.LAYER_NORM_EPS) -> Array:
-        return self(
-            site, ops.norm, x, self.weight(site + ".weight"), self.weight(site + ".bias"), groups, eps
-        )
+        weight, bias = self.weight(site + ".weight"), self.weight(site + ".bias")
+        return self(site, ops.norm, x, weight, bias, groups, eps)
 
     def compute(self, site: str, op: Op, *args: Any) -> Array:
         return op(*args)
@@ -92,7 +88,7 @@ class Steps:
         return values.astype(np.float64)
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
-        """The sites `att.state` and `att.wkv`. Returns every position's output and the last state."""
+        """Computes `att.state` and `att.wkv`. Returns every position's output and the last state."""
         outputs = []
         for position, row in enumerate(zip(*inputs, strict=True)):
             following = self.next_state(position, recurrence, recurrence.update(state, *row))

@@ -1,4 +1,4 @@
-"""Weights that are read a few rows at a time, so that a large model is never widened whole."""
+"""Weights that are read a few rows at a time, so that a large model is never in memory in fp64."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ Array = NDArray[np.float64]
 Floats = NDArray[np.float32]
 
 TILE_ELEMENTS = 1 << 20
-"""8 MB in fp64: stays in the last-level cache, and still keeps a matrix product efficient."""
+"""8 MB in fp64. That fits in the last-level cache, and is still enough for an efficient matmul."""
 
 
 class Tensor(ABC):
@@ -39,7 +39,7 @@ class Tensor(ABC):
 
 
 class Stored(Tensor):
-    """An array in memory or mapped from a file. NumPy has no bf16, so uint16 stands for it."""
+    """An array in memory or mapped from a file. NumPy has no bf16, so bf16 is stored as uint16."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array

@@ -33,7 +33,7 @@ def gated_ffn(s: Steps, xk: Array, xr: Array) -> Array:
     return s("ffn.gated", ops.multiply, gate, ffn(s, xk))
 
 
-# The state's rows (a, b, p) stand for the numerator a·exp(p) and the denominator b·exp(p).
+# The state's rows (a, b, p) represent the numerator a·exp(p) and the denominator b·exp(p).
 
 
 def initial_state(sizes: Mapping[str, int]) -> Array:
@@ -51,7 +51,7 @@ def update(state: Array, k: Array, v: Array, w: Array, u: Array) -> Array:
     return np.stack([old * a + new * v, old * b + new, q], axis=-2)
 
 
-def read(state: Array, following: Array, k: Array, v: Array, w: Array, u: Array) -> Array:
+def read(state: Array, next_state: Array, k: Array, v: Array, w: Array, u: Array) -> Array:
     a, b, p = rows(state)
     q = np.maximum(p, u + k)
     old, new = np.exp(p - q), np.exp(u + k - q)

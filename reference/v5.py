@@ -49,7 +49,7 @@ def update(state: Array, r: Array, k: Array, v: Array, w: Array, u: Array) -> Ar
     return w[..., :, None] * state + k[..., :, None] * v[..., None, :]
 
 
-def read(state: Array, following: Array, r: Array, k: Array, v: Array, w: Array, u: Array) -> Array:
+def read(state: Array, next_state: Array, r: Array, k: Array, v: Array, w: Array, u: Array) -> Array:
     return (r[..., None, :] @ state)[..., 0, :] + (r * u * k).sum(-1, keepdims=True) * v
 
 

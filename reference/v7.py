@@ -31,7 +31,7 @@ def time_mix(s: Steps, x: Array, last: Array, state: Array) -> tuple[Array, Arra
     else:
         v = s("att.value.residual", ops.lerp, v, s.first_value, rate(s, "att.v", xv))
 
-    wkv, state = s.scan(WKV, state, *(ops.by_head(x, s.heads) for x in (r, k, v, w, kk, a)))
+    wkv, state = s.scan(WKV, state, *(ops.by_head(t, s.heads) for t in (r, k, v, w, kk, a)))
     out = s.norm("att.ln_x", wkv, s.heads, s.model.group_norm_eps)
     out = s("att.bonus", add_bonus, out, s("att.r_k", bonus_weight, r, k, s.weight("att.r_k")), v)
     return s.linear("att.output", s("att.gated", ops.multiply, gate, out)), state
@@ -64,15 +64,15 @@ def add_bonus(x: Array, weight: Array, v: Array) -> Array:
 
 
 def update(state: Array, r: Array, k: Array, v: Array, w: Array, kk: Array, a: Array) -> Array:
-    """S·diag(w) − (S·kk) ⊗ (kk·a) + v ⊗ k, with the two outer products made as one."""
+    """S·diag(w) − (S·kk) ⊗ (kk·a) + v ⊗ k, with the two outer products computed as one matmul."""
     recalled = (state @ kk[..., :, None])[..., 0]
-    following = np.stack([-recalled, v], axis=-1) @ np.stack([kk * a, k], axis=-2)
-    following += state * w[..., None, :]
-    return following
+    next_state = np.stack([-recalled, v], axis=-1) @ np.stack([kk * a, k], axis=-2)
+    next_state += state * w[..., None, :]
+    return next_state
 
 
-def read(state: Array, following: Array, r: Array, *others: Array) -> Array:
-    return (following @ r[..., :, None])[..., 0]
+def read(state: Array, next_state: Array, r: Array, *others: Array) -> Array:
+    return (next_state @ r[..., :, None])[..., 0]
 
 
 WKV = Recurrence(update, read)

@@ -7,8 +7,6 @@ from reference import v4, v5, v6, v7
 from reference.shapes import Layout, named
 from reference.tensors import Tensor
 
-__all__ = ["VERSIONS", "Layout", "detect_version", "full_layout"]
-
 VERSIONS: dict[str, ModuleType] = {"4": v4, "5.0": v5, "5.1": v5, "5.2": v5, "6": v6, "7": v7}
 
 
@@ -29,7 +27,7 @@ def detect_version(tensors: Mapping[str, Tensor]) -> str:
 
 
 def full_layout(version: str, layers: int, present: Collection[str] = ()) -> Layout:
-    """Every tensor of a model. `present` settles names that differ between checkpoints of one version."""
+    """Every tensor of a model. `present` decides the names that vary between checkpoints of one version."""
     layout: Layout = {"emb.weight": ("vocab", "width")} | named("blocks.0.ln0.{}", "weight bias", "width")
     for layer in range(layers):
         block = (

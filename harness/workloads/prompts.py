@@ -5,16 +5,16 @@ import io
 import re
 
 from harness.core import MOST_TOKENS, RunOptions, expanded
-from reference import InputError
+from reference import InputError, reading
 
 MOST_CHARACTERS = 8 * MOST_TOKENS
-"""Refused before any tokenizing: no real text fits more characters than this into the token limit."""
+"""Checked before tokenizing. No real text fits more characters than this into the token limit."""
 
 _ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-"""Windows PowerShell's > writes the second. UTF-32's mark begins like it, so it comes first."""
+"""Windows PowerShell's > writes UTF-16. UTF-32's BOM starts with the same bytes, so it is tried first."""
 
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8"
 _NOT_TEXT = {
@@ -51,9 +51,8 @@ def read_prompt(options: RunOptions) -> str | None:
 
 def _read_file(name: str, given: str) -> str:
     """Drops a BOM, and turns every kind of line end into \\n."""
-    path = expanded(given)
     try:
-        with path.open("rb") as raw:
+        with reading(name, "Check the path."), expanded(given).open("rb") as raw:
             start = raw.peek(8)
             for signatures, what in _NOT_TEXT.items():
                 if start.startswith(signatures):
@@ -61,7 +60,5 @@ def _read_file(name: str, given: str) -> str:
             wide = next((encoding for marks, encoding in _ENCODINGS.items() if start.startswith(marks)), None)
             text = io.TextIOWrapper(raw, wide or "utf-8-sig", "strict" if wide else "surrogateescape")
             return text.read(MOST_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise InputError(f"{name} starts as {wide}, but is cut off or damaged. Save it as UTF-8.") from error

@@ -9,24 +9,18 @@ from pathlib import Path
 from typing import Protocol
 
 from harness.core import expanded
-from reference import InputError, Model
-from reference.loading import (
-    CONFIG,
-    SIGNATURE_BYTES,
-    TOKENIZER_FILES,
-    failed_download,
-    fetch_release,
-    is_preset,
-)
+from reference import InputError, Model, loading, reading
+from reference.loading import TOKENIZER_FILES, is_preset
 
 MOST_PADDING = 256
-"""Models round their vocabulary up, from 50,277 to 50,432 at most. A wider gap is another tokenizer."""
+"""Models round their vocabulary up, from 50,277 to 50,432 at most. A larger gap means a wrong tokenizer."""
 
 _FILES = {name: TOKENIZER_FILES[name] for name in ("20b", "world")}
 _OWN = TOKENIZER_FILES["own"]
 _ON_THE_HUB = {"20b": ("EleutherAI/gpt-neox-20b", _OWN), "world": ("fla-hub/rwkv7-0.1B-g1", _FILES["world"])}
 _SIZES = {"bytes": 256, "20b": 50277, "world": 65530}
 _SOURCES = {"20b": "it comes with BlinkDL/ChatRWKV", "world": "it comes with `pip install --no-deps rwkv`"}
+_ACCEPTED = "Give bytes, world, 20b, the model's tokenizer.json or a World vocabulary file."
 
 
 class Tokenizer(Protocol):
@@ -56,9 +50,7 @@ class Pieces:
                 longest = end if data[start:end] in self._ids else longest
                 end += 1
             if longest == start:
-                raise InputError(
-                    f"The vocabulary has no token for byte {data[start]:#04x}. Give the whole file."
-                )
+                raise InputError(f"The vocabulary lacks the byte {data[start]:#04x}. Give the whole file.")
             tokens.append(self._ids[data[start:longest]])
             start = longest
         return tokens
@@ -74,9 +66,7 @@ class _Json:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises plain Exception.
-            raise InputError(
-                f"{path} is not a tokenizer ({error}). Give the model's tokenizer.json."
-            ) from error
+            raise InputError(f"{path} is not a tokenizer ({error}). {_ACCEPTED}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
@@ -88,9 +78,8 @@ class _Json:
         text, start = "", 0
         for end, token in enumerate(tokens):
             if self._tokenizer.id_to_token(token) is None:
-                text += (
-                    self._tokenizer.decode(list(tokens[start:end]), skip_special_tokens=False) + f"<{token}>"
-                )
+                text += self._tokenizer.decode(list(tokens[start:end]), skip_special_tokens=False)
+                text += f"<{token}>"
                 start = end + 1
         return text + self._tokenizer.decode(list(tokens[start:]), skip_special_tokens=False)
 
@@ -100,12 +89,12 @@ def plain_bytes() -> Tokenizer:
 
 
 def choose_tokenizer(given: str | None, model: Model, downloaded: bool = False) -> Tokenizer | None:
-    """The one that was asked for, or the model's own, or the usual one for its vocabulary if it is at hand.
+    """The given tokenizer, or else the model's own, or else the usual one for its vocabulary, if available.
 
-    Only for a model that came from the hub is a tokenizer fetched from there too.
+    A tokenizer is fetched from the hub only if the model came from there too.
     """
-    if given is None and (own := _own(model, downloaded)):
-        return own
+    if given is None and (bundled := _bundled(model, downloaded)):
+        return bundled
     name = given.lower() if given is not None else usual_tokenizer(model)
     if name is None:
         return None
@@ -119,7 +108,7 @@ def choose_tokenizer(given: str | None, model: Model, downloaded: bool = False) 
         return None
     else:
         raise InputError(how_to_get(name))
-    if not _fits(tokenizer.size, model, exactly=name == "bytes"):
+    if not _fits(name, tokenizer.size, model):
         likely = f", most likely --tokenizer {usual}" if (usual := usual_tokenizer(model)) else ""
         raise InputError(
             f"The tokenizer {given or name} has {tokenizer.size:,} ids, but {model.name} has "
@@ -128,11 +117,11 @@ def choose_tokenizer(given: str | None, model: Model, downloaded: bool = False) 
     return tokenizer
 
 
-def _own(model: Model, downloaded: bool) -> Tokenizer | None:
-    """A `tokenizer.json` is the model's if they came together. The model may have any amount of padding."""
+def _bundled(model: Model, downloaded: bool) -> Tokenizer | None:
+    """The `tokenizer.json` that came with the model, if any. The model may have any amount of padding."""
     folder = _folder_of(model)
     path = folder / _OWN
-    if is_preset(model.name) or not path.is_file() or not (downloaded or (folder / CONFIG).is_file()):
+    if is_preset(model.name) or not path.is_file() or not (downloaded or (folder / loading.CONFIG).is_file()):
         return None
     try:
         tokenizer = _read(path)
@@ -159,27 +148,25 @@ def _file_in(given: str) -> Path:
 
 def _fetch(name: str) -> Path | None:
     try:
-        return fetch_release(*_ON_THE_HUB[name])
+        return loading.fetch_release(*_ON_THE_HUB[name])
     except InputError as error:
         warnings.warn(f"The {name} tokenizer could not be fetched. {error}", stacklevel=1)
         return None
 
 
-def _fits(size: int, model: Model, exactly: bool) -> bool:
-    return 0 <= model.vocab - size <= (0 if exactly else MOST_PADDING)
+def _fits(name: str, size: int, model: Model) -> bool:
+    return 0 <= model.vocab - size <= (0 if name == "bytes" else MOST_PADDING)
 
 
 def usual_tokenizer(model: Model) -> str | None:
-    return next((name for name, size in _SIZES.items() if _fits(size, model, exactly=name == "bytes")), None)
+    return next((name for name, size in _SIZES.items() if _fits(name, size, model)), None)
 
 
 def how_to_get(name: str | None) -> str:
     if name not in _FILES:
         return "Give its file with --tokenizer."
-    return (
-        f"{_FILES[name]} is not beside the model or in this folder. "
-        f"Give its path with --tokenizer; {_SOURCES[name]}."
-    )
+    fix = f"Give its path with --tokenizer; {_SOURCES[name]}."
+    return f"{_FILES[name]} is not beside the model or in this folder. {fix}"
 
 
 def _look_for(name: str, model: Model) -> Path | None:
@@ -189,15 +176,12 @@ def _look_for(name: str, model: Model) -> Path | None:
 
 
 def _read(path: Path) -> Tokenizer:
-    fix = "Give bytes, world, 20b, a tokenizers JSON file or a World vocabulary file."
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with reading(f"The tokenizer {path}", _ACCEPTED), path.open(encoding="utf-8-sig") as file:
             text = file.read(1 << 27)
-    except OSError as error:
-        raise InputError(f"The tokenizer {path} cannot be read: {error.strerror}. {fix}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"The tokenizer {path} is not UTF-8 text. {fix}") from error
-    if what := failed_download(text[:SIGNATURE_BYTES].encode()):
+        raise InputError(f"The tokenizer {path} is not UTF-8 text. {_ACCEPTED}") from error
+    if what := loading.failed_download(text[: loading.SIGNATURE_BYTES].encode()):
         raise InputError(f"The tokenizer {path} is {what}")
     if text.lstrip().startswith("{"):
         return _Json(path, text)
@@ -207,9 +191,9 @@ def _read(path: Path) -> Tokenizer:
         try:
             pieces.update([_world_entry(line.strip())] if line.strip() else [])
         except (ValueError, SyntaxError, TypeError) as error:
-            raise InputError(f"{path}, line {number}, is not `id 'text' length`. {fix}") from error
+            raise InputError(f"{path}, line {number}, is not `id 'text' length`. {_ACCEPTED}") from error
     if not pieces:
-        raise InputError(f"The tokenizer {path} is empty. {fix}")
+        raise InputError(f"The tokenizer {path} is empty. {_ACCEPTED}")
     return Pieces(pieces)
 
 

@@ -1,7 +1,7 @@
 """What is to be run: a model, with its tokenizer and its prompt."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
 
 ModelSource = str | Shape
-"""What a worker can load a model from, with no network: for a download, its path in the cache."""
+"""What a worker loads a model from, without the network. For a download, this is its path in the cache."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Workload:
     model: Model
     info: ModelInfo
     prompt: tuple[int, ...]
-    prompt_text: str | None
-    tokenizer: Tokenizer | None
-    """None where the output cannot be shown as text."""
+    prompt_text: str | None = None
+    tokenizer: Tokenizer | None = None
+    """None if the output cannot be shown as text."""
 
 
 def load_model(source: ModelSource, seed: int) -> Model:
@@ -39,7 +39,9 @@ def load_model(source: ModelSource, seed: int) -> Model:
 
 def with_random_prompt(source: ModelSource, seed: int, tokens: int) -> Workload:
     model = load_model(source, seed)
-    return _workload(source, model, _random_prompt(model, seed, tokens), None, None)
+    return Workload(
+        source, model, _info(source, model, model.name), tuple(_random_prompt(model, seed, tokens))
+    )
 
 
 def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
@@ -47,9 +49,9 @@ def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
 
 
 def make_workload(
-    source: str, text: str | None, options: RunOptions, vet: Callable[[Model], None] = lambda model: None
+    source: str, text: str | None, options: RunOptions, precheck: Callable[[Model], None] = lambda _: None
 ) -> Workload:
-    """`vet` may refuse the model before its weights are read."""
+    """`precheck` may refuse the model before its weights are read."""
     location = None if is_preset(source) else locate(source)
     downloaded = location is not None and location.downloaded
     name = None
@@ -58,8 +60,8 @@ def make_workload(
         name = source if location.path.is_dir() else None
         source = str(location.path)
     model = reference.load(source, seed=options.seed)
-    vet(model)
-    # No text is an untrained preset's own: bytes will do for a prompt, and its output stays ids.
+    precheck(model)
+    # An untrained preset has no tokenizer. Its prompt is encoded as bytes, and its output is shown as ids.
     untrained = source.lower() in PRESETS
     tokenizer = None
     if options.tokenizer is not None or not untrained:
@@ -78,24 +80,12 @@ def make_workload(
     else:
         prompt = encoder.encode(text)
     if not 0 < len(prompt) <= MOST_TOKENS:
-        raise InputError(
-            f"The prompt is {len(prompt):,} tokens long. Give one of 1 to {MOST_TOKENS:,} tokens."
-        )
-    return _workload(source, model, prompt, text, tokenizer, name)
+        raise InputError(f"The prompt is {len(prompt):,} tokens long. Give 1 to {MOST_TOKENS:,} tokens.")
+    return Workload(source, model, _info(source, model, name or model.name), tuple(prompt), text, tokenizer)
 
 
-def _workload(
-    source: ModelSource,
-    model: Model,
-    prompt: Sequence[int],
-    text: str | None,
-    tokenizer: Tokenizer | None,
-    name: str | None = None,
-) -> Workload:
+def _info(source: ModelSource, model: Model, path: str) -> ModelInfo:
+    name = Path(os.path.abspath(path)).name  # noqa: PTH100 - resolve() would follow links.
+    sizes = (model.layers, model.width, model.vocab, model.parameters)
     preset = isinstance(source, Shape) or is_preset(source)
-    parameters = model.parameters
-    name = Path(os.path.abspath(name or model.name)).name  # noqa: PTH100 - resolve() would follow links.
-    info = ModelInfo(
-        name, model.version, model.layers, model.width, model.vocab, parameters, fingerprint(model), preset
-    )
-    return Workload(source, model, info, tuple(prompt), text, tokenizer)
+    return ModelInfo(name, model.version, *sizes, fingerprint(model), preset)

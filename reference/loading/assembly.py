@@ -17,10 +17,10 @@ _ORIGINAL = "Give a whole, unconverted checkpoint, as BlinkDL's trainer, transfo
 
 
 def assemble(name: str, tensors: Mapping[str, Tensor], group_norm_eps: float | None = None) -> Model:
-    """Checks every tensor against its version's layout. Vectors come out flat."""
+    """Checks every tensor against its version's layout. Vectors are flattened."""
     if not any(re.match(r"blocks\.\d+\.att\.", key) for key in tensors):
-        found = f"its tensors have names like {next(iter(tensors))}" if tensors else "it has no tensors"
-        raise InputError(f"{name} is not an RWKV checkpoint that Crosscheck reads: {found}. {_ORIGINAL}")
+        reason = f"its tensors have names like {next(iter(tensors))}" if tensors else "it has no tensors"
+        raise InputError(f"{name} is not an RWKV checkpoint that Crosscheck reads: {reason}. {_ORIGINAL}")
     version = detect_version(tensors)
     numbers = {int(match[1]) for key in tensors if (match := re.match(r"blocks\.(\d+)\.", key))}
     layout = full_layout(version, len(numbers), tensors)
@@ -49,27 +49,22 @@ def _flattened(tensor: Tensor) -> Tensor:
 
 
 def _read_sizes(name: str, tensors: Mapping[str, Tensor], layout: Layout) -> dict[str, int]:
-    """Takes each size by majority, so that the odd tensor out is the one blamed."""
+    """Takes each size from the majority of tensors, so that the error names the one that differs."""
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for key, axes in layout.items():
         if len(axes) == len(tensors[key].shape):
             for axis, size in zip(axes, tensors[key].shape, strict=True):
                 votes[axis][size] += 1
     sizes = {axis: counts.most_common(1)[0][0] for axis, counts in votes.items()}
-    if "heads" in sizes and "att" in sizes:
-        if sizes["heads"] == 0 or sizes["att"] % sizes["heads"]:
-            raise InputError(
-                f"{name}: {sizes['heads']} heads do not divide the width, {sizes['att']}. {_ORIGINAL}"
-            )
-        sizes["head"] = sizes["att"] // sizes["heads"]
+    if (heads := sizes.get("heads")) is not None and (width := sizes.get("att")) is not None:
+        if heads == 0 or width % heads:
+            raise InputError(f"{name}: {heads} heads do not divide the width, {width}. {_ORIGINAL}")
+        sizes["head"] = width // heads
     if "mix_rank" in sizes:
         sizes |= {"mixes": 5, "all_mix_ranks": 5 * sizes["mix_rank"]}
 
     for key, axes in layout.items():
         wanted = tuple(sizes.get(axis) or axis for axis in axes)
-        if tensors[key].shape != wanted:
-            raise InputError(
-                f"{name}: {key} has shape {tensors[key].shape}, where the other tensors call for {wanted}. "
-                + _ORIGINAL
-            )
+        if (shape := tensors[key].shape) != wanted:
+            raise InputError(f"{name}: {key} has shape {shape}, but the others imply {wanted}. {_ORIGINAL}")
     return sizes

@@ -1,4 +1,4 @@
-"""The settings in a `config.json` that change a model's result. Each is honoured, or refused by name."""
+"""The settings in a `config.json` that change a model's result. Each is applied, or refused by name."""
 
 import math
 import re
@@ -20,19 +20,19 @@ from reference.tensors import Stored, Tensor
 
 _MODEL_TYPES = ("rwkv", "rwkv4", "rwkv5", "rwkv6", "rwkv7")
 
+_EPS_KEYS = ("layer_norm_epsilon", "layer_norm_eps", "norm_eps")
 _FIXED: dict[str, tuple[object, str]] = {
-    **dict.fromkeys(
-        ("layer_norm_epsilon", "layer_norm_eps", "norm_eps"), (LAYER_NORM_EPS, "a LayerNorm eps of 1e-5")
-    ),
+    **dict.fromkeys(_EPS_KEYS, (LAYER_NORM_EPS, "a LayerNorm eps of 1e-5")),
     "hidden_act": ("sqrelu", "a squared ReLU in the channel mix"),
     "norm_first": (True, "a LayerNorm after the embedding"),
     "attn": (None, "no softmax attention layers"),
     "quantization_config": (None, "weights that are not quantised"),
 }
-"""The one value of each setting that the reference and the engines compute, and what it means."""
+"""The only value of each setting that the reference and the engines support, and what it means."""
 
 _HALVED = (0.35, 0.7)
 """Within a factor of √2 of a half, and so nearer to a half than to no change."""
+_MATCHING = "Give the config that was saved with these weights."
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ NO_CONFIG = Config(None, {})
 
 
 def read_config(path: Path) -> Config:
-    """Refuses what can be refused without the weights, which may yet have to be downloaded."""
+    """Makes every check that needs no weights, so that an unsupported model is not downloaded first."""
     settings = read_json(path)
     if (kind := settings.get("model_type") or "rwkv") not in _MODEL_TYPES:
         raise InputError(
@@ -63,10 +63,8 @@ def read_config(path: Path) -> Config:
         fixed["expand_k"] = (settings.get("expand_v", 1), "keys as wide as values")
     if isinstance(widths := settings.get("value_dim"), int | list) and "hidden_size" in settings:
         width = settings["hidden_size"]
-        fixed["value_dim"] = (
-            [width] * len(widths) if isinstance(widths, list) else width,
-            "values as wide as keys",
-        )
+        same = [width] * len(widths) if isinstance(widths, list) else width
+        fixed["value_dim"] = (same, "values as wide as keys")
     for key, (wanted, meaning) in fixed.items():
         if settings.get(key) not in (None, wanted):
             shown = "" if isinstance(settings[key], dict | list) else f" to {settings[key]!r}"
@@ -78,23 +76,20 @@ def read_config(path: Path) -> Config:
 
 
 def completed(config: Config, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Adds the tensors that a setting stands in for."""
-    whole = dict(tensors)
+    """Adds the tensors that a setting implies: a tied head, and zero biases."""
+    whole, path = dict(tensors), config.path
     embedding = tensors.get("emb.weight") if config.settings.get("tie_word_embeddings") else None
     if embedding and not _equal(whole.setdefault("head.weight", embedding), embedding):
         raise InputError(
-            f"{config.path} sets tie_word_embeddings, but the head and the embedding differ, and releases "
-            "of transformers disagree on which to use. Set it to false, or take the head out."
+            f"{path} sets tie_word_embeddings, but the head and the embedding differ, and releases "
+            "of transformers disagree on which to use. Set it to false, or remove the head."
         )
     if config.settings.get("norm_bias") is False:
         for key, scale in tensors.items():
             if norm := re.fullmatch(r"(blocks\.\d+\.ln[012]|ln_out)\.weight", key):
-                zeros = Stored(np.zeros_like(scale.array))
-                if not _equal(whole.setdefault(f"{norm[1]}.bias", zeros), zeros):
-                    raise InputError(
-                        f"{config.path} sets norm_bias to false, but there is a {norm[1]}.bias. "
-                        "Give the config that was saved with these weights."
-                    )
+                bias, zeros = f"{norm[1]}.bias", Stored(np.zeros_like(scale.array))
+                if not _equal(whole.setdefault(bias, zeros), zeros):
+                    raise InputError(f"{path} sets norm_bias to false, but there is a {bias}. {_MATCHING}")
     return whole
 
 
@@ -107,16 +102,13 @@ def _equal(one: Stored, other: Stored) -> bool:
 
 
 def check_sizes(config: Config, model: Model) -> None:
-    """transformers builds the model from the config, and drops the layers that it has no place for."""
+    """transformers builds the model from the config, and drops any layers that the config leaves out."""
     sizes = {"num_hidden_layers": model.layers, "hidden_size": model.width, "vocab_size": model.vocab}
     if "head" in model.sizes:
         sizes |= dict.fromkeys(("head_size", "head_dim"), model.sizes["head"])
     for key, size in sizes.items():
-        if config.number(key) not in (None, size):
-            raise InputError(
-                f"{config.path} sets {key} to {config.settings[key]}, but the weights have {size}. "
-                "Give the config that was saved with these weights."
-            )
+        if (value := config.number(key)) not in (None, size):
+            raise InputError(f"{config.path} sets {key} to {value}, but the weights have {size}. {_MATCHING}")
 
 
 def group_norm_eps(config: Config, layout: str, model: Model) -> float:
@@ -141,28 +133,24 @@ def group_norm_eps(config: Config, layout: str, model: Model) -> float:
 
 
 def warn_if_rescaled(config: Config, model: Model) -> None:
-    """transformers halves some weights in place when it first runs, and leaves no mark if they are saved.
-
-    It takes such a file at face value, and so does the reference.
-    """
+    """transformers halves some weights in place when it first runs, and does not record that if they are
+    then saved. It loads such a file without correcting it, and so does the reference."""
     every = config.settings.get("rescale_every", 6)
     if type(every) is not int or not 0 < every < model.layers:
         return
 
     def halves(layer: int, tensor: str) -> bool:
-        before, after = (_typical(model.tensors[f"blocks.{each}.{tensor}"]) for each in (layer - 1, layer))
+        before, after = (_median_size(model.tensors[f"blocks.{n}.{tensor}"]) for n in (layer - 1, layer))
         return _HALVED[0] * before < after < _HALVED[1] * before
 
-    if all(
-        halves(layer, tensor) for layer in range(every, model.layers, every) for tensor in RESIDUAL_WRITERS
-    ):
+    if all(halves(layer, name) for layer in range(every, model.layers, every) for name in RESIDUAL_WRITERS):
         warnings.warn(
             f"{model.name} seems to have been saved already rescaled: att.output and ffn.value halve every "
-            f"{every} layers (rescale_every). It is checked as it is, but may write badly on any device. "
+            f"{every} layers (rescale_every). It is checked as is, but may give bad text on any device. "
             "Save it before it first runs, or after model.train() and one more forward pass.",
             stacklevel=1,
         )
 
 
-def _typical(tensor: Tensor) -> float:
+def _median_size(tensor: Tensor) -> float:
     return float(np.median(np.abs(next(tensor.tiles()))))

@@ -14,14 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reference.errors import InputError
-from reference.loading.refusals import (
-    FETCH_AGAIN,
-    SIGNATURE_BYTES,
-    converted,
-    not_a_checkpoint,
-    refuse_by_names,
-)
+from reference.errors import InputError, reading
+from reference.loading import refusals
+from reference.loading.refusals import FETCH_AGAIN
 from reference.loading.torch_import import import_torch, release
 from reference.tensors import Stored
 
@@ -42,17 +37,14 @@ class Contents(NamedTuple):
 
 
 def read_file(path: Path) -> Contents:
-    """Goes by the file's first bytes, since downloads often lose or change their suffix."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(SIGNATURE_BYTES)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    """Detects the format from the file's first bytes, since downloads often lose or change their suffix."""
+    with reading(path, "Check its permissions."), path.open("rb") as file:
+        start = file.read(refusals.SIGNATURE_BYTES)
     if start[4:9] == _SAFETENSORS_MAGIC:
         return Contents(_read_safetensors(path))
     if start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         return _read_pth(path, zipped=start.startswith(_ZIP_MAGIC))
-    raise not_a_checkpoint(path, start)
+    raise refusals.not_a_checkpoint(path, start)
 
 
 def _wrong_type(path: Path, name: str, dtype: object) -> InputError:
@@ -67,7 +59,7 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
             names = list(file.keys())
     except SafetensorError as error:
         raise InputError(f"{path} is cut off or damaged ({error}). {FETCH_AGAIN}") from error
-    refuse_by_names(path, names)
+    refusals.refuse_by_names(path, names)
 
     # The library has checked the header. Its NumPy reader copies and lacks bf16, so map the data here.
     raw = np.asarray(np.memmap(path, mode="r"))
@@ -90,37 +82,35 @@ def _read_pth(path: Path, zipped: bool) -> Contents:
     torch = import_torch()
     if release(torch) < (2, 6):
         warnings.warn(
-            f"torch {torch.__version__} cannot make a hostile .pth safe to open. "
+            f"torch {torch.__version__} cannot open a hostile .pth safely. "
             "Use files that you trust, or .safetensors.",
             stacklevel=1,
         )
     mapped = {"mmap": True} if zipped and release(torch) >= (2, 1) else {}
-    # Trainers save their settings in these, which only hold attributes. Torch takes a list from 2.5 on.
+    # Trainers save their settings in these types, which hold only data. `safe_globals` needs torch 2.5.
     allow = getattr(torch.serialization, "safe_globals", contextlib.nullcontext)
     try:
         with warnings.catch_warnings(), allow([Namespace, SimpleNamespace]):
             warnings.simplefilter("ignore")
             loaded = torch.load(str(path), map_location="cpu", weights_only=True, **mapped)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise _refusal(path, error) from error
+        raise _load_error(path, error) from error
     if not isinstance(loaded, Mapping):
         raise InputError(
-            f"{path} holds a {type(loaded).__name__}, as a saved state does, and no named weights. "
+            f"{path} holds a {type(loaded).__name__}, not named weights. It may be a saved state. "
             "Give the model's checkpoint, or save its state_dict()."
         )
     weights = _unwrapped(path, loaded, torch.Tensor)
     if "_strategy" in weights:
-        raise converted(path, weights["_strategy"])
-    refuse_by_names(path, [str(name) for name in weights])
+        raise refusals.converted(path, weights["_strategy"])
+    refusals.refuse_by_names(path, [str(name) for name in weights])
 
     tensors = {}
     for name, value in weights.items():
-        if _is_a_note(name, value, torch.Tensor):
+        if _is_metadata(name, value, torch.Tensor):
             continue
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
-            raise InputError(
-                f"{path}: {name!r} is not a plain tensor. Give a file that holds only the model's weights."
-            )
+            raise InputError(f"{path}: {name!r} is not a plain tensor. Give a file of only model weights.")
         if value.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise _wrong_type(path, name, value.dtype)
         if value.dtype == torch.bfloat16:
@@ -132,12 +122,12 @@ def _read_pth(path: Path, zipped: bool) -> Contents:
 
 def _has_blocks(value: object, tensor: type) -> bool:
     return isinstance(value, Mapping) and any(
-        isinstance(each, tensor) and re.search(r"\.\d+\.", str(key)) for key, each in value.items()
+        isinstance(item, tensor) and re.search(r"\.\d+\.", str(key)) for key, item in value.items()
     )
 
 
-def _is_a_note(name: object, value: object, tensor: type) -> bool:
-    """Such as the epoch, which some trainers save among the weights. A weight's name has a dot."""
+def _is_metadata(name: object, value: object, tensor: type) -> bool:
+    """Some trainers save values such as the epoch among the weights. A weight's name always has a dot."""
     plain_name = re.fullmatch(r"[A-Za-z][\w-]*", str(name))
     return bool(plain_name) and not isinstance(value, tensor) and not _has_blocks(value, tensor)
 
@@ -146,8 +136,8 @@ def _unwrapped(path: Path, loaded: Mapping[Any, Any], tensor: type) -> Mapping[A
     """The outermost mapping that holds a model's blocks. Trainers save it beside their optimizer's state."""
     level = {"": loaded}
     for _ in range(_DEEPEST_WRAPPER + 1):
-        if found := {where: mapping for where, mapping in level.items() if _has_blocks(mapping, tensor)}:
-            return _chosen(path, found)
+        if options := {where: mapping for where, mapping in level.items() if _has_blocks(mapping, tensor)}:
+            return _chosen(path, options)
         level = {
             f"{outer}.{key}".lstrip("."): value
             for outer, mapping in level.items()
@@ -157,20 +147,20 @@ def _unwrapped(path: Path, loaded: Mapping[Any, Any], tensor: type) -> Mapping[A
     return loaded
 
 
-def _chosen(path: Path, found: Mapping[str, Mapping[Any, Any]]) -> Mapping[Any, Any]:
-    if len(found) == 1:
-        return next(iter(found.values()))
-    refuse_by_names(path, [str(key) for mapping in found.values() for key in mapping])
-    usual = [where for where in found if where in _USUAL_WRAPPERS]
-    sets = f"{path} holds several sets of weights: {', '.join(found)}."
+def _chosen(path: Path, options: Mapping[str, Mapping[Any, Any]]) -> Mapping[Any, Any]:
+    if len(options) == 1:
+        return next(iter(options.values()))
+    refusals.refuse_by_names(path, [str(key) for mapping in options.values() for key in mapping])
+    usual = [where for where in options if where in _USUAL_WRAPPERS]
+    sets = f"{path} holds several sets of weights: {', '.join(options)}."
     if len(usual) != 1:
         raise InputError(f"{sets} Save the one that you run in a file of its own.")
     warnings.warn(f"{sets} Using {usual[0]}.", stacklevel=1)
-    return found[usual[0]]
+    return options[usual[0]]
 
 
-def _refusal(path: Path, error: Exception) -> InputError:
-    """Torch's own message advises turning `weights_only` off, so it is not passed on."""
+def _load_error(path: Path, error: Exception) -> InputError:
+    """Torch's own message advises turning `weights_only` off, so it is not shown."""
     code = re.search(r"(?:GLOBAL|Unsupported class) ([\w.]+)", str(error))
     if code or "TorchScript" in str(error):
         return InputError(

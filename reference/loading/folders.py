@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from reference.errors import InputError
+from reference.errors import InputError, reading
 from reference.loading.files import Contents, read_file
 from reference.loading.refusals import FETCH_AGAIN, GGUF, LORA, SIGNATURE_BYTES, failed_download
 from reference.tensors import Stored
@@ -23,21 +23,21 @@ _MOST_LISTED = 12
 
 
 def choose_weights(place: object, names: Collection[str]) -> str:
-    """Among the files of a folder or a repository, the checkpoint or the index of its shards."""
+    """Picks the checkpoint, or the index of its shards, from the files of a folder or a repository."""
     if "adapter_config.json" in names:
         raise InputError(f"{place} holds {LORA}")
     if standard := next((name for name in STANDARD_WEIGHTS if name in names), None):
         return standard
-    found = sorted(name for name in names if name.endswith(SUFFIXES) and not name.startswith("."))
+    files = sorted(name for name in names if name.endswith(SUFFIXES) and not name.startswith("."))
     if shard := next(filter(_is_shard, sorted(names)), None):
         raise InputError(f"{place} has the shard {shard}, but no index of shards. Download the whole model.")
-    if len(found) == 1:
-        return found[0]
-    if found:
-        more = f" and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
+    if len(files) == 1:
+        return files[0]
+    if files:
+        more = f" and {len(files) - _MOST_LISTED} more" if len(files) > _MOST_LISTED else ""
         raise InputError(
-            f"{place} has {len(found)} checkpoints: {', '.join(found[:_MOST_LISTED])}{more}. "
-            f"Name one, as in {place}/{found[0]}."
+            f"{place} has {len(files)} checkpoints: {', '.join(files[:_MOST_LISTED])}{more}. "
+            f"Name one, as in {place}/{files[0]}."
         )
     if any(name.endswith(".gguf") for name in names):
         raise InputError(f"{place} holds only {GGUF}")
@@ -52,24 +52,20 @@ def _is_shard(name: str) -> bool:
 
 
 def weights_in(folder: Path) -> Path:
-    try:
+    with reading(folder, "Check its permissions."):
         names = [path.name for path in folder.iterdir()]
-    except OSError as error:
-        raise InputError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
     return folder / choose_weights(folder, names)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with reading(path, FETCH_AGAIN):
         data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. {FETCH_AGAIN}") from error
     if what := failed_download(data[:SIGNATURE_BYTES]):
         raise InputError(f"{path} is {what}")
     try:
         loaded = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+        raise InputError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
     if not isinstance(loaded, dict):
         raise InputError(f"{path} is not a JSON object. Download it again.")
     return loaded
@@ -95,13 +91,11 @@ def read_weights(path: Path) -> Contents:
     tensors: dict[str, Stored] = {}
     for shard, keys in shards_of(path).items():
         if not (file := path.parent / shard).is_file():
-            raise InputError(
-                f"{path.parent} lacks the shard {shard}. Finish the download, or fetch that file."
-            )
+            raise InputError(f"{path.parent} lacks the shard {shard}. Finish the download, or add that file.")
         held = read_file(file).tensors
-        if odd := sorted(held.keys() ^ keys):
+        if differing := sorted(held.keys() ^ keys):
             raise InputError(
-                f"{file} and {path.name} disagree on whether it holds {odd[0]}, so they may be from "
+                f"{file} and {path.name} disagree on whether it holds {differing[0]}, so they may be from "
                 "different saves. Download or save the whole model again."
             )
         tensors |= held
@@ -109,6 +103,6 @@ def read_weights(path: Path) -> Contents:
 
 
 def whole_model(path: Path) -> Path:
-    """One shard, or the config, stands for its folder. Any other path stands for itself."""
+    """The folder, if `path` is one shard or the config. Otherwise `path` itself."""
     indexed = _is_shard(path.name) and any(path.parent.glob(f"*{INDEX_SUFFIX}"))
     return path.parent if indexed or path.name == CONFIG else path

@@ -1,20 +1,15 @@
-"""Fetches models from the Hugging Face hub into its cache, and falls back on that cache."""
+"""Fetches models from the Hugging Face hub into its cache, and uses that cache when offline."""
 
+import contextlib
 import errno
 import warnings
 from collections.abc import Collection
 from pathlib import Path
 
 from reference.errors import InputError, suggestion
+from reference.loading import folders
 from reference.loading.config import read_config
-from reference.loading.folders import (
-    CONFIG,
-    INDEX_SUFFIX,
-    STANDARD_WEIGHTS,
-    SUFFIXES,
-    choose_weights,
-    shards_of,
-)
+from reference.loading.folders import CONFIG, INDEX_SUFFIX, STANDARD_WEIGHTS, SUFFIXES, choose_weights
 
 TOKENIZER_FILES = {"own": "tokenizer.json", "20b": "20B_tokenizer.json", "world": "rwkv_vocab_v20230424.txt"}
 
@@ -22,11 +17,11 @@ _LISTING_SECONDS = 10
 
 
 class NotFetched(InputError):
-    """The hub did not show that the name is one of its own, so the name may be a mistyped path."""
+    """The name was not found on the hub, so it may be a mistyped path."""
 
 
 class Unreachable(NotFetched):
-    """The hub gave no answer that says anything about the repository."""
+    """The hub could not be reached, or gave an error that says nothing about the repository."""
 
 
 def fetch_release(repo: str, file: str) -> Path:
@@ -40,9 +35,7 @@ def fetch_model(repo: str, file: str | None) -> Path:
         names = _listing(repo)
     except Unreachable:
         if cached := _cached(repo, file):
-            warnings.warn(
-                f"The hub could not be asked about {repo}, so the cached copy is used.", stacklevel=1
-            )
+            warnings.warn(f"The hub is unavailable, so the cached copy is used for {repo}.", stacklevel=1)
             return cached
         raise
 
@@ -59,14 +52,14 @@ def fetch_model(repo: str, file: str | None) -> Path:
             _download(repo, beside + tokenizer)
     path = _download(repo, weights)
     if name.endswith(INDEX_SUFFIX):
-        for shard in shards_of(path):
+        for shard in folders.shards_of(path):
             _download(repo, beside + shard)
     return path.parent if standard and file is None else path
 
 
 def _named(repo: str, file: str, names: Collection[str]) -> str:
-    if found := next((file + suffix for suffix in ("", *SUFFIXES) if file + suffix in names), None):
-        return found
+    if name := next((file + suffix for suffix in ("", *SUFFIXES) if file + suffix in names), None):
+        return name
     raise InputError(
         f"The hub's repository {repo} has no file {file}.{suggestion(file, names)} "
         f"Give {repo} alone to see its checkpoints."
@@ -74,7 +67,7 @@ def _named(repo: str, file: str, names: Collection[str]) -> str:
 
 
 def _listing(repo: str) -> list[str]:
-    """Comes before any download, since it fails at once offline where a download keeps trying."""
+    """Called before any download. Offline, this fails at once, whereas a download keeps retrying."""
     from huggingface_hub import HfApi
 
     try:
@@ -88,7 +81,7 @@ def _download(repo: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        # Not resolved: the cache's link has the file's name and neighbours, and its target has neither.
+        # Keep the symlink: it has the file's name and is beside the model's other files, unlike its target.
         return Path(hf_hub_download(repo, file)).absolute()
     except Exception as error:
         raise _explained(f"{repo}/{file}", error) from error
@@ -108,7 +101,7 @@ def _explained(what: str, error: Exception) -> InputError:
     if isinstance(cause, OSError) and (cause.filename or cause.errno == errno.ENOSPC):
         return InputError(
             f"{what} cannot be saved in the hub's cache, {constants.HF_HUB_CACHE}: {cause.strerror}. "
-            "Mend that, or set HF_HOME to another folder."
+            "Fix that, or set HF_HOME to another folder."
         )
     if constants.HF_HUB_OFFLINE:
         why, fix = "HF_HUB_OFFLINE is set", "Unset it"
@@ -125,25 +118,17 @@ def _cached(repo: str, file: str | None) -> Path | None:
     from huggingface_hub import constants
 
     root = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")])).absolute()
-    try:
+    with contextlib.suppress(OSError):
         main = (root / "refs" / "main").read_text().strip()
-        snapshots = sorted(
-            root.glob("snapshots/*"), key=lambda each: (each.name != main, -each.stat().st_mtime)
-        )
-        for snapshot in snapshots:
+        for snapshot in sorted(root.glob("snapshots/*"), key=lambda p: (p.name != main, -p.stat().st_mtime)):
             if file is not None:
-                paths = [snapshot / (file + suffix) for suffix in ("", *SUFFIXES)]
+                names = [file + suffix for suffix in ("", *SUFFIXES)]
+            elif any((snapshot / name).is_file() for name in STANDARD_WEIGHTS):
+                return snapshot
             else:
-                paths = [snapshot / name for name in STANDARD_WEIGHTS]
-                if any(path.is_file() for path in paths):
-                    return snapshot
-                paths = [path for path in snapshot.rglob("*") if path.suffix in SUFFIXES]
-                if paths:
-                    paths = [
-                        snapshot / choose_weights(repo, [p.relative_to(snapshot).as_posix() for p in paths])
-                    ]
-            if found := next((path for path in paths if path.is_file()), None):
-                return found
-    except OSError:
-        pass
+                paths = (path for path in snapshot.rglob("*") if path.suffix in SUFFIXES)
+                names = [path.relative_to(snapshot).as_posix() for path in paths]
+                names = [choose_weights(repo, names)] if names else []
+            if path := next((snapshot / name for name in names if (snapshot / name).is_file()), None):
+                return path
     return None

@@ -1,10 +1,10 @@
 """Gives a checkpoint's tensors BlinkDL's names and shapes. Nothing is widened, and nothing large is copied.
 
-A tensor that no rule knows keeps a name of its own, so that the model's check refuses it.
+A tensor that matches no rule keeps its name, so that `assemble` refuses it.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from reference.tensors import Stored
 
 BLINKDL, TRANSFORMERS, FLA = "BlinkDL", "transformers", "fla"
 
-_NamedArrays = Iterator[tuple[str, NDArray[Any]]]
-
 _WRAPPER_MODULES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 """`torch.compile`, activation checkpointing and FSDP put these anywhere in a name."""
+_ATTENTION_MODULE = re.compile(r"(.*?)\b(?:blocks|layers)\.\d+\.(att|attention|attn)\.")
 
 _TRANSFORMERS_NAMES = {
     r"^embeddings\.": "emb.",
@@ -64,22 +63,17 @@ _FLA_STACKS = {"x_x": ("x_", "rwkvag"), "x_bias": ("time_maa_", "rwkvg")}
 
 _FLA_MIX_ORDER = ["rwkvg".index(letter) for letter in "wkvrg"]
 
+_LAYOUTS = {"att": (BLINKDL, {}), "attention": (TRANSFORMERS, _TRANSFORMERS_NAMES), "attn": (FLA, _FLA_NAMES)}
+"""For each name of the attention module, the layout and its renaming rules."""
+
 
 def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[str, Stored]]:
-    """The layout that the tensors were in, and the tensors in BlinkDL's."""
+    """Returns the original layout, and the tensors in BlinkDL's layout."""
     keys = {key: _WRAPPER_MODULES.sub("", key) for key in tensors}
-    blocks = (
-        re.match(r"(.*?)\b(?:blocks|layers)\.\d+\.(att|attention|attn)\.", key) for key in keys.values()
-    )
-    block = next(filter(None, blocks), None)
+    block = next(filter(None, map(_ATTENTION_MODULE.match, keys.values())), None)
     if block is None or (block[2] == "attn" and not any(".attn.r_proj." in key for key in keys.values())):
         return BLINKDL, dict(tensors)
-    layouts: dict[str, tuple[str, dict[str, str], Callable[[str, NDArray[Any]], _NamedArrays]]] = {
-        "att": (BLINKDL, {}, _as_it_is),
-        "attention": (TRANSFORMERS, _TRANSFORMERS_NAMES, _as_it_is),
-        "attn": (FLA, _FLA_NAMES, _from_fla),
-    }
-    layout, renames, reshape = layouts[block[2]]
+    layout, renames = _LAYOUTS[block[2]]
 
     translated: dict[str, Stored] = {}
     origins: dict[str, str] = {}
@@ -87,11 +81,12 @@ def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[st
         key = _without_prefix(key, block[1])
         for pattern, replacement in renames.items():
             key = re.sub(pattern, replacement, key)
-        for part, array in reshape(key, tensors[origin].array):
+        whole = tensors[origin].array
+        for part, array in _from_fla(key, whole) if layout == FLA else [(key, whole)]:
             if origins.setdefault(part, origin) != origin:
                 raise InputError(
-                    f"{name} holds both {origins[part]} and {origin}, which stand for the same weight. "
-                    "Save one model alone."
+                    f"{name} holds both {origins[part]} and {origin}, which are the same weight. "
+                    "Save only one model in the file."
                 )
             translated[part] = Stored(array)
     return layout, translated
@@ -104,12 +99,8 @@ def _without_prefix(key: str, prefix: str) -> str:
     return key
 
 
-def _as_it_is(key: str, array: NDArray[Any]) -> _NamedArrays:
-    yield key, array
-
-
-def _from_fla(key: str, array: NDArray[Any]) -> _NamedArrays:
-    """An array of an unexpected shape is passed on, for the model's check to name."""
+def _from_fla(key: str, array: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """An array with an unexpected shape is passed on, so that `assemble` reports it."""
     module, _, last = key.rpartition(".")
     if last in _FLA_STACKS and array.shape[:1] == (len(_FLA_STACKS[last][1]),):
         start, letters = _FLA_STACKS[last]

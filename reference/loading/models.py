@@ -34,13 +34,13 @@ def load(source: str | os.PathLike[str], *, group_norm_eps: float | None = None,
 def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
     weights = weights_in(path) if path.is_dir() else path
     standard = weights.name in STANDARD_WEIGHTS
-    # Read first, since it names another architecture or a quantisation better than the tensors can.
+    # Read the config first: it gives a clearer error for another architecture or for quantised weights.
     config = _config_beside(weights) if standard and path.is_dir() else None
     contents = read_weights(weights)
     layout, tensors = translate(path, contents.tensors)
     renamed = tensors.keys() != contents.tensors.keys()
     if config is None:
-        # BlinkDL's own checkpoints have no config, so one that lies beside them is another model's.
+        # BlinkDL's own checkpoints have no config, so a config beside one belongs to another model.
         config = _config_beside(weights) if layout != BLINKDL or (standard and renamed) else configs.NO_CONFIG
 
     model = assemble(str(path), configs.completed(config, tensors))
@@ -48,11 +48,11 @@ def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
     if layout == TRANSFORMERS:
         configs.warn_if_rescaled(config, model)
     plain = contents.bare_pickle and not renamed and weights.suffix == ".pth"
+    preferred = next((name for name in STANDARD_WEIGHTS if weights.with_name(name).is_file()), None)
     native = (
         (layout, model.version, config.settings.get("model_type")) == (TRANSFORMERS, "4", "rwkv")
         and "rwkv.embeddings.weight" in contents.tensors
-        and weights.name
-        == next((name for name in STANDARD_WEIGHTS if weights.with_name(name).is_file()), None)
+        and weights.name == preferred
     )
     return replace(
         model,

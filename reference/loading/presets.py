@@ -1,9 +1,9 @@
-"""Seeded models, made on the spot.
+"""Models with random weights, generated from a seed.
 
 Each branch adds a modest share to the residual stream, so rounding does not grow chaotically, yet every
-tensor moves the logits. Like trained models they have decays from one token to thousands, a few outlier
+tensor affects the logits. Like trained models they have decays from one token to thousands, a few outlier
 channels and a peaked next-token distribution. A large model's matrices are made a tile at a time when read,
-so even the 14B shape takes no memory.
+so even the 14B shape takes almost no memory.
 """
 
 import math
@@ -34,7 +34,7 @@ class Shape:
 
 _TINY_RANKS = (24, 24, 12, 40)
 
-# Eight layers take the tiny presets past fp16's rescaling, which follows the sixth.
+# Eight layers are enough to test fp16's rescaling, which comes after the sixth.
 PRESETS = {
     "rwkv4-tiny": Shape("4", 8, 96, 509),
     "rwkv5.0-tiny": Shape("5.0", 8, 96, 509, 32),
@@ -81,14 +81,8 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
     att = shape.att or shape.width
     w, a, v, g = shape.ranks
     sizes = {"vocab": shape.vocab, "width": shape.width, "att": att, "ffn": shape.ffn or 4 * shape.width}
-    sizes |= {
-        "heads": att // shape.head,
-        "head": shape.head,
-        "mixes": 5,
-        "mix_rank": v,
-        "all_mix_ranks": 5 * v,
-    }
-    sizes |= {"w_rank": w, "a_rank": a, "v_rank": v, "g_rank": g}
+    sizes |= {"heads": att // shape.head, "head": shape.head, "mixes": 5, "all_mix_ranks": 5 * v}
+    sizes |= {"w_rank": w, "a_rank": a, "v_rank": v, "g_rank": g, "mix_rank": v}
 
     outliers = np.ones(shape.width, np.float32)
     outliers[np.random.PCG64(seed).random_raw(_OUTLIER_CHANNELS) % np.uint64(shape.width)] = _OUTLIER_GAIN

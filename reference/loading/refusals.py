@@ -1,4 +1,4 @@
-"""Recognises what people take for a checkpoint, so that the refusal can name it."""
+"""Recognises files that are often mistaken for a checkpoint, so that the error can say what they are."""
 
 import re
 from collections.abc import Collection
@@ -16,7 +16,7 @@ LORA = (
 SIGNATURE_BYTES = 512
 
 _FAILED_DOWNLOADS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the file that it stands for. "
+    rb"version https://git-lfs": "a Git LFS pointer, not the real file. "
     "Run `git lfs install && git lfs pull` in its repository, or download the file itself.",
     rb"(?i)<(!doctype|!--|html|head|body|title|meta|script)": "an HTML page, such as an error or a sign-in "
     "page. Download the file itself: on the hub, its address has /resolve/ where the page's has /blob/.",
@@ -33,7 +33,7 @@ _OTHER_FORMATS = {
 
 
 def failed_download(start: bytes) -> str | None:
-    """What a file with these first bytes is, and what to do, if it stands in for the one that was wanted."""
+    """If these first bytes are from a failed download, says what the file is and what to do."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     return next((what for pattern, what in _FAILED_DOWNLOADS.items() if re.match(pattern, text)), None)
 
@@ -59,7 +59,7 @@ def converted(name: object, strategy: object = None) -> InputError:
 
 
 def refuse_by_names(name: object, keys: Collection[str]) -> None:
-    """Comes before any check of dtypes or shapes, whose messages would name only a symptom."""
+    """Called before dtypes and shapes are checked, since those errors would not give the real cause."""
 
     def first(pattern: str) -> str | None:
         return next((key for key in keys if re.search(pattern, key)), None)
@@ -69,10 +69,8 @@ def refuse_by_names(name: object, keys: Collection[str]) -> None:
     if key := first(r"\.lora_(embedding_)?[AB]\b"):
         raise InputError(f"{name} holds {key}, from {LORA}")
     if key := first(r"\.time_state$"):
-        if all(each.endswith(".time_state") for each in keys):
-            raise InputError(
-                f"{name} is a state file, from state tuning, and has no weights. Give the base model."
-            )
+        if all(other.endswith(".time_state") for other in keys):
+            raise InputError(f"{name} is a state file from state tuning, not weights. Give the base model.")
         raise InputError(
             f"{name} holds {key}, a tuned initial state, and Crosscheck starts from an empty one. "
             "Give the base model."

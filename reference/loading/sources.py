@@ -25,10 +25,10 @@ PILE = {
     "rwkv-4-pile-14b": "RWKV-4-Pile-14B-20230213-8019.pth",
     "rwkv-4-pile-14b:ctx4096": "RWKV-4-Pile-14B-20230228-ctx4096-test663.pth",
 }
-"""KoboldAI's names. Each file is in BlinkDL's repository of that name, less what follows the colon."""
+"""KoboldAI's names. Each file is in BlinkDL's repository of that name, without the part from the colon on."""
 
 _PUBLISHERS = ("blinkdl", "rwkv", "fla-hub")
-"""Taken for owners on the hub even where a folder has the name, as one called RWKV often does."""
+"""These are treated as hub owners even if a local folder has the same name, as is common for RWKV."""
 
 _FILE_ENDINGS = (*SUFFIXES, ".bin", ".pt", ".ckpt", ".st", ".gguf", ".json")
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:/(?P<file>\w[^\\\0]*))?", re.ASCII)
@@ -46,7 +46,7 @@ def is_preset(source: object) -> bool:
 def locate(source: str | os.PathLike[str]) -> Location:
     """Only a string can name something on the hub."""
     name = os.fspath(source)
-    # os.path answers False, where pathlib raises, for a name that is too long or cannot be reached.
+    # For a name that is too long or not accessible, os.path returns False, whereas pathlib raises.
     given = os.path.expanduser(name)  # noqa: PTH111
     for suffix in ("", *SUFFIXES):
         if os.path.isfile(given + suffix):  # noqa: PTH113
@@ -65,7 +65,7 @@ def locate(source: str | os.PathLike[str]) -> Location:
 
 
 def _hub_id(source: str) -> re.Match[str] | None:
-    """None for what is more likely a mistyped path."""
+    """Returns None if `source` is more likely a mistyped path."""
     match = _HUB_ID.fullmatch(source)
     if not match or match["repo"].lower().endswith(_FILE_ENDINGS) or ".." in source.split("/"):
         return None
@@ -84,21 +84,15 @@ def _missing(source: str, path: Path) -> InputError:
             f"{source} is a web address. If it is on the Hugging Face hub, give {example}. "
             "Otherwise download the file, and give its path."
         )
+    missing, presets = f"There is no file or preset named {source!r}", [*TRAINED, *PRESETS]
     try:
-        neighbours = [
-            str(each) for each in path.parent.iterdir() if each.is_dir() or each.suffix in _FILE_ENDINGS
-        ]
+        nearby = [other for other in path.parent.iterdir() if other.is_dir() or other.suffix in _FILE_ENDINGS]
     except (OSError, ValueError):
-        return InputError(
-            f"There is no file or preset named {source!r}, and no folder {path.parent} that can be read. "
-            "Check the path."
-        )
-    presets = [*TRAINED, *PRESETS]
+        return InputError(f"{missing}, and no folder {path.parent} that can be read. Check the path.")
     if path.name != source:
-        near = suggestion(path.name, [Path(each).name for each in neighbours])
-        return InputError(f"There is no file or preset named {source!r}.{near} Check the path.")
+        return InputError(f"{missing}.{suggestion(path.name, [p.name for p in nearby])} Check the path.")
     return InputError(
-        f"There is no file or preset named {source!r}.{suggestion(source, [*presets, *PILE, *neighbours])} "
+        f"{missing}.{suggestion(source, [*presets, *PILE, *map(str, nearby)])} "
         "Give the path of a checkpoint or its folder, a hub id such as owner/repo, a name such as "
         f"rwkv-4-pile-169m, or one of: {', '.join(presets)}."
     )

@@ -26,10 +26,7 @@ def import_torch() -> ModuleType:
             f"torch cannot be imported ({error}). Install the build that you want checked: pip install torch"
         ) from error
     if release(torch) < OLDEST_TORCH:
-        raise InputError(
-            f"torch {torch.__version__} is too old: Crosscheck needs torch>=2.0. "
-            "Upgrade it with: pip install -U torch"
-        )
+        raise InputError(f"Crosscheck needs torch>=2.0, not {torch.__version__}. Run: pip install -U torch")
     try:
         torch.from_numpy(np.zeros(1, np.float32)).numpy()
     except (RuntimeError, TypeError) as error:

@@ -51,8 +51,10 @@ def test_the_rwkv_package_agrees(tmp_path, names):
         [sys.executable, "-c", PACKAGE, *names], cwd=tmp_path, env=os.environ | switches, check=True
     )
     for name in names:
-        ours, _ = reference.forward(reference.load(name), TOKENS)
-        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), ours, rtol=0, atol=5e-5, err_msg=name)
+        expected, _ = reference.forward(reference.load(name), TOKENS)
+        np.testing.assert_allclose(
+            np.load(tmp_path / f"{name}.npy"), expected, rtol=0, atol=5e-5, err_msg=name
+        )
 
 
 def test_transformers_agrees():
@@ -60,7 +62,7 @@ def test_transformers_agrees():
 
     model = reference.load("rwkv4-tiny")
     config = RwkvConfig(vocab_size=509, hidden_size=96, num_hidden_layers=8, rescale_every=0)
-    theirs = RwkvForCausalLM(config).eval()
+    hf_model = RwkvForCausalLM(config).eval()
     renames = {"emb.": "embeddings.", "ln0": "pre_ln", ".att.": ".attention.", ".ffn.": ".feed_forward."}
     renames |= {"mix_k": "mix_key", "mix_v": "mix_value", "mix_r": "mix_receptance"}
     weights = {}
@@ -69,9 +71,9 @@ def test_transformers_agrees():
             name = name.replace(old, new)
         tensor = torch.from_numpy(values.reshape(1, 1, -1) if "time_mix" in name else values)
         weights[name if name == "head.weight" else f"rwkv.{name}"] = tensor
-    theirs.load_state_dict(weights)
+    hf_model.load_state_dict(weights)
     with torch.no_grad():
-        logits = theirs(torch.tensor([TOKENS])).logits[0]
+        logits = hf_model(torch.tensor([TOKENS])).logits[0]
     np.testing.assert_allclose(logits, reference.forward(model, TOKENS)[0], rtol=0, atol=5e-5)
 
 

@@ -14,7 +14,7 @@ from reference.model import fingerprint
 from training import network
 
 NAME = "rwkv7-text"
-UNSEEN = b"We walked down to the river in the morning, and my brother said that he had never been so happy."
+HELD_OUT = b"We walked down to the river in the morning, and my brother said that he had never been so happy."
 
 
 def loss(model, text):
@@ -35,8 +35,8 @@ def test_it_is_a_preset_with_text_of_its_own():
 
 
 def test_it_knows_english():
-    # Letter frequencies alone give about 3 nats a byte.
-    assert loss(reference.load(NAME), UNSEEN) < 1.3
+    # Letter frequencies alone give about 3 nats per byte.
+    assert loss(reference.load(NAME), HELD_OUT) < 1.3
 
 
 def test_its_greedy_text():
@@ -49,16 +49,16 @@ def test_its_greedy_text():
 
 def test_every_tensor_moves_the_logits_as_in_the_other_presets():
     weights = arrays(reference.load(NAME))
-    exact, _ = reference.forward(from_arrays(weights), UNSEEN[:12])
+    exact, _ = reference.forward(from_arrays(weights), HELD_OUT[:12])
     for name, values in weights.items():
         assert np.mean(np.abs(values) < np.finfo(np.float16).tiny) < 0.03, name
-        moved, _ = reference.forward(from_arrays(weights | {name: np.roll(values, 1)}), UNSEEN[:12])
+        moved, _ = reference.forward(from_arrays(weights | {name: np.roll(values, 1)}), HELD_OUT[:12])
         assert np.abs(moved - exact).max() > 1e-3, name
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
-def test_an_honest_backend_has_no_finding(dtype):
-    assert not check_layers(make_context(reference.load(NAME), dtype, prompt=list(UNSEEN[:24]))).findings
+def test_a_correct_backend_has_no_finding(dtype):
+    assert not check_layers(make_context(reference.load(NAME), dtype, prompt=list(HELD_OUT[:24]))).findings
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_a_fault_turns_its_english_to_gibberish(tmp_path):
         options = f"--model {NAME} --device cpu --dtype fp16 --checks tokens --repro-seconds 0 --out out"
         crosscheck("run", *options.split(), *fault, cwd=tmp_path)
         (run,) = saved(tmp_path / "out")["runs"]
-        texts = [DEFAULT_PROMPT.encode() + bytes(each["tokens"]) for each in run["generations"]]
+        texts = [DEFAULT_PROMPT.encode() + bytes(text["tokens"]) for text in run["generations"]]
         return run["verdict"], [loss(reference.load(NAME), text) for text in texts]
 
     verdict, losses = written()
@@ -79,7 +79,7 @@ def test_a_fault_turns_its_english_to_gibberish(tmp_path):
 
 
 def test_training_computes_what_the_reference_does():
-    model, text = reference.load(NAME), list(UNSEEN[: 3 * network.CHUNK])
+    model, text = reference.load(NAME), list(HELD_OUT[: 3 * network.CHUNK])
     weights = {name: torch.from_numpy(values) for name, values in arrays(model).items()}
     first, state = network.forward(weights, torch.tensor([text[: network.CHUNK]]), network.empty_state(1))
     rest, _ = network.forward(weights, torch.tensor([text[network.CHUNK :]]), state)
@@ -88,9 +88,9 @@ def test_training_computes_what_the_reference_does():
 
 @pytest.mark.slow
 def test_the_training_script_learns(tmp_path):
-    (tmp_path / "text").write_bytes((UNSEEN + b" " + UNSEEN + b"\n\n") * 20)
+    (tmp_path / "text").write_bytes((HELD_OUT + b" " + HELD_OUT + b"\n\n") * 20)
     command = [sys.executable, "-m", "training", tmp_path / "text", tmp_path / "m.safetensors"]
     subprocess.run([*command, "--minutes", "0.05", "--polish-steps", "2"], cwd=ROOT, check=True)
     torch.manual_seed(0)
     untrained = from_arrays({key: value.detach().numpy() for key, value in network.initial_weights().items()})
-    assert loss(reference.load(tmp_path / "m.safetensors"), UNSEEN) < loss(untrained, UNSEEN) - 0.05
+    assert loss(reference.load(tmp_path / "m.safetensors"), HELD_OUT) < loss(untrained, HELD_OUT) - 0.05

@@ -10,7 +10,9 @@ from safetensors.torch import save_file
 
 def blinkdl(model, dtype=torch.float32):
     """BlinkDL's trainer gives the mixing vectors, and some others, two leading axes."""
-    padded = r"time_mix_.|time_maa_.|\.x_.|\.[wav]0|\.k_[ka]" + r"|time_decay" * (model.version == "6")
+    padded = r"time_mix_.|time_maa_.|\.x_.|\.[wav]0|\.k_[ka]"
+    if model.version == "6":
+        padded += "|time_decay"
     weights = {name: torch.from_numpy(values).to(dtype) for name, values in arrays(model).items()}
     return {k: v[None, None] if re.search(f"({padded})$", k) else v for k, v in weights.items()}
 
@@ -35,8 +37,8 @@ def as_fla(weights, stacked=False):
         w = {name.removeprefix(start): value for name, value in weights.items() if name.startswith(start)}
         block = _fla_7(w, stacked) if "att.r_k" in w else _fla_6(w)
         norms = {"ln0": "pre_norm", "ln1": "attn_norm", "ln2": "ffn_norm", "att.ln_x": "attn.g_norm"}
-        for ours, theirs in norms.items():
-            block |= {f"{theirs}.{p}": w[f"{ours}.{p}"] for p in ("weight", "bias") if f"{ours}.{p}" in w}
+        for name, fla_name in norms.items():
+            block |= {f"{fla_name}.{p}": w[f"{name}.{p}"] for p in ("weight", "bias") if f"{name}.{p}" in w}
         block |= {"attn.o_proj.weight": w["att.output.weight"], "ffn.value.weight": w["ffn.value.weight"]}
         out |= {f"model.layers.{layer}.{name}": value.contiguous() for name, value in block.items()}
     return out
@@ -91,11 +93,13 @@ def save_folder(folder, weights, shards=1, pickled=False, **config):
     )
     files = [f"{stem}-{number + 1:05}-of-{shards:05}.{suffix}" for number in range(shards)]
     files = files if shards > 1 else [f"{stem}.{suffix}"]
-    homes = {name: files[number % shards] for number, name in enumerate(weights)}
+    file_of = {name: files[number % shards] for number, name in enumerate(weights)}
     for file in files:
-        save({name: weights[name] for name, home in homes.items() if home == file}, folder / file)
+        save({name: weights[name] for name, shard in file_of.items() if shard == file}, folder / file)
     if shards > 1:
-        (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        (folder / f"{stem}.{suffix}.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": file_of})
+        )
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 @st.composite
 def models(draw):
-    """Sizes that are multiples of nothing, down to one."""
+    """Irregular sizes, down to one."""
     head = draw(st.integers(1, 9))
     return small(
         draw(st.sampled_from(VERSIONS)),

@@ -9,9 +9,7 @@ TEXT = "It was late.\n夜已经深了。\n"
 
 
 def options(path):
-    return RunOptions(
-        prompt_file=str(path),
-    )
+    return RunOptions(prompt_file=str(path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -24,10 +24,10 @@ def test_world_agrees_with_the_rwkv_package():
     import rwkv
     from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
-    theirs = TRIE_TOKENIZER(f"{rwkv.__path__[0]}/rwkv_vocab_v20230424.txt")
-    ours = choose_tokenizer(None, model(65536))
-    assert ours.encode(TEXT) == theirs.encode(TEXT)
-    assert ours.decode([*ours.encode(TEXT), 65535]) == TEXT + "<65535>"
+    package = TRIE_TOKENIZER(f"{rwkv.__path__[0]}/rwkv_vocab_v20230424.txt")
+    tokenizer = choose_tokenizer(None, model(65536))
+    assert tokenizer.encode(TEXT) == package.encode(TEXT)
+    assert tokenizer.decode([*tokenizer.encode(TEXT), 65535]) == TEXT + "<65535>"
 
 
 def test_20b(checkpoints, monkeypatch):

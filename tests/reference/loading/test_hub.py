@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         elif not folder.is_dir():
             status, headers["X-Error-Code"] = 401, "RepoNotFound"
         elif not file:
-            names = [each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file()]
+            names = [item.relative_to(folder).as_posix() for item in folder.rglob("*") if item.is_file()]
             listing = {"id": repo, "sha": hub.commit, "siblings": [{"rfilename": name} for name in names]}
             listing |= {"private": False, "downloads": 0, "likes": 0, "tags": []}
             status, body = 200, json.dumps(listing).encode()

@@ -65,7 +65,7 @@ def test_training_wrappers(tmp_path, wrapper):
     assert (loaded.file, loaded.folder) == (None, None)
 
 
-def test_a_choice_between_sets_of_weights_is_told(tmp_path):
+def test_a_choice_between_sets_of_weights_gives_a_warning(tmp_path):
     torch.save({"ema": blinkdl(small("4", seed=1)), "state_dict": blinkdl(small("4"))}, tmp_path / "m.pth")
     with pytest.warns(UserWarning, match="ema, state_dict. Using state_dict"):
         assert_same(reference.load(tmp_path / "m.pth"), small("4"))
@@ -138,36 +138,36 @@ def transformers_model(**config):
     import transformers
 
     sizes = {"vocab_size": 131, "hidden_size": 64, "num_hidden_layers": 5, "rescale_every": 0}
-    theirs = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes | config)).eval()
-    theirs.load_state_dict(as_transformers(blinkdl(small("4", layers=5))))
-    return theirs
+    hf_model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes | config)).eval()
+    hf_model.load_state_dict(as_transformers(blinkdl(small("4", layers=5))))
+    return hf_model
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("shard", "tied"), [("1GB", False), ("200KB", False), ("1GB", True)])
 def test_what_transformers_saves_gives_its_logits(tmp_path, shard, tied):
-    theirs = transformers_model(tie_word_embeddings=tied)
-    theirs.save_pretrained(tmp_path, max_shard_size=shard)
+    hf_model = transformers_model(tie_word_embeddings=tied)
+    hf_model.save_pretrained(tmp_path, max_shard_size=shard)
     assert (tmp_path / INDEX).exists() == (shard == "200KB")
     model = reference.load(tmp_path)
-    np.testing.assert_allclose(logits(model), theirs(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-4)
+    np.testing.assert_allclose(logits(model), hf_model(torch.tensor([TOKENS])).logits[0].detach(), atol=1e-4)
     assert model.folder == tmp_path
 
 
 @pytest.mark.slow
 def test_weights_that_transformers_saved_rescaled(tmp_path):
-    theirs = transformers_model(rescale_every=2)
-    theirs(torch.tensor([TOKENS]))
-    theirs.save_pretrained(tmp_path / "ran")
+    hf_model = transformers_model(rescale_every=2)
+    hf_model(torch.tensor([TOKENS]))
+    hf_model.save_pretrained(tmp_path / "ran")
     with pytest.warns(UserWarning, match="saved already rescaled"):
         reference.load(tmp_path / "ran")
-    theirs.train()(torch.tensor([TOKENS]))
-    theirs.save_pretrained(tmp_path / "mended")
-    assert_same(reference.load(tmp_path / "mended"), small("4", layers=5))
+    hf_model.train()(torch.tensor([TOKENS]))
+    hf_model.save_pretrained(tmp_path / "restored")
+    assert_same(reference.load(tmp_path / "restored"), small("4", layers=5))
 
 
 @pytest.mark.parametrize("name", ["rwkv5.0", "rwkv5.2", "rwkv6"])
-def test_rescaling_is_told_from_a_trained_models_own_sizes(tmp_path, checkpoints, name):
+def test_rescaling_is_detected_from_a_trained_models_own_sizes(tmp_path, checkpoints, name):
     model = reference.load(checkpoints / f"{name}.safetensors")
     weights = blinkdl(model)
     assert_same(
@@ -198,7 +198,7 @@ def test_group_norm_eps_is_the_layouts_own(tmp_path, version, convert, config, e
     assert reference.load(tmp_path, group_norm_eps=0.5).group_norm_eps == 0.5
 
 
-def test_an_eps_that_the_config_leaves_open_is_told(tmp_path):
+def test_an_eps_that_the_config_leaves_open_gives_a_warning(tmp_path):
     save_folder(tmp_path, as_transformers(blinkdl(small("5.2"))), model_type="rwkv5")
     with pytest.warns(UserWarning, match="no head_size_divisor"):
         assert reference.load(tmp_path).group_norm_eps == 64e-5
