@@ -1,7 +1,7 @@
 """Does the speed check raise false alarms on a busy machine?
 
-Runs it beside a process that takes a core in bursts of random length, which upsets timings more than a
-steady load does. The runs go through the devices, versions and dtypes, each with a seed of its own.
+Runs it beside a process that takes a core in bursts of random length, which disturbs timings more than a
+steady load does. The runs cycle through the devices, versions and dtypes, each with its own seed.
 
     python benchmarks/busy_speed.py RUNS DEVICE...
 """
@@ -34,7 +34,7 @@ def main(count: int, devices: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback(subprocess.Popen([sys.executable, "-c", BURSTS]).kill)
-        choices = (itertools.cycle(each) for each in (devices, MODELS, ("fp32", "fp16")))
+        choices = (itertools.cycle(values) for values in (devices, MODELS, ("fp32", "fp16")))
         for seed, device, model, dtype in zip(range(FIRST_SEED, FIRST_SEED + count), *choices, strict=False):
             options = (
                 f"--checks speed --device {device} --model {model} --dtype {dtype} --seed {seed}".split()

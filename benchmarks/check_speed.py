@@ -1,4 +1,4 @@
-"""What does checking cost? Each ratio is of medians, from rounds taken by turns.
+"""What does checking cost? Each ratio compares medians, and the two sides take turns.
 
 python benchmarks/check_speed.py [reference] [layers] [default]
 """
@@ -42,34 +42,23 @@ def reference_rate() -> None:
     square = np.random.default_rng(0).random((2048, 2048))
     for name in ("rwkv4-169m", "rwkv7-0.1b"):
         model = reference.load(name)
-        weights = sum(each.size for key, each in model.tensors.items() if key != "emb.weight")
-        ours, blas = medians(
+        weights = sum(tensor.size for key, tensor in model.tensors.items() if key != "emb.weight")
+        seconds, blas = medians(
             lambda model=model: reference.forward(model, range(256)), lambda: square @ square
         )
-        rate, peak = 2 * 256 * weights / ours / 1e9, 2 * 2048**3 / blas / 1e9
-        print(f"{name}: 256 tokens in {ours:.2f} s, {rate / peak:.0%} of NumPy's {peak:.1f} GFLOP/s")
+        rate, peak = 2 * 256 * weights / seconds / 1e9, 2 * 2048**3 / blas / 1e9
+        print(f"{name}: 256 tokens in {seconds:.2f} s, {rate / peak:.0%} of NumPy's {peak:.1f} GFLOP/s")
 
 
 def layer_check() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_pth("rwkv4-169m", path := Path(folder, "model.pth"))
-        options = [
-            "--checks",
-            "layers",
-            "--device",
-            "cpu",
-            "--dtype",
-            "fp32",
-            "--prompt-tokens",
-            "64",
-            "--tokens",
-            "64",
-        ]
-        ours, plain = medians(
-            lambda: measure([*COMMAND, "run", "--model", path, *options, "--out", folder]),
+        options = "--checks layers --device cpu --dtype fp32 --prompt-tokens 64 --tokens 64"
+        checked, plain = medians(
+            lambda: measure([*COMMAND, "run", "--model", path, *options.split(), "--out", folder]),
             lambda: measure([sys.executable, "-c", PLAIN_SCRIPT, path]),
         )
-    print(f"Layer check: {ours:.1f} s, {ours / plain:.2f} × the plain script's {plain:.1f} s")
+    print(f"Layer check: {checked:.1f} s, {checked / plain:.2f} × the plain script's {plain:.1f} s")
 
 
 def default_run() -> None:

@@ -1,6 +1,6 @@
-"""How fast do our engines run, beside the `rwkv` package on the same processor?
+"""How fast do our engines run, compared with the `rwkv` package on the same processor?
 
-They take turns, so that a noisy machine slows all. Every timed call of ours has its logits judged.
+They take turns, so that a noisy machine slows both. The logits of all our timed calls are checked.
 
     python benchmarks/engine_speed.py MODEL [DEVICE[,DTYPE]...]
 """
@@ -26,7 +26,7 @@ from harness.checks.logits.judge import LogitJudge, distances
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS = 9, 12, 128
 SETTLE_SECONDS = 0.25
-"""Idle worker threads spin for a while, which would slow whoever runs next."""
+"""Idle worker threads spin for a while, which would slow the next run."""
 
 
 def load_peer(source: str, version: str, dtype: str) -> Any:
@@ -42,9 +42,9 @@ def compare(source: str, device: str, dtype: str = "fp32") -> None:
     model = reference.load(source)
     peer, state = load_peer(source, model.version, dtype), None
     engine = backend_for(device).make_engine()
-    about = engine.start(Candidate(device, dtype, engine=backend_for(device).name))
+    info = engine.start(Candidate(device, dtype, engine=backend_for(device).name))
     judge = LogitJudge(model, engine.load(model))
-    size = sum(each.size for name, each in model.tensors.items() if name != "emb.weight")
+    size = sum(tensor.size for name, tensor in model.tensors.items() if name != "emb.weight")
     size *= 4 if dtype == "fp32" else 2
 
     rng = np.random.default_rng(0)
@@ -56,32 +56,32 @@ def compare(source: str, device: str, dtype: str = "fp32") -> None:
             time.sleep(SETTLE_SECONDS)
             output = engine.time("timed", calls)
             timed.append(([token for call in calls for token in call], output))
-            rates[part, "ours"].append(np.prod(shape) / output.seconds)
+            rates[part, "engine"].append(np.prod(shape) / output.seconds)
             if part == "decode":
                 rates[part, "ceiling"].append(engine.ceilings(size).bytes_per_second / size)
             time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
             for call in calls:
                 _, state = peer.forward(call, state, full_output=True)
-            rates[part, "theirs"].append(np.prod(shape) / (time.perf_counter() - start))
+            rates[part, "package"].append(np.prod(shape) / (time.perf_counter() - start))
 
     for tokens, output in timed:
         exact, _ = judge.advance(tokens, output.shortcuts)
         judge.record("Timed run", distances(output.logits, exact))
-    right = "right" if judge.judge("Timed run").right else "NOT RIGHT"
+    verdict = "correct" if judge.judge("Timed run").correct else "NOT CORRECT"
     # The first two rounds are the warm-up, which TorchScript needs.
-    medians = {key: statistics.median(each[2:]) for key, each in rates.items()}
-    print(f"{source} on {about.platform or device} {about.driver or ''}, {dtype}, logits {right}:")
+    medians = {key: statistics.median(values[2:]) for key, values in rates.items()}
+    print(f"{source} on {info.platform or device} {info.driver or ''}, {dtype}, logits {verdict}:")
     for part in shapes:
-        ours, theirs = medians[part, "ours"], medians[part, "theirs"]
-        print(f"  {part} {ours:.1f} tokens/s, {ours / theirs:.2f} × the package's {theirs:.1f}")
+        rate, peer_rate = medians[part, "engine"], medians[part, "package"]
+        print(f"  {part} {rate:.1f} tokens/s, {rate / peer_rate:.2f} × the package's {peer_rate:.1f}")
     share, best = (
-        medians["decode", "ours"] / each
-        for each in (medians["decode", "ceiling"], max(rates["decode", "ceiling"]))
+        medians["decode", "engine"] / ceiling
+        for ceiling in (medians["decode", "ceiling"], max(rates["decode", "ceiling"]))
     )
     print(f"  decode is {share:.0%} of the median ceiling, and {best:.0%} of the highest", flush=True)
 
 
 if __name__ == "__main__":
-    for each in sys.argv[2:] or ["cpu", "opencl"]:
-        compare(sys.argv[1], *each.split(","))
+    for target in sys.argv[2:] or ["cpu", "opencl"]:
+        compare(sys.argv[1], *target.split(","))

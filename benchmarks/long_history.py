@@ -3,7 +3,7 @@
     python benchmarks/long_history.py RUN_DIR
 
 RUN_DIR holds the results of a default `crosscheck run`. Its runs, with seeded noise on their speeds and a
-few spells of failure, fill 365 nights of 12 configurations: the history is synthetic, and the timing is real.
+few failing periods, fill 365 nights of 12 configurations. The history is synthetic, and the timing is real.
 """
 
 import itertools
@@ -35,13 +35,13 @@ def night_of(real, day, machine, rng):
         )
         run = replace(run, speed=speed)
         if (day + 7 * number + 31 * machine) % 90 < 3:
-            run = replace(run, verdict="fail", findings=(Finding("mismatch", "error", "A synthetic fault."),))
+            run = replace(run, verdict="fail", findings=(Finding("mismatch", "error", "A synthetic error."),))
         runs.append(run)
     started = datetime(2025, 1, 1, 2, tzinfo=timezone.utc) + timedelta(days=day)
-    about = replace(
+    environment = replace(
         real.environment, started=started.isoformat(), machine=f"m{machine}", torch=f"2.{day // 30}"
     )
-    return replace(real, environment=about, runs=tuple(runs))
+    return replace(real, environment=environment, runs=tuple(runs))
 
 
 def timed(title, out, *arguments):
@@ -57,17 +57,17 @@ def timed(title, out, *arguments):
 def main():
     real, rng = load_results(sys.argv[1]), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
-        out, history, tonight = (Path(name, each) for each in ("out", "history", "tonight"))
+        out, history, tonight = (Path(name, part) for part in ("out", "history", "tonight"))
         timed(f"A report of {len(real.runs)} runs", out, "report", sys.argv[1], "--out", out)
         for day in range(NIGHTS - 1):
-            entries = [make_entry(night_of(real, day, each, rng), True) for each in range(MACHINES)]
+            entries = [make_entry(night_of(real, day, machine, rng), True) for machine in range(MACHINES)]
             save_night(make_night(entries), history)
         for machine in range(MACHINES):
             (tonight / str(machine)).mkdir(parents=True)
             save_results(night_of(real, NIGHTS - 1, machine, rng), tonight / str(machine))
         title = f"Adding night {NIGHTS} of {MACHINES * RUNS_A_MACHINE} configurations"
         timed(title, history, "nightly", "--history", history, "--add", tonight)
-        print(f"The nights take {sum(each.stat().st_size for each in history.glob('nights/*')) / 1e6:.1f} MB")
+        print(f"The nights take {sum(path.stat().st_size for path in history.glob('nights/*')) / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

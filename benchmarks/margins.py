@@ -1,4 +1,4 @@
-"""How near do honest runs come to the limits?
+"""How near do correct runs come to the limits?
 
 Runs the layer and token checks on the CPU, in every dtype, for each seed in a range. A seed sets the
 prompt, the sampling and a preset's weights.

@@ -30,7 +30,7 @@ def measure(command: Sequence[object], memory: bool = False) -> Measured:
     while memory and process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, IndexError):
             peak = max(
-                peak, sum(_anonymous(each.pid) for each in (process, *process.children(recursive=True)))
+                peak, sum(_anonymous(member.pid) for member in (process, *process.children(recursive=True)))
             )
         time.sleep(0.05)
     output = process.communicate()[0]

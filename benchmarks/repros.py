@@ -1,4 +1,4 @@
-"""For how many of the faults that sit in a torch op does `crosscheck run` give a good repro?
+"""For how many of the faults that are planted in a torch op does `crosscheck run` give a good repro?
 
 A good one has at most 40 lines and no data file, and exits 1 with the fault and 0 without it.
 
@@ -24,38 +24,32 @@ def status(*arguments: str) -> int:
 
 def is_good(fault: Fault, folder: Path) -> bool:
     model = "rwkv4-wide" if fault.model.width == 768 and fault.device is None else "rwkv4-tiny"
-    checks = "ops" if fault.op else "layers,tokens,speed" if fault.site is None else "layers"
+    checks = "layers,tokens,speed" if fault.site is None else "layers"
+    if fault.op:
+        checks = "ops"
     options = f"--device {fault.device or 'cpu'} --dtype {fault.dtypes[0]} --model {model} --checks {checks}"
     timeout = "15" if fault.name == "hang" else "300"
-    status(
-        "run",
-        "--fault",
-        fault.name,
-        *options.split(),
-        "--tokens",
-        "4",
-        "--timeout",
-        timeout,
-        "--out",
-        str(folder),
-    )
-    findings = [each for run in load_results(folder).runs for each in run.findings]
-    if not (finding := next((each for each in findings if each.repro), None)):
+    options += f" --fault {fault.name} --tokens 4 --timeout {timeout}"
+    status("run", *options.split(), "--out", str(folder))
+    findings = [finding for run in load_results(folder).runs for finding in run.findings]
+    if not (finding := next((finding for finding in findings if finding.repro), None)):
         print(f"{fault.name}: NO REPRO. {findings[0].message if findings else ''}", flush=True)
         return False
     script = folder / str(finding.repro)
     lines, has_data = len(script.read_text().splitlines()), script.with_name("data.npz").exists()
     # `run` offers a repro only once it has exited 1 with the fault.
-    without = status("plant", *["--simulate"] * bool(fault.device), "none", str(script))
+    simulate = ["--simulate"] if fault.device else []
+    without = status("plant", *simulate, "none", str(script))
     good = lines <= MOST_LINES and not has_data and without == 0
-    said = f"{finding.op}, {lines} lines, {'a' if has_data else 'no'} data file, exits {without} unplanted"
-    print(f"{fault.name}: {'good' if good else 'NOT GOOD'}. {said}", flush=True)
+    data = "a data file" if has_data else "no data file"
+    details = f"{finding.op}, {lines} lines, {data}, exits {without} without the fault"
+    print(f"{fault.name}: {'good' if good else 'NOT GOOD'}. {details}", flush=True)
     return good
 
 
 if __name__ == "__main__":
     names = sys.argv[1:] or [
-        name for name, each in FAULTS.items() if each.engine == "torch" and name not in NOT_IN_AN_OP
+        name for name, fault in FAULTS.items() if fault.library == "torch" and name not in NOT_IN_AN_OP
     ]
     with tempfile.TemporaryDirectory() as root:
         count = sum(is_good(FAULTS[name], Path(root, name)) for name in names)

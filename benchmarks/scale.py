@@ -1,4 +1,4 @@
-"""How much memory do large models take, and do time and memory stay in step on long runs?
+"""How much memory do large models take, and do time and memory grow as expected on long runs?
 
 python benchmarks/scale.py file            # writes 15 GB in the temporary folder
 python benchmarks/scale.py whole MODEL...
@@ -51,11 +51,11 @@ def whole(folder: Path, *models: str) -> None:
     for model in models:
         done = measure([*COMMAND, "run", "--model", model, *FP16_ON_CPU, "--out", folder], memory=True)
         (run,) = load_results(folder).runs
-        own = 2 * run.model.parameters
+        weight_bytes = 2 * run.model.parameters
         print(
             f"{model}: {run.verdict}, {len(run.findings)} findings, own error {run.layers.own_error}, "
             f"{done.seconds:.0f} s, {done.anonymous_bytes / 1e9:.2f} GB, "
-            f"of which the weights are {own / 1e9:.2f} GB",
+            f"of which the weights are {weight_bytes / 1e9:.2f} GB",
             flush=True,
         )
 
@@ -63,13 +63,9 @@ def whole(folder: Path, *models: str) -> None:
 def long(folder: Path, model: str, mostly_prompt: bool = False) -> None:
     for tokens in (1024, 10240):
         prompt = tokens * 7 // 8 if mostly_prompt else tokens // 64
-        sizes = [
-            "--prompt-tokens",
-            prompt,
-            "--tokens",
-            tokens - prompt,
-            *["--checks", "layers"] * mostly_prompt,
-        ]
+        sizes = ["--prompt-tokens", prompt, "--tokens", tokens - prompt]
+        if mostly_prompt:
+            sizes += ["--checks", "layers"]
         done = measure(
             [*COMMAND, "run", "--model", model, *FP16_ON_CPU, *sizes, "--out", folder], memory=True
         )

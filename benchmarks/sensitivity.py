@@ -1,6 +1,6 @@
-"""Where would one wrong element go unseen?
+"""Where would one wrong element be missed?
 
-For every element of every site of an honest run, works out whether adding or subtracting a share of the
+For every element of every site of a correct run, works out whether adding or subtracting a share of the
 site's RMS would take its own error over the limit, and lists the kinds of site where some would not.
 
     python benchmarks/sensitivity.py MODEL...
@@ -32,14 +32,14 @@ class Counting(LayerReplay):
         self.missed: Counter[str] = Counter()
         self.tried: Counter[str] = Counter()
         self.least_multiple = np.inf
-        self.judge(window)
+        self.check(window)
         return self.missed, self.tried, self.least_multiple
 
-    def _judge(
-        self, site: str, op: Op, args: tuple[Any, ...], exact: Array, allowed: Array, got: Array, raw: Array
+    def _check_site(
+        self, site: str, op: Op, args: tuple[Any, ...], exact: Array, tolerance: Array, got: Array, raw: Array
     ) -> None:
         rms = np.sqrt(np.mean(raw**2))
-        limit = OWN_ERROR_LIMIT * allowed
+        limit = OWN_ERROR_LIMIT * tolerance
         for sign in (1, -1):
             wrong = round_to(
                 self.arithmetic.site_format(site), got + sign * SHARES[self.arithmetic.dtype.name] * rms
@@ -62,7 +62,7 @@ def main(sources: list[str]) -> None:
             sites = engine.forward("run", tokens, True).sites
             window = Window(tokens, sites, [0] * TOKENS, [frozenset()] * TOKENS)
             missed, tried, multiple = Counting(model, arithmetic, TOKENS).count(window)
-            print(f"{source} {dtype}: {missed.total() / tried.total():.4%} of {tried.total():,} unseen")
+            print(f"{source} {dtype}: {missed.total() / tried.total():.4%} of {tried.total():,} missed")
             if missed.total():
                 print(f"  the smallest such element is {multiple:.1f} × its site's RMS")
                 print(

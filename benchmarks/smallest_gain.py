@@ -1,6 +1,6 @@
 """What is the smallest gain error in one projection that is caught?
 
-"Traced" is the layer check. "Untraced" is a fault that shows only in logits, which the token check judges.
+"Traced" is the layer check. "Untraced" is a fault that shows only in logits, which the token check sees.
 Each of a few projections is tried, and the best and the worst are given.
 
     python benchmarks/smallest_gain.py MODEL...
@@ -44,10 +44,10 @@ def smallest(model: Model, dtype: str, site: str, check: Callable[[CheckContext]
 
 if __name__ == "__main__":
     for source in sys.argv[1:]:
-        workload = reference.load(source)
-        for each_dtype in FORMATS:
-            for how, each_check in (("traced", check_layers), ("untraced", check_tokens)):
-                gains = [smallest(workload, each_dtype, site, each_check) for site in SITES]
+        loaded = reference.load(source)
+        for dtype_name in FORMATS:
+            for how, run_check in (("traced", check_layers), ("untraced", check_tokens)):
+                gains = [smallest(loaded, dtype_name, site, run_check) for site in SITES]
                 print(
-                    f"{source} {each_dtype} {how}: {min(gains) * 100:g}% to {max(gains) * 100:g}%", flush=True
+                    f"{source} {dtype_name} {how}: {min(gains) * 100:g}% to {max(gains) * 100:g}%", flush=True
                 )

@@ -1,4 +1,4 @@
-"""What does `watch` say of real models, and what does it cost?
+"""What does `watch` report for real models, and what does it cost?
 
 Runs transformers' `generate` on distilgpt2 and a ResNet-50 from the Hugging Face hub, plain and watched.
 
@@ -38,15 +38,13 @@ def compare(name: str, work: Callable[[], torch.Tensor]) -> None:
                 seconds, watched = timed(work)
             ratios.append(seconds / plain_seconds)
         runs = harness.load_results(folder).runs
-    ops = [each for run in runs for each in run.ops]
-    judged, calls = (
-        sum(each.cases for each in ops if every or each.status != "unchecked") for every in (False, True)
-    )
+    ops = [op for run in runs for op in run.ops]
+    calls, checked = sum(op.cases for op in ops), sum(op.cases for op in ops if op.status != "unchecked")
     print(
-        f"{name}: {judged:,} of {calls:,} calls judged, {sum(len(run.findings) for run in runs)} findings, "
-        f"{'the same' if torch.equal(plain, watched) else 'ANOTHER'} result, "
+        f"{name}: {checked:,} of {calls:,} calls checked, {sum(len(run.findings) for run in runs)} findings, "
+        f"{'the same' if torch.equal(plain, watched) else 'A DIFFERENT'} result, "
         f"{statistics.median(ratios):.1f} × the time of {plain_seconds:.2f} s",
-        *(f"\n  {each.op}: {each.detail}" for each in ops if each.status == "unchecked"),
+        *(f"\n  {op.op}: {op.detail}" for op in ops if op.status == "unchecked"),
         flush=True,
     )
 

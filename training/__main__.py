@@ -18,7 +18,7 @@ from training.repetition import repetition_loss
 BATCH = 32
 WINDOW = 96
 RESTART_CHANCE = 0.2
-"""A row otherwise keeps its state and reads on, so the model meets both an empty state and an old one."""
+"""Otherwise a row keeps its state and continues, so the model learns from both empty and old states."""
 
 HELD_OUT_EVERY = 100
 """One paragraph in this many is kept for measuring the loss."""
@@ -36,7 +36,7 @@ REPETITION_WEIGHT = 4.0
 
 
 def read_text(path: Path) -> tuple[Tensor, Tensor]:
-    """The training and held-out bytes: a paragraph a line, without headings or marks of emphasis."""
+    """The training and held-out bytes: one paragraph per line, without headings or emphasis marks."""
     paragraphs = re.split(r"\n\s*\n", path.read_text(encoding="utf-8").replace("_", ""))
     lines = [" ".join(words) + "\n" for paragraph in paragraphs if len(words := paragraph.split()) > 3]
     held_out = lines[::HELD_OUT_EVERY]
@@ -45,7 +45,7 @@ def read_text(path: Path) -> tuple[Tensor, Tensor]:
 
 
 def windows(text: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each row's next bytes, and whether they follow on from its last. A row starts at a sentence."""
+    """Each row's next bytes, and whether they continue its previous ones. A row starts at a sentence."""
     stops = (text[:-2] == ord(".")) & (text[1:-1] <= ord(" "))
     sentences = stops.nonzero()[:, 0] + 2
     places, follows = torch.zeros(BATCH, dtype=torch.long), torch.zeros(BATCH, dtype=torch.bool)
@@ -56,7 +56,7 @@ def windows(text: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 class Muon:
-    """Momentum, with each matrix's step made nearly orthogonal. Matrices of one shape go together."""
+    """Momentum, with each matrix's step made nearly orthogonal. Matrices of one shape are batched."""
 
     def __init__(self, matrices: list[Tensor]) -> None:
         self._groups: dict[torch.Size, list[Tensor]] = defaultdict(list)
@@ -138,7 +138,7 @@ def polish(weights: Weights, text: Tensor, steps: int) -> Weights:
 
 @torch.no_grad()
 def measure(weights: Weights, text: Tensor) -> float:
-    """Nats a byte, reading the text in one go."""
+    """The loss in nats per byte, on the text as one sequence."""
     length = (len(text) - 1) // WINDOW * WINDOW
     logits, _ = forward(weights, text[None, :length], empty_state(1))
     return functional.cross_entropy(logits[0], text[1 : length + 1]).item()
@@ -159,7 +159,7 @@ def main() -> None:
     stored = {name: value.detach().half() for name, value in weights.items()}
     save_file(stored, str(options.out))
     loss = measure({name: value.float() for name, value in stored.items()}, held_out)
-    print(f"Held-out loss, on {len(held_out):,} bytes: {loss:.3f} nats a byte")
+    print(f"Held-out loss, on {len(held_out):,} bytes: {loss:.3f} nats per byte")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ SIZES = {"vocab": 256, "width": WIDTH, "att": WIDTH, "ffn": 4 * WIDTH, "heads": 
 SIZES |= {"w_rank": 24, "a_rank": 24, "v_rank": 16, "g_rank": 32}
 
 CHUNK = 32
-"""Decay over a chunk is at least exp(-0.61 × CHUNK), so fp32 can divide by it."""
+"""Decay over a chunk is at least exp(-0.61 × CHUNK), so dividing by it is safe in fp32."""
 
 Weights = dict[str, Tensor]
 State = list[tuple[Tensor, Tensor, Tensor]]
@@ -39,8 +39,8 @@ def _initial(name: str, shape: list[int]) -> Tensor:
         return torch.linspace(0.9, 0.05, WIDTH)
     if len(shape) == 1:
         return torch.full(shape, {"weight": 1.0, "k_k": 0.85, "k_a": 1.0}.get(last, 0.0))
-    quiet = name.endswith(("att.output.weight", "ffn.value.weight", "head.weight", "r_k", "w1", "a1", "v1"))
-    return torch.randn(shape) * (0.1 if quiet else 0.7) / math.sqrt(shape[1 if last == "weight" else 0])
+    small = name.endswith(("att.output.weight", "ffn.value.weight", "head.weight", "r_k", "w1", "a1", "v1"))
+    return torch.randn(shape) * (0.1 if small else 0.7) / math.sqrt(shape[1 if last == "weight" else 0])
 
 
 def empty_state(batch: int) -> State:
@@ -106,34 +106,34 @@ def _time_mix(
 def _recurrence(memory: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Runs a chunk at a time. Inputs and the output are (batch, positions, heads, head).
 
-    Each position writes `v` under `k`, and erases under `kk * a` what it finds under `kk`. What it finds
+    Each position writes `v` under `k`, and erases under `kk * a` the value recalled under `kk`. That value
     depends on the chunk's earlier erasures, which makes a triangular system.
     """
     chunk = min(CHUNK, inputs[0].shape[1])
     r, k, v, log_decay, kk, a = (t.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4) for t in inputs)
     total = torch.ones(chunk, chunk).tril() @ log_decay
     decay, growth = total.exp(), (-total).exp()
-    reads, finds = decay * r, (total - log_decay).exp() * kk
+    reads, recalls = decay * r, (total - log_decay).exp() * kk
     writes, erases = (growth * k).mT, (growth * kk * a).mT
     v = v.contiguous()
     per_chunk = (
         reads,
-        finds,
+        recalls,
         erases,
-        (finds @ erases).tril(-1),
+        (recalls @ erases).tril(-1),
         (reads @ erases).tril(),
-        (finds @ writes).tril(-1) @ v,
+        (recalls @ writes).tril(-1) @ v,
         (reads @ writes).tril() @ v,
         writes @ v,
         decay[..., -1:, :].mT,
     )
     outputs = []
-    for read, find, erase, system, read_erased, found_new, read_new, written, kept in zip(
+    for read, recall, erase, system, read_erased, recalled_new, read_new, written, kept in zip(
         *per_chunk, strict=True
     ):
-        found = torch.linalg.solve_triangular(
-            system, find @ memory + found_new, upper=False, unitriangular=True
+        recalled = torch.linalg.solve_triangular(
+            system, recall @ memory + recalled_new, upper=False, unitriangular=True
         )
-        outputs.append((read @ memory + read_new - read_erased @ found).transpose(1, 2))
-        memory = (memory + written - erase @ found) * kept
+        outputs.append((read @ memory + read_new - read_erased @ recalled).transpose(1, 2))
+        memory = (memory + written - erase @ recalled) * kept
     return torch.cat(outputs, 1), memory

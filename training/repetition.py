@@ -12,7 +12,7 @@ WRITTEN = 4 * CHUNK
 
 
 def repetition_loss(weights: Weights, prompts: Tensor) -> Tensor:
-    """Has the model go on from each prompt, and charges it for each pair of words that it uses again."""
+    """Generates from each prompt, and penalises each pair of words that the model repeats."""
     tokens = _greedy(weights, prompts)
     logits, _ = forward(weights, tokens, empty_state(len(tokens)))
     chances = logits[:, :-1].softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
@@ -33,10 +33,10 @@ def _greedy(weights: Weights, prompts: Tensor) -> Tensor:
 
 
 def _repeats(text: bytes) -> list[int]:
-    """Where the second word of each repeated pair starts. Charging later letters would teach misspelling."""
-    seen, places = set(), []
+    """The start of each repeated pair's second word. A penalty on later letters teaches misspelling."""
+    pairs, places = set(), []
     for first, second in pairwise(re.finditer(rb"[A-Za-z']+", text)):
-        if (first[0], second[0]) in seen:
+        if (first[0], second[0]) in pairs:
             places.append(second.start())
-        seen.add((first[0], second[0]))
+        pairs.add((first[0], second[0]))
     return places
