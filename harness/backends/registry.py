@@ -18,7 +18,9 @@ BUILT_IN = tuple(backend for backend in BACKENDS.values() if backend.built_in)
 def backend_for(device: str) -> Backend:
     """The backend that a device's name implies."""
     device_type = device.partition(":")[0]
-    return next((backend for backend in BUILT_IN if backend.device_type == device_type), TORCH_BACKEND)
+    return next(
+        (backend for backend in BACKENDS.values() if backend.device_type == device_type), TORCH_BACKEND
+    )
 
 
 TRACE_BACKEND = replace(custom_backend("trace", backend_for), runs_model=False)

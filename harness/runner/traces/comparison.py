@@ -121,16 +121,16 @@ def _best(readings: list[Reading], shortcuts: frozenset[Shortcut]) -> _Checked:
 
 def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Checked:
     judge = TraceJudge(reading.model, reading.arithmetic, len(reading.tokens), _NAME)
-    judge.shows_sites = len(reading.sites) > 1
+    judge.has_sites = len(reading.sites) > 1
     for window in _windows(reading, shortcuts):
         judge.judge_steps(window)
         judge.advance(window, shortcuts)
-    findings = site_findings(judge.replay.faults.values(), reading.arithmetic, len(reading.tokens))
+    findings = site_findings(judge.replay.errors.values(), reading.arithmetic, len(reading.tokens))
     wrong = status_of(findings, decided=True) == "fail"
     logits = judge.logits.judge(_NAME, thorough=not wrong)
     findings += [logits.finding] if logits.finding and not wrong else []
     return _Checked(
-        status_of(findings, decided=judge.decides() or logits.right is not None),
+        status_of(findings, decided=judge.decides() or logits.correct is not None),
         errors_first(findings),
         judge.report(logits, repeat_identical=True),
         judge.coverage(),

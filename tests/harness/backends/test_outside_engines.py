@@ -76,7 +76,7 @@ def test_the_package_passes(version, strategy, mode):
     assert (outcome.status, outcome.findings, outcome.layers.steps_not_judged) == ("pass", (), 0)
     shown = {site.name for site in outcome.layers.sites}
     assert {"blocks.1.att.state", "blocks.1.att.key", "blocks.1.ffn.residual", "head"} <= shown
-    assert "sites were shown" in outcome.coverage
+    assert "sites were recorded" in outcome.coverage
 
 
 def test_each_stage_of_a_split_is_held_to_its_own_precision():
