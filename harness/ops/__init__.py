@@ -1,20 +1,11 @@
 """What each op should compute, and cases to call it with. Only `aten` imports torch."""
 
 from harness.ops.known_bugs import KnownBug, load_known_bugs
-from harness.ops.op_call import GETITEM, Input, Node, OpCall, Storage, Verbatim, dense_strides
+from harness.ops.op_call import GETITEM, Input, Node, OpCall, Storage, Verbatim, dense_strides, view_end
 from harness.ops.pending import last_call
 from harness.ops.probes import PROBES
 from harness.ops.probes.calls import Answer, Call, Named, Operand
 from harness.ops.probes.cases import CallFacts, ProbeCase, generated
 from harness.ops.probes.task import Probe, ProbeFailure, Task, failures
 from harness.ops.torch_errors import explain_torch_error
-from harness.ops.verdicts import (
-    FAILED_CALL_FILE,
-    GRAPH,
-    KINDS,
-    NOT_BACKEND_ERRORS,
-    PENDING_CALL_FILE,
-    OpError,
-    OpVerdict,
-    ScriptCheck,
-)
+from harness.ops.verdicts import GRAPH, KINDS, NOT_BACKEND_ERRORS, OpError, OpVerdict, ScriptCheck

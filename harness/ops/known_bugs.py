@@ -1,4 +1,4 @@
-"""Known upstream bugs. An entry covers one code of one op, so that any other fault there stands out."""
+"""Known upstream bugs. An entry covers one code of one op, so any other bug in that op is still reported."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from harness.ops.probes.task import ANY, ProbeFailure
 from reference import InputError, one_of
 
 KNOWN_BUGS_VERSION = 2
-_OURS = Path(__file__).with_name("known_bugs.json")
+_BUILT_IN = Path(__file__).with_name("known_bugs.json")
 _SPECIFIC: tuple[Code, ...] = (
     "rounded_through_fp32",
     "zero_vector_nan",
@@ -27,7 +27,7 @@ _SPECIFIC: tuple[Code, ...] = (
     "unsupported",
     "fallback",
 )
-"""These codes tell one bug from another by themselves. Any other needs a `rate` or a `when`."""
+"""These codes are specific enough to identify a bug. Any other code needs a `rate` or a `when`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class KnownBug:
     code: Code
     link: str
     rate: float | None = None
-    """For a fault of chance, how often it strikes. One that strikes more often is another fault."""
+    """For a bug that occurs at random: how often. A failure that occurs more often is a different bug."""
     when: When = When()
     note: str | None = None
 
@@ -81,11 +81,11 @@ class KnownBug:
             and dtype in self.dtypes
             and SpecifierSet(self.torch).contains(version)
             and self.when.holds_for(call)
-            and (self.rate is None or _could_be_luck(failure.hits, self.rate * failure.chances))
+            and (self.rate is None or _could_be_chance(failure.hits, self.rate * failure.chances))
         )
 
 
-def _could_be_luck(hits: int, expected: float) -> bool:
+def _could_be_chance(hits: int, expected: float) -> bool:
     """By the Chernoff bound on a Poisson count."""
     if hits <= expected:
         return True
@@ -93,18 +93,17 @@ def _could_be_luck(hits: int, expected: float) -> bool:
 
 
 def load_known_bugs(more: Sequence[str]) -> tuple[KnownBug, ...]:
-    return tuple(bug for file in (_OURS, *(Path(name).expanduser() for name in more)) for bug in _read(file))
+    files = [_BUILT_IN, *(Path(name).expanduser() for name in more)]
+    return tuple(bug for file in files for bug in _read(file))
 
 
 def _read(file: Path) -> Iterator[KnownBug]:
     try:
         data = json.loads(file.read_bytes())
     except OSError as error:
-        raise InputError(
-            f"The known bugs in {file} cannot be read: {error.strerror}. Check the path."
-        ) from error
+        raise InputError(f"{file} cannot be read: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise InputError(f"{file} is not JSON in UTF-8 ({error}). Correct it there.") from error
+        raise InputError(f"{file} is not JSON in UTF-8 ({error}). Fix the file.") from error
     if not isinstance(data, dict) or not isinstance(data.get("bugs"), list) or "schema_version" not in data:
         raise InputError(f'{file} must have the form {{"schema_version": 2, "bugs": [...]}}.')
     if (version := data["schema_version"]) not in (1, KNOWN_BUGS_VERSION):
@@ -112,13 +111,13 @@ def _read(file: Path) -> Iterator[KnownBug]:
     for number, entry in enumerate(data["bugs"], 1):
         try:
             bug = validated(_from_version_1(entry) if version == 1 else entry, KnownBug)
-            yield _usable(bug, "case" if version == 1 else "when")
+            yield _checked(bug, "case" if version == 1 else "when")
         except ValueError as error:
             raise InputError(f"{file}, bug {number}: {error}") from error
 
 
-def _usable(bug: KnownBug, when: str) -> KnownBug:
-    """Checks what the types cannot say. `when` is the file's own name for that key."""
+def _checked(bug: KnownBug, when: str) -> KnownBug:
+    """Checks what the types cannot express. `when` is the name of that key in the file's schema version."""
     devices, dtypes = ([word.strip().lower() for word in words] for words in (bug.devices, bug.dtypes))
     one_of("op", bug.op, dict.fromkeys(probe.op for probe in PROBES))
     for dtype in dtypes:
@@ -132,7 +131,7 @@ def _usable(bug: KnownBug, when: str) -> KnownBug:
         raise ValueError(f"rate is {bug.rate!r}. Give a number above 0 and up to 1.")
     key, given = ("rate", bug.rate) if bug.code == "zero_probability_draw" else (when, any(astuple(bug.when)))
     if bug.code not in _SPECIFIC and not given:
-        raise ValueError(f"this entry could hide another fault in {bug.op}. Give its {key} as well.")
+        raise ValueError(f"this entry could hide another bug in {bug.op}. Give its {key} as well.")
     try:
         SpecifierSet(bug.torch)
     except InvalidSpecifier as error:
@@ -141,19 +140,18 @@ def _usable(bug: KnownBug, when: str) -> KnownBug:
 
 
 def _from_version_1(entry: Any) -> Any:
-    """It had a phrase in place of `code` and words in place of `when`, and took any value as text."""
+    """Version 1 had a phrase instead of `code` and words instead of `when`, and read any value as text."""
     if not isinstance(entry, dict):
         return entry
-    texts = {
-        key: str(entry[key]) for key in ("symptom", "case", "link", "note") if entry.get(key) is not None
-    }
+    text_keys = ("symptom", "case", "link", "note")
+    texts = {key: str(entry[key]) for key in text_keys if entry.get(key) is not None}
     code = CODE_OF_SYMPTOM[one_of("symptom", texts.pop("symptom", ""), CODE_OF_SYMPTOM)]
     kept = {key: value for key, value in entry.items() if key not in ("symptom", "case")}
     return kept | {"code": code, "when": {"version-1-case": texts.pop("case", None)}} | texts
 
 
 def _version_1_description(call: CallFacts) -> str:
-    """Part of that format, so it must never change."""
+    """This text is part of the version 1 format, so it must never change."""
     parts = [f"{call.function} on {call.shapes} ({', '.join(call.layouts)})", f"{call.values} values"]
     parts += [*call.options, "" if call.form == "plain" else call.form, "a later call" if call.later else ""]
     return ", ".join(filter(None, parts))

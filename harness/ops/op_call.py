@@ -1,5 +1,7 @@
-"""A failing case as plain data: inputs with their memory layout, and the ATen ops to run on them."""
+"""A call as plain data: the inputs with their memory layout, and the ATen ops to run on them."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,11 +10,35 @@ from numpy.typing import NDArray
 
 GETITEM = "getitem"
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
+_RANDOM_OPS = ("multinomial", "rand", "uniform", ".normal", "exponential", "bernoulli")
+
+
+def dtype_name(*dtypes: object) -> str:
+    """The short name of the first float dtype, or else of the first dtype. Takes dtypes or their names."""
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    name = min(names, key=lambda name: "float" not in name, default="")
+    return _SHORT_NAMES.get(name, name)
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def view_end(shape: Sequence[int], strides: Iterable[int], offset: int) -> int:
+    """The storage index just after a view's last element."""
+    if 0 in shape:
+        return offset
+    return offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+def strided_view(flat: NDArray[Any], shape: Sequence[int], strides: Iterable[int]) -> NDArray[Any]:
+    """`strides` count elements, as in torch."""
+    return np.lib.stride_tricks.as_strided(flat, shape, [stride * flat.itemsize for stride in strides])
 
 
 @dataclass(frozen=True)
 class Verbatim:
-    """An argument that is written as it stands: a variable, a dtype, or `device`."""
+    """An argument that goes into a script without quotes: a variable, a dtype, or `device`."""
 
     text: str
 
@@ -22,15 +48,15 @@ class Verbatim:
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """A flat storage. Inputs that hold the same one are aliases."""
+    """A flat storage. Inputs that share one are aliases."""
 
     dtype: str
-    """As in `torch.float16`."""
+    """For example, `torch.float16`."""
     size: int
     on_host: bool = False
     values: NDArray[Any] | None = None
     recipe: str | None = None
-    """In place of `values`: source for them, in terms of `np`, `rng` and `{n}`."""
+    """Source code that generates the values, instead of `values`. It may use `np`, `rng` and `{n}`."""
 
     @property
     def is_float(self) -> bool:
@@ -39,33 +65,21 @@ class Storage:
 
 @dataclass(frozen=True)
 class Input:
-    memory: Storage
+    storage: Storage
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
-    @staticmethod
-    def end_of(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> int:
-        if 0 in shape:
-            return offset
-        return offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-
     def view(self) -> NDArray[Any]:
-        flat = self.memory.values
-        assert flat is not None
-        steps = [stride * flat.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, steps)
-
-
-def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(int(np.prod(shape[axis + 1 :], dtype=np.int64)) for axis in range(len(shape)))
+        assert self.storage.values is not None
+        return strided_view(self.storage.values[self.offset :], self.shape, self.strides)
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
     op: str
-    """As in `aten.mm.default`."""
+    """For example, `aten.mm.default`."""
     args: list[Any]
     kwargs: dict[str, Any]
 
@@ -74,12 +88,11 @@ class Node:
 class OpCall:
     device: str
     inputs: tuple[Input, ...]
-    """Named x0, x1, …"""
     nodes: tuple[Node, ...]
     returned: tuple[str, ...] | None = None
-    """Given for a graph, which is to be compiled. Otherwise there is one node, run eagerly."""
+    """The outputs of a graph that must be compiled. If None, there is one node, which runs in eager mode."""
     earlier: Literal["first", "all"] | None = None
-    """An earlier call that the fault needs: with another first operand, or with all of them other."""
+    """Set if the bug needs an earlier call of the same op: which operands had other values in that call."""
     repeats: int = 1
 
     @property
@@ -87,20 +100,20 @@ class OpCall:
         return self.nodes[0].op.rpartition(".")[0]
 
     @property
-    def draws(self) -> bool:
-        return any(
-            word in self.op
-            for word in ("multinomial", "rand", "uniform", ".normal", "exponential", "bernoulli")
-        )
+    def is_random(self) -> bool:
+        return any(word in self.op for word in _RANDOM_OPS)
 
     @property
-    def memories(self) -> list[Storage]:
-        return list(dict.fromkeys(each.memory for each in self.inputs))
+    def input_names(self) -> list[str]:
+        return [f"x{number}" for number in range(len(self.inputs))]
+
+    @property
+    def storages(self) -> list[Storage]:
+        return list(dict.fromkeys(x.storage for x in self.inputs))
 
     @property
     def dtype(self) -> str:
-        names = [
-            each.dtype.removeprefix("torch.")
-            for each in sorted(self.memories, key=lambda each: not each.is_float)
-        ]
-        return _SHORT_NAMES.get(names[0], names[0]) if names else "fp32"
+        return dtype_name(*(storage.dtype for storage in self.storages)) or "fp32"
+
+    def is_aliased(self, x: Input) -> bool:
+        return sum(other.storage is x.storage for other in self.inputs) > 1

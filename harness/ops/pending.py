@@ -1,4 +1,4 @@
-"""A note of the call that is under way, kept in a mapped file so that it outlives an abort."""
+"""Records the running call in a memory-mapped file, which can still be read after the process aborts."""
 
 import contextlib
 import mmap
@@ -17,16 +17,16 @@ class PendingCall:
         with path.open("r+b") as file:
             self._map = mmap.mmap(file.fileno(), _SIZE)
 
-    def enter(self, outline: Callable[[], OpCall]) -> None:
+    def enter(self, capture_call: Callable[[], OpCall]) -> None:
         with contextlib.suppress(Exception):  # Not every tensor has a storage to describe.
-            note = pickle.dumps(outline())
-            self._map[: len(note)] = note
+            record = pickle.dumps(capture_call())
+            self._map[: len(record)] = record
 
     def leave(self) -> None:
         self._map[0] = 0
 
 
 def last_call(path: Path) -> OpCall | None:
-    """Its layouts and arguments, with no values. None if no call was under way."""
-    note = path.read_bytes() if path.exists() else b"\0"
-    return pickle.loads(note) if note[0] else None
+    """The layouts and arguments of the call, without tensor values. None if no call was running."""
+    record = path.read_bytes() if path.exists() else b"\0"
+    return pickle.loads(record) if record[0] else None

@@ -1,4 +1,4 @@
-"""Sorts torch's exceptions into what a device lacks, what did not compile, and crashes."""
+"""Classifies torch's exceptions: an unsupported op or dtype, a failed compilation, or a crash."""
 
 import re
 
@@ -7,7 +7,7 @@ from harness.core import EngineFailure, first_sentence
 _NO_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc|Invalid buffer size", re.I
 )
-_LACKS = re.compile(
+_UNSUPPORTED = re.compile(
     r"not (currently |yet )?(implemented|supported)|(does not|doesn't) (yet )?support|could not run 'aten::"
     r"|unsupported (data ?type|dtype|scalar)|does not have support",
     re.I,
@@ -23,21 +23,16 @@ _NO_COMPILER = re.compile(
 def explain_torch_error(error: Exception) -> EngineFailure:
     # TorchScript puts its own traceback first, and the cause last.
     text = re.split(r"\n\w*Error: ", str(error))[-1] if "TorchScript" in str(error) else str(error)
-    said = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
+    cause = f"{type(error).__name__}: {first_sentence(text) or 'no message'}"
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return EngineFailure.out_of_memory()
     if missing := _NO_COMPILER.search(f"{type(error).__name__} {text}"):
-        return EngineFailure(
-            "unsupported",
-            "build_error",
-            f"cannot use torch.compile here ({missing[0]}). Install its compiler, or use --mode eager.",
-        )
+        detail = f"cannot use torch.compile here ({missing[0]}). Install the compiler, or use --mode eager."
+        return EngineFailure("unsupported", "build_error", detail)
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-        return EngineFailure("fail", "build_error", f"failed in torch.compile ({said}). Try --mode eager.")
-    if isinstance(error, NotImplementedError) or _LACKS.search(text.strip().partition("\n")[0]):
+        return EngineFailure("fail", "build_error", f"failed in torch.compile ({cause}). Try --mode eager.")
+    if isinstance(error, NotImplementedError) or _UNSUPPORTED.search(text.strip().partition("\n")[0]):
         op = _OP.search(text)
-        return EngineFailure.unsupported(
-            f"lacks an op or dtype ({said}). Try another dtype or a newer torch.",
-            f"aten.{op[1] or op[2] or op[3]}" if op else None,
-        )
-    return EngineFailure.raised(said)
+        detail = f"does not support an op or dtype ({cause}). Try another dtype or a newer torch."
+        return EngineFailure.unsupported(detail, f"aten.{op[1] or op[2] or op[3]}" if op else None)
+    return EngineFailure.raised(cause)

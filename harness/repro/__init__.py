@@ -1,4 +1,4 @@
-"""From a finding to a bug report: finds the op, shrinks the case, and writes a script that fails."""
+"""Turns a finding into a bug report: finds the op, shrinks the case, and writes a script that fails."""
 
 from harness.repro.bundle import ReproJob, with_repro
 from harness.repro.locate import make_repro, root_cause

@@ -1,4 +1,4 @@
-"""Writes `repro.py` and `issue.md`, and runs the script in a fresh process before it is offered."""
+"""Writes `repro.py` and `issue.md`, and checks that the script fails in a fresh process."""
 
 import contextlib
 import itertools
@@ -14,32 +14,21 @@ from typing import Any
 import numpy as np
 
 from harness.backends import SIM_DEVICE, backend_named
-from harness.core import Code, Environment, Finding, Run, writing_results
+from harness.core import Environment, Finding, Run, writing_results
 from harness.faults import Plant
-from harness.ops import GRAPH, OpCall, OpVerdict
+from harness.ops import GRAPH, OpCall, OpError, OpVerdict
 from harness.repro import planted, simplify
 from harness.repro.script import DATA_FILE, EXPECTED_LABEL, HANG_SECONDS, script_of
 from harness.repro.shrink import Shrinker
 from harness.workloads import ModelSource
 
 _SCRIPT_SECONDS = 240 + HANG_SECONDS
-_WRONG = "gives wrong values"
-_TITLES: dict[Code, str] = {
-    "not_finite": "gives NaN or infinity",
-    "stray_write": "writes outside its view",
-    "impossible_result": "gives an impossible result",
-    "biased_draws": "is biased",
-    "bad_call_accepted": "accepts an index out of range",
-    "unsupported": "is not supported",
-    "raised": "raises an error",
-    "crash": "ends the process",
-    "timeout": "hangs",
-}
-_BY_TORCH = (
-    "The expected value is from the same op in fp64 on the CPU, which is second best to a reference outside "
-    "torch. The tolerance is four times the error that rounding can cause there."
+_OP_NOTE = (
+    "The expected value comes from the same op in fp64 on the CPU, so it is not independent of torch. "
+    "The tolerance is four times the error that rounding can cause in this op."
 )
-_BY_EAGER = "The graph was judged against eager fp64 on the CPU. The script compares with plain eager mode."
+_GRAPH_NOTE = "Crosscheck compared with eager fp64 on the CPU. The script compares with plain eager mode."
+_PATH = re.compile(r"(?<![\w:/.~])(?:[A-Z]:|~)?(?:[/\\][\w.@+-]+(?: [\w.@+-]+(?=[/\\]))?){2,}")
 
 
 @dataclass(frozen=True)
@@ -49,45 +38,39 @@ class ReproJob:
     seconds: float
     plant: Plant | None = None
     model: tuple[ModelSource, int] | None = None
-    """What the fault is planted in, with its seed."""
+    """The model that the fault is planted in, with its seed."""
 
 
 @dataclass(frozen=True)
 class Draft:
     title: str
-    reason: str
-    truth: str
+    description: str
+    reference_note: str
     script: str
     data: dict[str, Any]
     files: dict[str, str]
 
 
-def with_repro(run: Run, finding: Finding, seen: OpVerdict, op_call: OpCall, job: ReproJob) -> Run:
-    """Gives the run's `finding` its `op` and a bundle."""
-    assert seen.wrong
-    with contextlib.closing(Shrinker(seen, job.seconds, job.plant, job.model)) as shrinker:
-        cases = shrinker.shrink(op_call) or [(simplify.filled_in(op_call), seen.wrong)]
+def with_repro(run: Run, finding: Finding, verdict: OpVerdict, op_call: OpCall, job: ReproJob) -> Run:
+    """Shrinks the failing call, writes its bundle, and sets the finding's `op` and `repro`."""
+    assert verdict.wrong
+    with contextlib.closing(Shrinker(verdict, job.seconds, job.plant, job.model)) as shrinker:
+        cases = shrinker.shrink(op_call) or [(simplify.filled_in(op_call), verdict.wrong)]
 
-    def drafts() -> Iterable[Draft]:
-        for case, wrong in cases:
-            title = f"{seen.op} {_TITLES.get(wrong.code, _WRONG)} on {seen.device} in {seen.dtype}"
-            truth = (
-                _BY_EAGER
-                if seen.op == GRAPH
-                else _BY_TORCH
-                if wrong.code in ("wrong_values", "not_finite")
-                else ""
-            )
-            yield Draft(title, f"`{seen.op}` {wrong.text}", truth, *script_of(case, wrong, title), {})
+    def draft(case: OpCall, wrong: OpError) -> Draft:
+        note = _OP_NOTE if wrong.code in ("wrong_values", "not_finite") else ""
+        if verdict.op == GRAPH:
+            note = _GRAPH_NOTE
+        title = verdict.headline
+        return Draft(title, f"`{verdict.op}` {wrong.text}", note, *script_of(case, wrong, title), {})
 
-    return with_bundle(run, finding, seen.op, drafts(), job)
+    return with_bundle(run, finding, verdict.op, itertools.starmap(draft, cases), job)
 
 
 def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], job: ReproJob) -> Run:
     """Keeps the first draft that reproduces, or else the last."""
-    folder = next(
-        path for number in itertools.count(1) if not (path := job.folder / f"repro/{number}").exists()
-    )
+    numbered = (job.folder / f"repro/{number}" for number in itertools.count(1))
+    folder = next(path for path in numbered if not path.exists())
     for draft in drafts:
         with writing_results():
             folder.mkdir(parents=True, exist_ok=True)
@@ -96,7 +79,7 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
                 np.savez_compressed(folder / DATA_FILE, **draft.data)
             for name, text in {"repro.py": draft.script, **draft.files}.items():
                 (folder / name).write_text(text, encoding="utf-8")
-        output, reproduces = _try_out(folder, job, run.device == SIM_DEVICE)
+        output, reproduces = _run_script(folder, job, run.device == SIM_DEVICE)
         if reproduces:
             break
     with writing_results():
@@ -105,14 +88,12 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
     script = (folder / "repro.py").relative_to(job.folder).as_posix()
     if reproduces:
         return run.with_changed(finding, op=op, repro=script)
-    note = "This did not fail when run alone. The saved script has the original inputs."
-    return run.with_changed(
-        finding, op=op, message=f"{finding.message} {note}", files=(*finding.files, script)
-    )
+    message = f"{finding.message} This did not fail when run alone. The saved script has the original inputs."
+    return run.with_changed(finding, op=op, message=message, files=(*finding.files, script))
 
 
-def _try_out(folder: Path, job: ReproJob, simulate: bool) -> tuple[str, bool]:
-    """A traceback exits with 1 too, so the script must also have printed its comparison."""
+def _run_script(folder: Path, job: ReproJob, simulate: bool) -> tuple[str, bool]:
+    """Returns its output, and whether it showed the bug. Status 1 is not enough: a traceback gives 1 too."""
     with planted.environment(job.plant, job.model, simulate) as variables:
         try:
             done = subprocess.run(
@@ -126,46 +107,42 @@ def _try_out(folder: Path, job: ReproJob, simulate: bool) -> tuple[str, bool]:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            return "Nothing: it did not end.", False
-    return done.stdout.strip() or done.stderr.strip()[
-        -2000:
-    ], done.returncode == 1 and EXPECTED_LABEL in done.stdout
+            return "(The script timed out.)", False
+    output = done.stdout.strip() or done.stderr.strip()[-2000:]
+    return output, done.returncode == 1 and EXPECTED_LABEL in done.stdout
 
 
 def _issue(draft: Draft, output: str, reproduces: bool, run: Run, job: ReproJob) -> str:
     caveats = {
-        "This script did not fail in a fresh process. The fault may need earlier calls.": not reproduces,
-        f"The fault {run.fault} was planted, so this is no real bug. Do not file it.": run.fault is not None,
+        "This script did not fail in a fresh process. The bug may need earlier calls.": not reproduces,
+        f"The fault {run.fault} was planted, so this is not a real bug. Do not file it.": run.fault
+        is not None,
         "The device was simulated. Do not file this.": run.simulated,
-        f"The script needs {DATA_FILE}, which may hold a model's weights and activations.": bool(draft.data),
+        f"The script needs {DATA_FILE}. It may contain model weights and activations.": bool(draft.data),
     }
-    about = job.environment
+    environment = job.environment
     versions = {
-        "PyTorch": about.torch,
-        "pyopencl": about.pyopencl if backend_named(run.engine).library == "pyopencl" else None,
-        "NumPy": about.numpy,
-        "Python": about.python,
-        "OS": about.os,
-        "Processor": f"{about.chip} ({about.chip_arch})",
-        "Process": f"{about.process_arch}{' under Rosetta' if about.rosetta else ''}",
+        "PyTorch": environment.torch,
+        "pyopencl": environment.pyopencl if backend_named(run.engine).library == "pyopencl" else None,
+        "NumPy": environment.numpy,
+        "Python": environment.python,
+        "OS": environment.os,
+        "Processor": f"{environment.chip} ({environment.chip_arch})",
+        "Process": f"{environment.process_arch}{' under Rosetta' if environment.rosetta else ''}",
         "Device": ", ".join(filter(None, (run.device, run.device_name, run.platform, run.driver))),
-        **about.variables,
+        **environment.variables,
     }
     text = string.Template(Path(__file__).with_name("issue.md").read_text(encoding="utf-8")).substitute(
         title=draft.title,
-        caveats="".join(f"> {caveat}\n\n" for caveat, holds in caveats.items() if holds),
-        reason=draft.reason,
+        caveats="".join(f"> {caveat}\n\n" for caveat, applies in caveats.items() if applies),
+        description=draft.description,
         script=draft.script,
         output=output.replace("```", "'''"),
-        truth=draft.truth,
+        reference_note=draft.reference_note,
         versions="\n".join(f"{name}: {value}" for name, value in versions.items() if value),
     )
-    # A driver's or torch's message may name any path.
+    # A driver's or torch's message may contain any path. Keep only its last part.
     for home in (repr(str(Path.home()))[1:-1], str(Path.home()), Path.home().as_posix()):
         text = text.replace(home, "~") if len(home) > 1 else text
-    text = re.sub(
-        r"(?<![\w:/.~])(?:[A-Z]:|~)?(?:[/\\][\w.@+-]+(?: [\w.@+-]+(?=[/\\]))?){2,}",
-        lambda path: re.split(r"[/\\]", path[0])[-1],
-        text,
-    )
+    text = _PATH.sub(lambda path: re.split(r"[/\\]", path[0])[-1], text)
     return re.sub(r"\n{3,}###", "\n\n###", text)

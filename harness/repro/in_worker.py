@@ -10,24 +10,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
-from harness.ops import OpCall, OpVerdict, Verbatim
-from harness.ops.aten import (
-    FirstFailure,
-    checking_graphs,
-    function_of,
-    inputs_of,
-    run_nodes,
-    switched_off,
-    tensors_in,
-    watching,
-)
+from harness.ops import OpCall, OpVerdict, Verbatim, aten
 from harness.repro.script import parts_of
 
 
-def first_wrong_op(work: Callable[[], Any], pending_call: Path) -> tuple[OpVerdict, OpCall | None] | None:
-    first_failure = FirstFailure()
+def first_wrong_op(work: Callable[[], Any], pending_file: Path) -> tuple[OpVerdict, OpCall | None] | None:
+    first_failure = aten.FirstFailure()
     try:
-        with watching(first_failure.saw, pending_call):
+        with aten.watching(first_failure.saw, pending_file):
             work()
     except Exception:
         if not first_failure.found:
@@ -36,19 +26,16 @@ def first_wrong_op(work: Callable[[], Any], pending_call: Path) -> tuple[OpVerdi
 
 
 def attempt(op_call: OpCall) -> OpVerdict | None:
-    """Runs the case's own source. One that is not a valid call is not wrong."""
-    parts, first_failure = parts_of(op_call), FirstFailure(keeps_case=False)
+    """Runs the source code that the repro would contain. Returns None if the call is correct or invalid."""
+    parts, first_failure = parts_of(op_call), aten.FirstFailure(keeps_case=False)
     names = {"np": np, "torch": torch, "device": op_call.device, "data": parts.data}
-    if op_call.returned is not None:
+    is_graph = op_call.returned is not None
+    if is_graph:
         torch._dynamo.reset()
     action = compile(parts.action, "<repro>", "exec")
     with contextlib.suppress(Exception):
         exec(parts.setup, names)
-        with (
-            checking_graphs(first_failure.saw)
-            if op_call.returned is not None
-            else watching(first_failure.saw)
-        ):
+        with aten.checking_graphs(first_failure.saw) if is_graph else aten.watching(first_failure.saw):
             for _ in range(op_call.repeats):
                 exec(action, names)
                 if first_failure.found:
@@ -57,26 +44,24 @@ def attempt(op_call: OpCall) -> OpVerdict | None:
 
 
 def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
-    """The nodes from `first` to `last` that `target` needs. What they read becomes inputs."""
-    names = {"np": np, "torch": torch, "device": "cpu", "data": (parts := parts_of(op_call)).data}
+    """Keeps the nodes from `first` to `last` that `target` needs. The values that they read become inputs."""
+    parts = parts_of(op_call)
+    names: dict[str, Any] = {"np": np, "torch": torch, "device": "cpu", "data": parts.data}
     exec(parts.setup, names)
-    make: Any = names["inputs"]
 
     def values_after(count: int) -> dict[str, Any]:
-        with switched_off("TorchDispatch"):
-            return run_nodes(
-                op_call.nodes[:count], make(), lambda _, func, args, kwargs: func(*args, **kwargs)
-            )
+        with aten.switched_off("TorchDispatch"):
+            nodes, inputs = op_call.nodes[:count], names["inputs"]()
+            return aten.run_nodes(nodes, inputs, lambda _, func, args, kwargs: func(*args, **kwargs))
 
     def storages(value: Any) -> set[int]:
-        return {each.untyped_storage()._cdata for each in tensors_in(value)}
+        return {tensor.untyped_storage()._cdata for tensor in aten.tensors_in(value)}
 
     values, needed, kept = values_after(last + 1), {target}, []
     for node in reversed(op_call.nodes[first : last + 1]):
-        writes = getattr(getattr(function_of(node), "_schema", None), "is_mutable", False)
-        if node.name in needed or (
-            writes and storages(values[node.name]) & storages([values[name] for name in needed])
-        ):
+        writes = getattr(getattr(aten.function_of(node), "_schema", None), "is_mutable", False)
+        writes_needed = writes and storages(values[node.name]) & storages([values[name] for name in needed])
+        if node.name in needed or writes_needed:
             kept.append(node)
             leaves, _ = tree_flatten([node.args, node.kwargs])
             needed |= {leaf.text for leaf in leaves if isinstance(leaf, Verbatim)} & values.keys()
@@ -95,5 +80,5 @@ def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:
         for node in reversed(kept)
     )
     tensors = [start[name] for name in given]
-    inputs = inputs_of(tensors, tensors, "cpu")
+    inputs = aten.inputs_of(tensors, tensors, "cpu")
     return replace(op_call, inputs=inputs, nodes=nodes, returned=(target,) if target in made else ())

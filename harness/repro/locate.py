@@ -1,34 +1,35 @@
-"""Goes from a run's root cause to the op behind it, by making the run's calls again with every op judged."""
+"""Finds the op or the kernel launch behind a run's root cause, by repeating the run's calls."""
 
 import contextlib
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from harness.backends import Candidate, EngineCall, EnginePool, backend_named
+from harness.backends import Candidate, EngineCall, EnginePool, Host, SavedLaunch, backend_named
 from harness.core import EngineFailure, Finding, Run
 from harness.ops import OpCall, OpError, OpVerdict, last_call
-from harness.repro import kernel, remote
+from harness.repro import remote
 from harness.repro.bundle import ReproJob, with_repro
+from harness.repro.kernel import with_kernel_repro
 from harness.repro.script import HANG_SECONDS
 
-_WITH_NO_OP = ("overflow", "suspiciously_fast", "build_error")
-_SEARCHES = 2
-"""Budgets that the search for the op may take."""
+_NOT_FROM_ONE_OP = ("overflow", "suspiciously_fast", "build_error")
+_SEARCH_TIME_FACTOR = 2
+"""The search for the op may take this many times the budget for shrinking."""
 
 
 def root_cause(run: Run) -> Finding | None:
-    """The finding that deserves a repro: an error of the backend's, or a refusal."""
+    """The finding to make a repro for: an error in the backend, or an unsupported op."""
     backend = backend_named(run.engine)
     for finding in run.findings if backend.repro else ():
         if finding.kind == "build_error" and backend.repro == "kernel_launch":
             return finding
         if finding.severity == "error":
-            return (
-                None if finding.kind in _WITH_NO_OP or finding.code == "ln0_in_checkpoint_dtype" else finding
-            )
+            has_no_op = finding.kind in _NOT_FROM_ONE_OP or finding.code == "ln0_in_checkpoint_dtype"
+            return None if has_no_op else finding
         if finding.kind == "unsupported_op" and finding.code != "fallback" and backend.probes_ops:
             return finding
     return None
@@ -43,49 +44,68 @@ def make_repro(
     job: ReproJob,
 ) -> Run:
     if backend_named(run.engine).repro == "kernel_launch":
-        return kernel.explain(run, finding, candidate, steps, timeout, job)
-    if not steps:  # It failed before any call, as the model was loading.
+        if finding.kind == "build_error":
+            return with_kernel_repro(run, finding, None, job)
+        launch = finding.site and _find_launch(finding, candidate, steps, timeout, job)
+        return with_kernel_repro(run, finding, launch, job) if launch else run
+    if not steps:  # It failed before any call, while the model was loading.
         return run
-    # TorchScript hides no op from the dispatcher that eager mode shows, but it may fuse some.
-    found = _search(
-        replace(candidate, mode="eager") if candidate.mode == "jit" else candidate, steps, timeout, job
-    )
-    if found is None or found[1] is None:
-        note = f"{finding.message} Watching the ops showed no wrong one, so there is no repro."
-        return run.with_changed(finding, message=note)
-    return with_repro(run, finding, *found, job)  # type: ignore[arg-type]
+    if candidate.mode == "jit":  # TorchScript calls the same ops as eager mode, but it may fuse some.
+        candidate = replace(candidate, mode="eager")
+    verdict, op_call = _find_op(candidate, steps, timeout, job) or (None, None)
+    if verdict and op_call:
+        return with_repro(run, finding, verdict, op_call, job)
+    note = "There is no repro, because no single op was wrong when the run was repeated."
+    return run.with_changed(finding, message=f"{finding.message} {note}")
 
 
-def _search(
+@contextlib.contextmanager
+def _new_worker(candidate: Candidate, timeout: float, job: ReproJob) -> Iterator[Callable[..., Any]]:
+    """Yields the `call` method of a worker that is set up as the run's was."""
+    with contextlib.closing(EnginePool(timeout, reuse=True)) as pool, pool.worker(candidate.engine) as worker:
+        host = worker.host()
+        if not host.start(candidate).available:
+            raise EngineFailure.unavailable("")
+        if job.model:
+            host.load(*job.model, job.plant)
+        else:
+            host.plant(job.plant)
+        yield worker.call
+
+
+def _find_op(
     candidate: Candidate, steps: Sequence[EngineCall], timeout: float, job: ReproJob
 ) -> tuple[OpVerdict, OpCall | None] | None:
-    with (
-        contextlib.closing(
-            EnginePool(timeout if candidate.mode == "compile" else min(timeout, HANG_SECONDS), reuse=True)
-        ) as pool,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        pending_call = Path(folder, "trail")
+    if candidate.mode != "compile":
+        timeout = min(timeout, HANG_SECONDS)
+    with tempfile.TemporaryDirectory() as folder:
+        pending_file = Path(folder, "pending-call")
         try:
-            with pool.worker(candidate.engine) as worker:
-                host = worker.host()
-                if not host.start(candidate).available:
-                    return None
-                if job.model:
-                    host.load(*job.model, job.plant)
-                else:
-                    host.plant(job.plant)
-                deadline = time.monotonic() + _SEARCHES * job.seconds
-                for call in steps:
-                    if found := worker.call(remote.first_wrong_op, call, pending_call):
-                        return found
+            with _new_worker(candidate, timeout, job) as call:
+                deadline = time.monotonic() + _SEARCH_TIME_FACTOR * job.seconds
+                for step in steps:
+                    if wrong_op := call(remote.first_wrong_op, step, pending_file):
+                        return wrong_op
                     if time.monotonic() > deadline:
                         break
         except EngineFailure as failure:
-            if op_call := last_call(pending_call):
-                wrong = OpError(
-                    "timeout" if failure.verdict == "timeout" else "crash",
-                    f"was under way when the process {failure.detail}",
-                )
+            if op_call := last_call(pending_file):
+                detail = f"During the call, the process {failure.detail}"
+                wrong = OpError("timeout" if failure.verdict == "timeout" else "crash", detail)
                 return OpVerdict(op_call.op, op_call.device, op_call.dtype, wrong), op_call
+    return None
+
+
+def _find_launch(
+    finding: Finding, candidate: Candidate, steps: Sequence[EngineCall], timeout: float, job: ReproJob
+) -> SavedLaunch | None:
+    row = finding.position
+    assert row is not None
+    traced_calls = [step.args for step in steps if step.method is Host.forward and step.args[2]]
+    with contextlib.suppress(EngineFailure), _new_worker(candidate, timeout, job) as call:
+        for stream, tokens, _ in traced_calls:
+            if row < len(tokens):
+                return call(Host.launch_of, stream, tokens, finding.site, row)
+            call(Host.forward, stream, tokens, True)
+            row -= len(tokens)
     return None

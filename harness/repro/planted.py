@@ -1,4 +1,4 @@
-"""Runs a plain script with a fault planted beneath it, or with the simulated device, in its children too."""
+"""Runs a plain script with a planted fault or the simulated device. Its child processes get them too."""
 
 import contextlib
 import os
@@ -15,19 +15,14 @@ from reference import InputError
 
 
 def script_fault(script: str, name: str | None) -> Fault | None:
-    """The fault to plant beneath a user's script. Raises `InputError` if either cannot be used."""
+    """The fault to plant in a script. Raises `InputError` if the script or the fault cannot be used."""
     if not Path(script).is_file():
-        hint = (
-            "Leave out the word python."
-            if script.startswith("python")
-            else "Give the path of a Python script."
-        )
+        is_python = script.startswith("python")
+        hint = "Leave out the word python." if is_python else "Give the path of a Python script."
         raise InputError(f"There is no file {script!r}. {hint}")
     fault = find_fault(name) if name else None
     if fault and fault.library != "torch":
-        raise InputError(
-            f"The fault {fault.name} is in Crosscheck's OpenCL kernels. Use it with `crosscheck run`."
-        )
+        raise InputError(f"The fault {fault.name} is in the OpenCL kernels. Use it with `crosscheck run`.")
     return fault
 
 
@@ -39,12 +34,9 @@ def run_planted(
     if model:
         load_model(*model)
     elif fault and fault.needs_the_model:
-        raise InputError(
-            f"The fault {fault.name} finds its place by a model's weights. Give the run's --model."
-        )
-    with environment(
-        fault.plant if fault else None, model, simulate or bool(fault and fault.device)
-    ) as variables:
+        raise InputError(f"The fault {fault.name} needs a model's weights. Give the --model of the run.")
+    simulate = simulate or bool(fault and fault.device)
+    with environment(fault.plant if fault else None, model, simulate) as variables:
         status = run_python([script, *arguments], variables)
     return 128 - status if status < 0 else status
 
@@ -64,7 +56,7 @@ def environment(
 
 
 def _at_start_up(plant: Plant | None, model: tuple[ModelSource, int] | None, simulate: bool) -> object:
-    """The fault stays planted for as long as the result is alive."""
+    """The fault stays planted until the returned object is deleted."""
     stack = contextlib.ExitStack()
     if simulate:
         install_simulated_device()

@@ -1,4 +1,4 @@
-"""What a repro asks of a worker. The parent must not import torch, so each imports `in_worker` as it runs."""
+"""Calls that run in a worker. They import `in_worker` late, because the parent must not import torch."""
 
 from pathlib import Path
 
@@ -6,12 +6,10 @@ from harness.backends import EngineCall, Host
 from harness.ops import OpCall, OpVerdict
 
 
-def first_wrong_op(
-    host: Host, call: EngineCall, pending_file: Path
-) -> tuple[OpVerdict, OpCall | None] | None:
+def first_wrong_op(host: Host, call: EngineCall, pending: Path) -> tuple[OpVerdict, OpCall | None] | None:
     from harness.repro import in_worker
 
-    return in_worker.first_wrong_op(lambda: call.method(host, *call.args), pending_file)
+    return in_worker.first_wrong_op(lambda: call.method(host, *call.args), pending)
 
 
 def attempt(host: Host, op_call: OpCall) -> OpVerdict | None:

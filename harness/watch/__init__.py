@@ -1,4 +1,4 @@
-"""Follows a user's program, and checks every op that it calls.
+"""Watches a user's program, and checks every op that it calls.
 
 `import harness` imports this file, so it imports nothing heavy. The name `harness.watch` is the function.
 """

@@ -1,4 +1,4 @@
-"""Completes a watched program's results once it is over: how it died, and a repro of the root cause."""
+"""Completes a watched program's results after it ends: adds its crash, and a repro of the root cause."""
 
 import pickle
 import signal
@@ -6,69 +6,79 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.backends import TORCH_BACKEND
-from harness.core import Finding, Results, Run, load_results, printable, save_results, with_verdict
+from harness.core import Finding, Results, Run, counted, load_results, printable, save_results, with_verdict
 from harness.faults import Plant
-from harness.ops import FAILED_CALL_FILE, PENDING_CALL_FILE, OpError, OpVerdict, last_call
+from harness.ops import OpError, OpVerdict, last_call
 from harness.repro import ReproJob, with_repro
+
+FAILED_CALL_FILE, PENDING_CALL_FILE = ".failed-call", ".pending-call"
+"""The watched program writes these to the results folder. `finish` reads and removes them."""
 
 
 def finish(
     folder: Path, plant: Plant | None, seconds: float, ended_by: signal.Signals | None = None
 ) -> Results:
     results = load_results(folder)
-    # The system sends SIGKILL when memory runs out, which is not the fault of the op that was running.
+    # The system sends SIGKILL when memory runs out, so the op that was running is not the cause.
     killed = ended_by is not None and ended_by.name == "SIGKILL"
     try:
         saved = folder / FAILED_CALL_FILE
-        kept = pickle.loads(saved.read_bytes()) if saved.exists() else None
+        failure = pickle.loads(saved.read_bytes()) if saved.exists() else None
         op_call = last_call(folder / PENDING_CALL_FILE) if ended_by and not killed else None
     finally:
         for name in (FAILED_CALL_FILE, PENDING_CALL_FILE):
             (folder / name).unlink(missing_ok=True)
     if ended_by:
-        seen, message = None, f"The script was ended by {ended_by.name}."
+        verdict, message = None, f"The script was ended by {ended_by.name}."
         if killed:
-            message += " The system does that when memory runs out, and watching takes more of it."
+            message += " The system does that when memory runs out, and watching needs extra memory."
         if op_call:
-            wrong = OpError("crash", f"ended the process: it was ended by {ended_by.name}.")
-            seen = OpVerdict(op_call.op, op_call.device, op_call.dtype, wrong)
-            message = f"{seen.op} in {seen.dtype} {wrong.text}"
-        crash = Finding("crash", "error", message, op=seen.op if seen else None, check="ops")
-        if seen and not any(run.errors for run in results.runs):
-            kept = (crash, seen, op_call)
-        save_results(results := _with_crash(results, seen, crash), folder)
-    if kept and seconds:
-        finding, seen, op_call = kept
+            verdict = OpVerdict(op_call.op, op_call.device, op_call.dtype, OpError("crash", message))
+            message = f"{verdict.headline}. {message}"
+        crash = Finding("crash", "error", message, op=verdict.op if verdict else None, check="ops")
+        if verdict and not any(run.errors for run in results.runs):
+            failure = (crash, verdict, op_call)
+        save_results(results := _with_crash(results, verdict, crash), folder)
+    if failure and seconds:
+        finding, verdict, op_call = failure
         job = ReproJob(folder, results.environment, seconds, plant)
         runs = [
-            with_repro(run, finding, seen, op_call, job) if run.device == seen.device else run
+            with_repro(run, _as_saved(finding, run), verdict, op_call, job)
+            if run.device == verdict.device
+            else run
             for run in results.runs
         ]
         save_results(results := replace(results, runs=tuple(runs)), folder)
     return results
 
 
-def _with_crash(results: Results, seen: OpVerdict | None, finding: Finding) -> Results:
-    device = seen.device if seen else results.runs[-1].device if results.runs else "cpu"
-    blank = Run(
-        TORCH_BACKEND.name, device, seen.dtype if seen else "fp32", "eager", "crash", truth="torch fp64"
-    )
+def _as_saved(finding: Finding, run: Run) -> Finding:
+    """The run's own version of `finding`, which may have gained other places since it was pickled."""
+    for saved in run.findings:
+        if replace(saved, message=finding.message, other_sites=()) == finding:
+            return saved
+    return finding
+
+
+def _with_crash(results: Results, verdict: OpVerdict | None, finding: Finding) -> Results:
+    last_device = results.runs[-1].device if results.runs else "cpu"
+    device, dtype = (verdict.device, verdict.dtype) if verdict else (last_device, "fp32")
+    blank = Run(TORCH_BACKEND.name, device, dtype, "eager", "crash", truth="torch fp64")
     run = next((run for run in results.runs if run.device == device), blank)
     run = with_verdict(replace(run, findings=(*run.findings, finding), checks={"ops": "fail"}), "crash")
-    return replace(
-        results, runs=(*(each for each in results.runs if each.device != device), run), complete=False
-    )
+    others = [other for other in results.runs if other.device != device]
+    return replace(results, runs=(*others, run), complete=False)
 
 
-def brief(results: Results, folder: Path) -> str:
+def summary(results: Results, folder: Path) -> str:
     """What `harness.watch` prints."""
-    ops = [each for run in results.runs for each in run.ops]
-    not_checked = sum(each.cases for each in ops if each.status == "unchecked")
-    lines = [f"{sum(each.cases for each in ops) - not_checked:,} ops judged, and {not_checked:,} not."]
+    ops = [row for run in results.runs for row in run.ops]
+    not_checked = sum(row.cases for row in ops if row.status == "unchecked")
+    checked = sum(row.cases for row in ops) - not_checked
+    lines = [f"{counted(checked, 'op call')} checked, {not_checked:,} not checked."]
     for run in results.runs:
-        lines += [f"{run.device}: {run.verdict}{' (simulated)' * run.simulated}."]
-        lines += [f"{each.kind} ({each.severity}): {each.message}" for each in run.findings[:1]]
-        lines += [f"Repro: {folder / each.repro}" for each in run.findings if each.repro]
-    return "\n".join(
-        f"crosscheck: {printable(line)}" for line in [*lines, f"Results: {folder / 'results.json'}"]
-    )
+        lines += [f"{run.device}: {run.verdict}{' (simulated)' if run.simulated else ''}."]
+        lines += [f"{first.kind} ({first.severity}): {first.message}" for first in run.findings[:1]]
+        lines += [f"Repro: {folder / finding.repro}" for finding in run.findings if finding.repro]
+    lines += [f"Results: {folder / 'results.json'}"]
+    return "\n".join(f"crosscheck: {printable(line)}" for line in lines)

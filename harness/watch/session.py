@@ -1,10 +1,10 @@
-"""Keeps count of a watched program's ops, and writes its results. It does not grow with the calls."""
+"""Counts a watched program's ops and writes its results. Memory use does not grow with the calls."""
 
 import contextlib
 import pickle
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,24 +14,31 @@ import torch
 from harness.backends import SIM_DEVICE, TORCH_BACKEND
 from harness.core import (
     SCHEMA_VERSION,
+    Code,
     Finding,
     OpResult,
     OpStatus,
     Results,
     Run,
     Severity,
+    counted,
     describe_environment,
+    first_few,
     save_results,
     status_of,
     with_verdict,
 )
-from harness.ops import FAILED_CALL_FILE, GRAPH, KINDS, NOT_BACKEND_ERRORS, OpCall, OpError, OpVerdict
+from harness.ops import GRAPH, KINDS, NOT_BACKEND_ERRORS, OpCall, OpError, OpVerdict
 from harness.watch import callsite
+from harness.watch.finish import FAILED_CALL_FILE
 
 _SAVE_SECONDS = 5.0
-_SOON_AFTER = 32
-"""Calls. An overflow meets the norm or softmax that turns it into NaN within one block of a model."""
+_OVERFLOW_WINDOW = 32
+"""In calls. An overflow reaches the norm or softmax that turns it into NaN within one block of a model."""
+_MOST_PLACES = 1000
+"""A finding lists at most this many other places where the same op was wrong."""
 _FLOATS = ("fp32", "fp16", "bf16", "fp64")
+_FindingKey = tuple[str, str, Code]
 
 
 class Session:
@@ -39,64 +46,70 @@ class Session:
         self._folder, self._fault = folder, fault
         self._environment = describe_environment({"torch": str(torch.__version__)}, None)
         self._counts: Counter[tuple[str, str, str, OpStatus, str | None]] = Counter()
-        self._findings: dict[tuple[str, str, str], Finding] = {}
+        self._findings: dict[_FindingKey, Finding] = {}
+        self._other_places: dict[_FindingKey, dict[str, None]] = defaultdict(dict)
         self._overflows: dict[str, tuple[int, Finding]] = {}
-        """The latest in fp16 on each device, after how many calls it came."""
+        """The latest fp16 overflow on each device, with the number of calls made until then."""
         self._kept: Severity | None = None
+        """The severity of the finding whose call is saved for a repro. An error replaces a warning."""
         self._lock = threading.RLock()
         self._saved = time.monotonic()
 
-    def saw(self, seen: OpVerdict, op_call: Callable[[], OpCall] | None) -> None:
-        wrong = seen.wrong
-        status: OpStatus = "unchecked" if seen.not_checked else "right"
+    def record(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+        wrong = verdict.wrong
+        status: OpStatus = "unchecked" if verdict.not_checked else "right"
         if wrong and wrong.code not in NOT_BACKEND_ERRORS:
             status = "unsupported" if wrong.code == "unsupported" else "wrong"
         note = "it overflowed" if wrong and wrong.code == "overflow" else None
         with self._lock:
-            self._counts[seen.device, seen.op, seen.dtype, status, seen.not_checked or note] += 1
-            if (wrong and self._note(seen, wrong, op_call)) or time.monotonic() - self._saved > _SAVE_SECONDS:
-                with contextlib.suppress(OSError):  # The last save reports it.
+            self._counts[verdict.device, verdict.op, verdict.dtype, status, verdict.not_checked or note] += 1
+            is_new = wrong and self._add_finding(verdict, wrong, capture_call)
+            if is_new or time.monotonic() - self._saved > _SAVE_SECONDS:
+                with contextlib.suppress(OSError):  # The last save reports the error.
                     self.save(complete=False)
 
-    def _note(self, seen: OpVerdict, wrong: OpError, op_call: Callable[[], OpCall] | None) -> bool:
-        """Only the first of each code in each op is kept, and only the first NaN of all."""
-        inherited = wrong.code in NOT_BACKEND_ERRORS
-        key = (seen.device, "" if inherited else f"{seen.op} {seen.dtype}", wrong.code)
+    def _add_finding(self, verdict: OpVerdict, wrong: OpError, capture: Callable[[], OpCall] | None) -> bool:
+        """Returns whether it is new. Backend errors get one finding per op and code, others one per code."""
+        in_backend = wrong.code not in NOT_BACKEND_ERRORS
+        key = (verdict.device, f"{verdict.op} {verdict.dtype}" if in_backend else "", wrong.code)
         if key in self._findings:
+            first, others = self._findings[key], self._other_places[key]
+            if in_backend and len(others) < _MOST_PLACES:
+                place = callsite.module_path() or next(filter(None, callsite.lines()), None)
+                if place and place != (first.site or first.location):
+                    others[place] = None
             return False
-        if wrong.cause == "infinite_input" and seen.device in self._overflows:
-            # An overflow is harmless until it does this.
-            when, overflow = self._overflows[seen.device]
-            if self._counts.total() - when <= _SOON_AFTER:
-                message = f"{overflow.message} An infinity then became NaN in {seen.op}."
+        if wrong.cause == "infinite_input" and verdict.device in self._overflows:
+            # An overflow is harmless until it causes a NaN.
+            when, overflow = self._overflows[verdict.device]
+            if self._counts.total() - when <= _OVERFLOW_WINDOW:
+                message = f"{overflow.message} An infinity then became NaN in {verdict.op}."
                 self._findings[key] = replace(overflow, severity="error", message=message)
                 return True
 
-        warning = inherited or wrong.code == "unsupported" or wrong.cause == "out_of_memory"
-        severity: Severity = "warning" if warning else "error"
+        is_error = in_backend and wrong.code != "unsupported" and wrong.cause != "out_of_memory"
         (own, library), module = callsite.lines(), callsite.module_path()
-        place = ", ".join(filter(None, (own, module and f"in {module}", library and f"at {library}")))
-        message = f"{place}: {seen.op} in {seen.dtype} {wrong.text}"
+        where = ", ".join(filter(None, (own, module and f"in {module}", library and f"at {library}")))
         finding = Finding(
-            KINDS.get(wrong.code, "mismatch"),
-            severity,
-            message.removeprefix(": "),
+            KINDS[wrong.code],
+            "error" if is_error else "warning",
+            f"{where}: {verdict.headline}. {wrong.detail}".removeprefix(": "),
             site=module,
-            op=seen.op,
+            op=verdict.op,
             check="ops",
             own_error=wrong.own_error,
             code=wrong.code,
             location=own or library,
         )
         if wrong.code == "overflow":
-            if seen.dtype == "fp16":
-                self._overflows[seen.device] = (self._counts.total(), finding)
+            if verdict.dtype == "fp16":
+                self._overflows[verdict.device] = (self._counts.total(), finding)
             return False
         self._findings[key] = finding
-        if op_call and not inherited and self._kept not in ("error", severity):
-            self._kept = severity
-            with contextlib.suppress(Exception):  # Without it there is no repro, and the program goes on.
-                (self._folder / FAILED_CALL_FILE).write_bytes(pickle.dumps((finding, seen, op_call())))
+        if capture and in_backend and self._kept not in ("error", finding.severity):
+            self._kept = finding.severity
+            with contextlib.suppress(Exception):  # If this fails there is no repro, but the program goes on.
+                (self._folder / FAILED_CALL_FILE).write_bytes(pickle.dumps((finding, verdict, capture())))
         return True
 
     def save(self, complete: bool) -> None:
@@ -109,20 +122,20 @@ class Session:
     def _run(self, device: str) -> Run:
         ops = tuple(
             OpResult(op, dtype, status, count, reason)
-            for (its, op, dtype, status, reason), count in sorted(self._counts.items(), key=str)
-            if its == device
+            for (op_device, op, dtype, status, reason), count in sorted(self._counts.items(), key=str)
+            if op_device == device
         )
         dtypes: Counter[str] = Counter()
-        for each in ops:
-            dtypes[each.dtype] += each.cases * (each.dtype in _FLOATS)
-        findings = [finding for key, finding in self._findings.items() if key[0] == device]
-        statuses = {each.status for each in ops}
+        for row in ops:
+            dtypes[row.dtype] += row.cases if row.dtype in _FLOATS else 0
+        findings = [self._with_other_places(key) for key in self._findings if key[0] == device]
+        statuses = {row.status for row in ops}
         status = status_of(findings, decided="right" in statuses and "unsupported" not in statuses)
         run = Run(
             TORCH_BACKEND.name,
             device,
             dtypes.most_common(1)[0][0],
-            "compile" if any(each.op == GRAPH for each in ops) else "eager",
+            "compile" if any(row.op == GRAPH for row in ops) else "eager",
             "unsupported",
             tuple(findings),
             checks={"ops": "unsupported" if status == "unchecked" else status},
@@ -132,3 +145,11 @@ class Session:
             truth="torch fp64",
         )
         return with_verdict(run)
+
+    def _with_other_places(self, key: _FindingKey) -> Finding:
+        finding, others = self._findings[key], tuple(self._other_places.get(key, ()))
+        if not others:
+            return finding
+        count = f"{'at least ' if len(others) == _MOST_PLACES else ''}{counted(len(others), 'other place')}"
+        message = f"{finding.message} Also seen in {count}: {first_few(others)}."
+        return replace(finding, message=message, other_sites=others)

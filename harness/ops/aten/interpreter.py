@@ -1,4 +1,4 @@
-"""A compiled graph as a list of ATen ops, and that list run eagerly on the CPU."""
+"""Traces a compiled graph into a list of ATen ops, and runs that list eagerly on the CPU."""
 
 import math
 import operator
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
 
+from harness.numerics import A
 from harness.ops.aten import tolerances
 from harness.ops.aten.capture import make_node
 from harness.ops.aten.kinds import base_name, is_attention, kind_of
@@ -24,7 +25,7 @@ class TracedGraph:
     nodes: tuple[Node, ...]
     returned: tuple[str, ...]
     constants: list[Tensor]
-    """Further inputs, after the call's own."""
+    """Extra inputs, numbered after the call's own."""
     dtypes: dict[str, torch.dtype]
     writes: bool
 
@@ -34,14 +35,14 @@ def function_of(node: Node) -> Any:
 
 
 def trace(graph: Any, args: Sequence[Any]) -> TracedGraph:
-    """On fake tensors, so nothing is computed or drawn. Sizes that were symbolic become plain numbers."""
+    """Uses fake tensors, so nothing is computed or drawn. Symbolic sizes become plain numbers."""
 
     def with_tensors(*tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
-        outputs = graph(*(next(given) if isinstance(each, Tensor) else each for each in args))
-        return [each for each in outputs if isinstance(each, Tensor)]
+        outputs = graph(*(next(given) if isinstance(arg, Tensor) else arg for arg in args))
+        return [output for output in outputs if isinstance(output, Tensor)]
 
-    tensors = [each.detach() for each in args if isinstance(each, Tensor)]
+    tensors = [arg.detach() for arg in args if isinstance(arg, Tensor)]
     module = make_fx(with_tensors, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
     names: dict[Any, str] = {}
     nodes: list[Node] = []
@@ -59,7 +60,7 @@ def trace(graph: Any, args: Sequence[Any]) -> TracedGraph:
             names[node] = f"x{len(tensors) + len(constants)}"
             constants.append(getattr(module, node.target))
         elif node.op == "output":
-            returned = tuple(names[each] for each in node.args[0])
+            returned = tuple(names[output] for output in node.args[0])
         else:
             if node.target is not operator.getitem:
                 if not isinstance(node.target, torch._ops.OpOverload):
@@ -79,7 +80,7 @@ def run_nodes(
     nodes: Sequence[Node], inputs: Sequence[Tensor], step: Callable[[Node, Any, Any, Any], Any]
 ) -> dict[str, Any]:
     """Returns every value by name. `step` takes a node, its function, and its live arguments."""
-    values: dict[str, Any] = {f"x{number}": each for number, each in enumerate(inputs)}
+    values: dict[str, Any] = {f"x{number}": x for number, x in enumerate(inputs)}
 
     def live(value: Any) -> Any:
         if not isinstance(value, Verbatim):
@@ -94,7 +95,7 @@ def run_nodes(
 
 
 def in_fp64(traced: TracedGraph, before: Sequence[Tensor], draw: int | None) -> list[Tensor]:
-    """The outputs, and then the inputs. With a `draw`, each op errs as its dtype's rounding might."""
+    """Returns the outputs, then the inputs. If given, `draw` seeds simulated rounding errors in each op."""
     generator = torch.Generator().manual_seed(draw or 0)
 
     def step(node: Node, func: Any, args: Any, kwargs: Any) -> Any:
@@ -106,48 +107,34 @@ def in_fp64(traced: TracedGraph, before: Sequence[Tensor], draw: int | None) -> 
             results = tensors_in(func(*args, **kwargs))
         else:
             results = replay.exact(floats=dtype.is_floating_point)
-        casts = base_name(func) in ("_to_copy", "copy")
-        if (
-            draw is not None
-            and dtype.is_floating_point
-            and (casts or kind_of(func) not in ("moves", "selects", "passive"))
-        ):
+        rounds = base_name(func) in ("_to_copy", "copy") or replay.kind not in ("moves", "selects", "passive")
+        if draw is not None and dtype.is_floating_point and rounds:
             results[0].add_(_noise(replay, results[0], dtype, generator))
-        several = (
-            len(func._schema.returns) > 1
-            or "[]" in str(func._schema.returns[0].type)
-            or "List" in str(func._schema.returns[0].type)
-        )
-        return results + results[:1] * 8 * is_attention(func) if several else results[0]
+        if is_attention(func):  # The replay has only the first result. Copies of it stand in for the others.
+            results += results[:1] * 8
+        returns = func._schema.returns
+        several = len(returns) > 1 or "[]" in str(returns[0].type) or "List" in str(returns[0].type)
+        return results if several else results[0]
 
-    inputs = [
-        each.to(torch.float64 if each.is_floating_point() else each.dtype, copy=traced.writes)
-        for each in before
-    ]
+    inputs = [x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=traced.writes) for x in before]
     with torch.autocast("cpu", enabled=False):
         values = run_nodes(traced.nodes, inputs, step)
     return [to_host(values[name]) for name in traced.returned] + inputs
 
 
 def _noise(replay: OpReplay, y: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Twice what rounding does, so that a choice which rounding could turn is likely to be seen turning."""
-    size, kind = 2 * (tolerances.stored(y, dtype) + tolerances.A * y.abs()), kind_of(replay.func)
-    if kind in ("product", "sum"):
-        terms = tolerances.terms(replay, y)
-        spread = tolerances.row_rms(y)
-        if kind == "sum":
-            spread = tolerances.row_rms(replay.args[0].double().flatten()) * terms ** (
-                -0.5 if replay.name == "mean" else 0.5
-            )
-        size = size + tolerances.A * math.sqrt(terms) * (
-            2 * spread.squeeze() if kind == "sum" else 2 * spread + y.abs()
-        )
-    elif kind == "pointwise":
-        size = size + 2 * tolerances.A * (replay.name in tolerances.NEAR_ZERO_IS_ABSOLUTE)
-    elif kind != "moves":
-        size = size + 4 * tolerances.roundoff(dtype) * (
-            y.abs() if replay.name == "_softmax" else tolerances.row_rms(y)
-        )
-    return size.nan_to_num(0.0, 0.0) * torch.empty(y.shape, dtype=y.dtype).uniform_(
-        -1, 1, generator=generator
-    )
+    """Twice the real rounding error, so that a choice which rounding could flip probably does flip."""
+    size = 2 * (tolerances.stored(y, dtype) + A * y.abs())
+    if replay.kind == "matmul":
+        size = size + A * math.sqrt(tolerances.terms(replay, y)) * (2 * tolerances.row_rms(y) + y.abs())
+    elif replay.kind == "sum":
+        terms, power = tolerances.terms(replay, y), -0.5 if replay.name == "mean" else 0.5
+        spread = tolerances.row_rms(replay.args[0].double().flatten()) * terms**power
+        size = size + A * math.sqrt(terms) * (2 * spread.squeeze())
+    elif replay.kind == "pointwise":
+        size = size + (2 * A if replay.name in tolerances.NEAR_ZERO_IS_ABSOLUTE else 0)
+    elif replay.kind != "moves":
+        scale = y.abs() if replay.name == "_softmax" else tolerances.row_rms(y)
+        size = size + 4 * tolerances.roundoff(dtype) * scale
+    uniform = torch.empty(y.shape, dtype=y.dtype).uniform_(-1, 1, generator=generator)
+    return size.nan_to_num(0.0, 0.0) * uniform

@@ -1,4 +1,4 @@
-"""Sorts ATen ops by the way in which they can be judged."""
+"""Classifies ATen ops by how they can be checked."""
 
 import functools
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 OpKind = Literal[
-    "passive", "moves", "pointwise", "product", "sum", "composite", "selects", "random", "unknown"
+    "passive", "moves", "pointwise", "matmul", "sum", "composite", "selects", "random", "unknown"
 ]
 
 _NAMES: dict[OpKind, str] = {
@@ -27,7 +27,7 @@ _NAMES: dict[OpKind, str] = {
         _upsample_nearest_exact2d""",
     "pointwise": """
         gelu silu mish softplus elu leaky_relu hardtanh hardswish hardsigmoid threshold floor_divide""",
-    "product": """
+    "matmul": """
         mm addmm bmm baddbmm mv addmv dot linear matmul convolution _convolution""",
     "sum": """
         sum mean cumsum avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_bilinear2d upsample_linear1d
@@ -46,7 +46,7 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 
 
 def base_name(func: Any) -> str:
-    """The same for an op and its in-place twin."""
+    """The same for an op and its in-place variant."""
     name: str = func.overloadpacket.__name__
     return name if name.endswith("__") else name.removesuffix("_")
 
@@ -67,13 +67,12 @@ def kind_of(func: Any) -> OpKind:
         return kind
     if torch.Tag.nondeterministic_seeded in func.tags:
         return "random"
-    twins = [getattr(torch.ops.aten, base_name(func), func.overloadpacket), func.overloadpacket]
-    tags = (getattr(twin, name).tags for twin in twins for name in twin.overloads())
-    return "pointwise" if any(torch.Tag.pointwise in each for each in tags) else "unknown"
+    variants = [getattr(torch.ops.aten, base_name(func), func.overloadpacket), func.overloadpacket]
+    overloads = (getattr(variant, name) for variant in variants for name in variant.overloads())
+    return "pointwise" if any(torch.Tag.pointwise in overload.tags for overload in overloads) else "unknown"
 
 
 def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument by its name in the schema, defaults included."""
-    parameters = func._schema.arguments
-    defaults = {each.name: each.default_value for each in parameters}
-    return defaults | {each.name: value for each, value in zip(parameters, args, strict=False)} | dict(kwargs)
+    defaults = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)

@@ -1,4 +1,4 @@
-"""Puts every op of a program, in all its threads, before the oracle."""
+"""The dispatch mode that checks every op of a program, in all its threads."""
 
 import contextlib
 import functools
@@ -14,94 +14,82 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.ops.aten import capture, graphs
-from harness.ops.aten.compare import dtype_name
 from harness.ops.aten.graphs import OnVerdict
 from harness.ops.aten.kinds import kind_of
 from harness.ops.aten.observation import Observation
 from harness.ops.aten.replay import switched_off, tensors_in
+from harness.ops.op_call import dtype_name
 from harness.ops.pending import PendingCall
 from harness.ops.verdicts import GRAPH, NotChecked, OpError, OpVerdict
 
 _BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-_under_way: "weakref.WeakSet[threading.Event]" = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):  # A forked child would write over its parent's results.
-    os.register_at_fork(after_in_child=lambda: list(map(threading.Event.set, _under_way)))
+_stop_events: "weakref.WeakSet[threading.Event]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # A forked child would overwrite its parent's results.
+    os.register_at_fork(after_in_child=lambda: list(map(threading.Event.set, _stop_events)))
 
 
-class _Watching(TorchDispatchMode):
+class _CheckingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, saw: OnVerdict, over: threading.Event, pending: PendingCall | None) -> None:
+    def __init__(self, report: OnVerdict, stopped: threading.Event, pending: PendingCall | None) -> None:
         super().__init__()
-        self._saw, self._over, self._pending = saw, over, pending
+        self._report, self._stopped, self._pending = report, stopped, pending
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would quietly run in eager mode."""
+        """Otherwise `torch.compile` would silently run in eager mode."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._over.is_set() or graphs.is_running():
+        if self._stopped.is_set() or graphs.is_running():
             return func(*args, **kwargs)
         tensors = tensors_in([args, kwargs])
         if not isinstance(func, torch._ops.OpOverload):
-            self._saw(
-                OpVerdict(
-                    str(func), capture.device_of(tensors, {}), "", not_checked="it runs code of its own"
-                ),
-                None,
-            )
+            reason = "it is a higher-order op, which runs other code"
+            self._report(OpVerdict(str(func), capture.device_of(tensors, {}), "", not_checked=reason), None)
             return func(*args, **kwargs)
         device = capture.device_of(tensors, kwargs)
-        if _is_made_of_others(func, device.partition(":")[0]):
-            # Inference mode skips the layer that would have taken it apart.
+        if _is_decomposed(func, device.partition(":")[0]):
+            # Inference mode skips the dispatch layer that normally decomposes such an op.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if kind_of(func) == "passive" or device == "meta" or any("Fake" in each.__name__ for each in types):
+        if kind_of(func) == "passive" or device == "meta" or any("Fake" in cls.__name__ for cls in types):
             return func(*args, **kwargs)
         if device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
-            self._saw(
-                OpVerdict(_name(func), device, "", not_checked="it was captured into a CUDA graph"), None
-            )
+            reason = "it was captured into a CUDA graph"
+            self._report(OpVerdict(_name(func), device, "", not_checked=reason), None)
             return func(*args, **kwargs)
-        return self._judged(func, args, kwargs, tensors, device)
+        return self._call_and_judge(Observation(func, args, kwargs, tensors), device)
 
-    def _judged(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], device: str) -> Any:
-        observation = Observation(func, args, kwargs)
+    def _call_and_judge(self, call: Observation, device: str) -> Any:
+        capture_call = functools.partial(capture.one_call, call.func, call.args, call.kwargs, call.tensors)
 
-        def report(verdict: Callable[[], OpError | None], results: Any, refused: bool) -> None:
+        def report(judge: Callable[[Any], OpError | None], outcome: Any) -> None:
             wrong, not_checked = None, None
             try:
                 with switched_off("Autocast"):
-                    wrong = verdict()
-            except Exception as error:  # Nothing that goes wrong in judging may change the program.
+                    wrong = judge(outcome)
+            except Exception as error:  # A failure of the check must not affect the program.
                 not_checked = str(NotChecked.from_error(error))
-            if refused and not wrong:
-                not_checked = not_checked or "the call itself was invalid"
-            typed = (
-                [each for each in tensors + tensors_in(results) if each.is_floating_point()]
-                or tensors
-                or tensors_in(results)
-            )
-            dtype = dtype_name(typed[0].dtype) if typed else ""
+            if isinstance(outcome, Exception) and not wrong:
+                not_checked = not_checked or "the program called it with invalid arguments"
+            dtype = dtype_name(*(tensor.dtype for tensor in call.tensors + tensors_in(outcome)))
             if self._pending:
                 self._pending.leave()
-            self._saw(
-                OpVerdict(_name(func), device, dtype, wrong, not_checked),
-                lambda: capture.one_call(func, args, kwargs, tensors, observation.operands),
-            )
+            verdict = OpVerdict(_name(call.func), device, dtype, wrong, not_checked)
+            self._report(verdict, lambda: capture_call(call.operands))
 
         if self._pending:
-            self._pending.enter(lambda: capture.one_call(func, args, kwargs, tensors, None))
+            self._pending.enter(lambda: capture_call(None))
         try:
-            result = func(*args, **kwargs)
+            result = call.func(*call.args, **call.kwargs)
         except Exception as error:
-            report(functools.partial(observation.refusal, error), (), refused=True)
+            report(call.judge_exception, error)
             raise
-        report(functools.partial(observation.judge, result), result, refused=False)
+        report(call.judge_result, result)
         return result
 
 
@@ -110,31 +98,28 @@ def _name(func: Any) -> str:
 
 
 @functools.cache
-def _is_made_of_others(func: Any, device: str) -> bool:
+def _is_decomposed(func: Any, device: str) -> bool:
     try:
         has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-        return (
-            has(_COMPOSITE)
-            and not has(_BACKEND_KEYS.get(device, "PrivateUse1"))
-            and not has("CompositeExplicitAutograd")
-        )
+        backend = _BACKEND_KEYS.get(device, "PrivateUse1")
+        return has(_COMPOSITE) and not has(backend) and not has("CompositeExplicitAutograd")
     except RuntimeError:  # Ops such as prim::device are not in the dispatcher.
         return False
 
 
-def _noting_eager_compiles(saw: OnVerdict) -> contextlib.AbstractContextManager[Any]:
+def _eager_fallback(report: OnVerdict) -> contextlib.AbstractContextManager[Any]:
     if hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return contextlib.nullcontext()
 
     def uncompiled(model: Any = None, **_: Any) -> Any:
-        saw(OpVerdict(GRAPH, "cpu", "", not_checked="this torch cannot compile while it is watched"), None)
+        report(OpVerdict(GRAPH, "cpu", "", not_checked="this torch cannot compile a watched program"), None)
         return model if model is not None else lambda function: function
 
     return mock.patch.object(torch, "compile", uncompiled)
 
 
 @contextlib.contextmanager
-def in_every_thread(make: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+def _in_every_thread(make: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """A dispatch mode belongs to one thread, so each thread that starts from now on enters its own."""
     start = threading.Thread.start
 
@@ -154,25 +139,25 @@ def in_every_thread(make: Callable[[], contextlib.AbstractContextManager[Any]]) 
 
 @contextlib.contextmanager
 def watching(
-    saw: OnVerdict,
+    report: OnVerdict,
     pending_file: Path | None = None,
     beneath: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Iterator[None]:
-    """Calls `saw` after each op. `beneath` is entered first in each thread.
+    """Calls `report` after each op. Each thread enters `beneath()` before it enters the dispatch mode.
 
-    `pending_file` holds the call that is running, in case it ends the process.
+    `pending_file` records the running call, in case that call crashes the process.
     """
     pending = PendingCall(pending_file) if pending_file else None
-    over = threading.Event()
-    _under_way.add(over)
+    stopped = threading.Event()
+    _stop_events.add(stopped)
 
     @contextlib.contextmanager
-    def both() -> Iterator[None]:
-        with beneath(), _Watching(saw, over, pending):
+    def modes() -> Iterator[None]:
+        with beneath(), _CheckingMode(report, stopped, pending):
             yield
 
     try:
-        with graphs.checking_graphs(saw), _noting_eager_compiles(saw), in_every_thread(both):
+        with graphs.checking_graphs(report), _eager_fallback(report), _in_every_thread(modes):
             yield
     finally:
-        over.set()
+        stopped.set()

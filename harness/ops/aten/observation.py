@@ -1,4 +1,4 @@
-"""Gathers what is needed to judge one call of an ATen op, before it and after it."""
+"""Collects what is needed to check one call of an ATen op, before the call and after it."""
 
 import re
 from typing import Any
@@ -6,35 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.core import counted
 from harness.ops.aten import judge, tolerances
-from harness.ops.aten.compare import dtype_name
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
 from harness.ops.aten.replay import OpReplay, switched_off, tensors_in, to_host
+from harness.ops.op_call import dtype_name, view_end
 from harness.ops.torch_errors import explain_torch_error
 from harness.ops.verdicts import NotChecked, OpError, ScriptCheck
 
 _MARGIN = 256
-"""Elements on each side of a written view that must stay as they were."""
+"""The number of elements on each side of a written view that must not change."""
 _TF32 = 2.0**-10
 _ALL_RESULTS_MATTER = ("var_mean", "_native_multi_head_attention")
-_FUSED_PRODUCTS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_FUSED_MATMULS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
 class Observation:
-    """Made just before the call, since an op that writes destroys what its replay needs."""
+    """Create it just before the call, because an in-place op overwrites the values that its replay needs."""
 
-    def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-        self.tensors = tensors_in([args, kwargs])
+    def __init__(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> None:
+        self.func, self.args, self.kwargs, self.tensors = func, args, kwargs, tensors
         self._operands: list[Tensor] | None = None
-        self._surroundings: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._margins: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Each holds the written view, the memory next to it, and a copy of that memory before the call."""
         self._not_checked: NotChecked | None = None
-        self._shapes = [each.shape for each in self.tensors if not each.is_nested]
+        self._shapes = [tensor.shape for tensor in tensors if not tensor.is_nested]
         if func._schema.is_mutable and kind_of(func) != "unknown":
             try:
-                self._operands = [to_host(each, copy=True) for each in self.tensors]
-                self._surroundings = self._look_around()
-            except Exception as error:  # Nothing that goes wrong in judging may change the program.
+                self._operands = [to_host(tensor, copy=True) for tensor in tensors]
+                self._margins = self._copy_margins()
+            except Exception as error:  # A failure of the check must not affect the program.
                 self._not_checked = NotChecked.from_error(error)
 
     @property
@@ -42,86 +43,70 @@ class Observation:
         if self._not_checked:
             raise self._not_checked
         if self._operands is None:
-            self._operands = [to_host(each) for each in self.tensors]
+            self._operands = [to_host(tensor) for tensor in self.tensors]
         return self._operands
 
-    def _look_around(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def _copy_margins(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         named = named_arguments(self.func, self.args, self.kwargs)
-        parameters = self.func._schema.arguments
-        written = tensors_in(
-            [named[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
-        )
+        outs = [arg for arg in self.func._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+        written = tensors_in([named[arg.name] for arg in outs])
         if len(written) != 1 or not (target := written[0]).numel():
             return []
         size, start = target.untyped_storage().nbytes() // target.element_size(), int(target.storage_offset())
-        span = 1 + sum((n - 1) * stride for n, stride in zip(target.shape, target.stride(), strict=True))
-        edges = ((max(0, start - _MARGIN), start), (start + span, min(size, start + span + _MARGIN)))
-        zones = [
-            target.detach().as_strided((end - first,), (1,), first) for first, end in edges if end > first
-        ]
-        return [(target, zone, to_host(zone, copy=True)) for zone in zones]
+        end = view_end(target.shape, target.stride(), start)
+        ranges = ((max(0, start - _MARGIN), start), (end, min(size, end + _MARGIN)))
+        margins = [target.detach().as_strided((high - low,), (1,), low) for low, high in ranges if high > low]
+        return [(target, margin, to_host(margin, copy=True)) for margin in margins]
 
-    def judge(self, result: Any) -> OpError | None:
-        """Raises `NotChecked`."""
-        if kind_of(self.func) == "unknown":
-            raise NotChecked("Crosscheck has no error model for it")
+    def judge_result(self, result: Any) -> OpError | None:
+        """Raises `NotChecked` if the call cannot be checked."""
+        kind, name = kind_of(self.func), base_name(self.func)
+        if kind == "unknown":
+            raise NotChecked("Crosscheck has no tolerance for this op")
         got = [torch.tensor(result)] if isinstance(result, bool) else tensors_in(result)
-        sources = (
-            [f"result[{number}]" for number in range(len(got))]
-            if isinstance(result, (tuple, list))
-            else ["result"]
-        )
-        if kind_of(self.func) == "composite" and base_name(self.func) not in _ALL_RESULTS_MATTER:
+        if kind == "composite" and name not in _ALL_RESULTS_MATTER:
             got = got[:1]  # The others are for the backward pass, and differ between backends.
-        if base_name(self.func) in ("_to_copy", "copy") and named_arguments(
-            self.func, self.args, self.kwargs
-        ).get("non_blocking"):
-            for each in self.tensors:
-                each.cpu()  # Waits for the copy.
-        if self._surroundings and self._shapes != [each.shape for each in self.tensors]:
-            self._surroundings = []  # An `out` that was too small has grown.
-        got, operands = [to_host(each) for each in got], self.operands
-        zones = [(target, zone, before, to_host(zone)) for target, zone, before in self._surroundings]
+        is_copy = name in ("_to_copy", "copy")
+        if is_copy and named_arguments(self.func, self.args, self.kwargs).get("non_blocking"):
+            for tensor in self.tensors:
+                tensor.cpu()  # Waits for the copy.
+        if self._margins and self._shapes != [tensor.shape for tensor in self.tensors]:
+            self._margins = []  # Torch resized an `out` tensor that was too small.
+        got, operands = [to_host(tensor) for tensor in got], self.operands
+        margins = [(target, margin, before, to_host(margin)) for target, margin, before in self._margins]
         with switched_off("TorchDispatch"):
             replay = OpReplay(self.func, self.args, self.kwargs, operands)
-            return judge.judge(replay, got, sources, self._shortcut()) or self._stray_write(zones)
+            wrong = judge.judge(replay, got, isinstance(result, (tuple, list)), self._shortcut())
+            return wrong or self._stray_write(margins)
 
-    def refusal(self, error: Exception) -> OpError | None:
-        """None if the program is at fault: the CPU would refuse the call too."""
+    def judge_exception(self, error: Exception) -> OpError | None:
+        """None if the program made an invalid call, which the CPU would refuse too."""
         failure, operands = explain_torch_error(error), self.operands
-        lacks = failure.verdict == "unsupported"
-        if not lacks and len({each.device for each in self.tensors if each.dim()}) > 1:
+        unsupported = failure.verdict == "unsupported"
+        if not unsupported and len({tensor.device for tensor in self.tensors if tensor.dim()}) > 1:
             return None
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "generator"}
         with switched_off("TorchDispatch"), torch.random.fork_rng(devices=[]):
-            replay = OpReplay(
-                self.func,
-                self.args,
-                {key: value for key, value in self.kwargs.items() if key != "generator"},
-                operands,
-            )
+            replay = OpReplay(self.func, self.args, kwargs, operands)
             try:
-                replay.exact() if lacks else replay.as_it_was()
+                replay.exact() if unsupported else replay.in_own_dtypes()
             except Exception:
                 return None
         return OpError(
-            "unsupported" if lacks else "raised",
-            f"was refused: the device {failure.detail}",
+            "unsupported" if unsupported else "raised",
+            f"The device {failure.detail}",
             cause="out_of_memory" if failure.cause == "out_of_memory" else None,
             exception=" ".join([type(error).__name__, *re.findall("[A-Za-z]+", str(error))[:3]]),
         )
 
-    def _shortcut(self) -> tuple[str, float] | None:
-        """The cheaper arithmetic that flags allow in this call, and how far it may cut a product's terms."""
-        if not (
-            kind_of(self.func) == "product"
-            or is_attention(self.func)
-            or base_name(self.func) in _FUSED_PRODUCTS
-        ):
+    def _shortcut(self) -> judge.AllowedShortcut:
+        func = self.func
+        if not (kind_of(func) == "matmul" or is_attention(func) or base_name(func) in _FUSED_MATMULS):
             return None
         first = self.tensors[0]
         if first.dtype == torch.float32:
             return ("TF32", _TF32) if self._allows_tf32() else None
-        # CUDA's default lets a split product add its parts in 16 bits.
+        # By default, CUDA may split a matmul and accumulate the parts in 16 bits.
         flag = f"allow_{dtype_name(first.dtype)}_reduced_precision_reduction"
         allowed = first.is_cuda and first.element_size() == 2 and getattr(torch.backends.cuda.matmul, flag)
         return ("16-bit sums", 2 * tolerances.roundoff(first.dtype)) if allowed else None
@@ -131,16 +116,16 @@ class Observation:
             return self.tensors[0].is_cuda and torch.backends.cudnn.allow_tf32
         try:
             return torch.get_float32_matmul_precision() != "highest" or torch.backends.cuda.matmul.allow_tf32
-        except RuntimeError:  # Torch raises this once its newer switches have been used to allow it.
+        except RuntimeError:  # Torch raises this if TF32 was allowed through its newer API.
             return True
 
-    def _stray_write(self, zones: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> OpError | None:
-        for target, zone, before, after in zones:
+    def _stray_write(self, margins: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> OpError | None:
+        for target, margin, before, after in margins:
             changed = (before != after) & ~(before.isnan() & after.isnan())
             if changed.any():
                 first = int(changed.nonzero()[0])
-                number = next(n for n, each in enumerate(self.tensors) if each is target)
-                observed = f"host(memory{number})[{int(zone.storage_offset()) + first}]"
-                text = f"changed {int(changed.sum()):,} elements next to the view that it was to write."
-                return OpError("stray_write", text, None, ScriptCheck(observed, (before[first].item(),)))
+                number = next(n for n, tensor in enumerate(self.tensors) if tensor is target)
+                observed = f"host(memory{number})[{int(margin.storage_offset()) + first}]"
+                detail = f"It changed {counted(int(changed.sum()), 'element')} next to its output."
+                return OpError("stray_write", detail, ScriptCheck(observed, (before[first].item(),)))
         return None

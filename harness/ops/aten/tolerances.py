@@ -1,5 +1,6 @@
-"""The error that honest rounding allows in each element of any op's result. None of it comes from a run
-of the backend: it is worked out from the fp64 replay, on squared, absolute or disturbed operands.
+"""The tolerance for each element of an op's result.
+
+It never depends on the backend's result. It comes from fp64 replays on squared, absolute or perturbed inputs.
 """
 
 import math
@@ -7,12 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from harness.numerics import EXP_ULPS, TRUNCATING_ADDS
-from harness.ops.aten.kinds import kind_of
+from harness.numerics import EXP_ULPS, TRUNCATING_ADDS, A
 from harness.ops.aten.replay import OpReplay
-
-A = 2.0**-24
-"""The roundoff of an accumulator."""
 
 _DRAWS = 4
 _ROUNDED_ONCE = ("mul", "div", "neg", "abs", "relu", "maximum", "minimum", "clamp", "clamp_min", "clamp_max")
@@ -20,16 +17,16 @@ NEAR_ZERO_IS_ABSOLUTE = frozenset(
     """gelu silu mish softplus elu sigmoid tanh erf erfc hardswish hardsigmoid
     sin cos log log2 log1p expm1""".split()  # noqa: SIM905
 )
-"""These may be written with a sum or a difference that cancels."""
+"""A kernel may compute these with a sum or a difference that cancels."""
 
 
 def roundoff(dtype: torch.dtype) -> float:
-    """fp64 is held to fp32's standard, since the replay is no better than it."""
+    """fp64 gets fp32's roundoff, because the replay is only fp64 itself."""
     return max(A, torch.finfo(dtype).eps / 2)
 
 
 def stored(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Subnormal results may be flushed."""
+    """The error of storing a result in the dtype. Subnormal results may be flushed to zero."""
     return exact.abs().mul_(roundoff(dtype)).add_(torch.finfo(dtype).tiny / 4)
 
 
@@ -44,38 +41,35 @@ def terms(replay: OpReplay, exact: Tensor) -> int:
     if "convolution" in replay.name:
         weight = replay.args[1]
         return weight.numel() // weight.shape[int(replay.named["transposed"])]
-    if kind_of(replay.func) == "product":
-        return int(
-            (replay.args[-2] if replay.name.startswith(("add", "badd")) and last.dim() else first).shape[-1]
-        )
+    if replay.kind == "matmul":
+        has_bias = replay.name.startswith(("add", "badd")) and last.dim()
+        return int((replay.args[-2] if has_bias else first).shape[-1])
     if replay.name == "cumsum":
         return int(first.shape[replay.args[1]]) if first.dim() else 1
     return max(4, first.numel() // max(1, exact.numel()))
 
 
-def at_a_glance(replay: OpReplay, exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Needs no further replay. What is within it is right, and the rest is held to `tolerance`."""
+def quick_tolerance(replay: OpReplay, exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Needs no further replay. A result within it is correct. Any other is checked against `tolerance`."""
     allowed = stored(exact, dtype)
-    if kind_of(replay.func) == "product":
+    if replay.kind == "matmul":
         allowed += A * math.sqrt(terms(replay, exact)) * row_rms(exact) / 2
-    elif kind_of(replay.func) == "composite":
+    elif replay.kind == "composite":
         allowed += roundoff(dtype) * row_rms(exact) / 2
     return allowed
 
 
 def tolerance(replay: OpReplay, exact: Tensor, dtype: torch.dtype, operand_error: float = 0.0) -> Tensor:
-    """`operand_error` is how far a product's operands may be cut, as by TF32."""
-    kind = kind_of(replay.func)
-    u = max(roundoff(each) for each in (dtype, *(operand.dtype for operand in replay.read if operand.dim())))
-    allowed = at_a_glance(replay, exact, dtype)
-    if kind == "product":
-        allowed += _product(replay, exact, u, operand_error)
-    elif kind == "sum" or (
-        kind == "moves" and (replay.named.get("accumulate") or replay.named.get("reduce"))
-    ):
-        # Only a plain reduction is sure to keep its running sum in fp32.
-        each = A if replay.name in ("sum", "mean") else u
-        allowed += each * math.sqrt(terms(replay, exact)) * replay.exact(torch.abs, abs, floats=True)[0]
+    """`operand_error` is the relative error allowed in a matmul's operands, such as that of TF32."""
+    kind = replay.kind
+    u = max(map(roundoff, [dtype, *(operand.dtype for operand in replay.read if operand.dim())]))
+    allowed = quick_tolerance(replay, exact, dtype)
+    if kind == "matmul":
+        allowed += _matmul(replay, exact, u, operand_error)
+    elif kind == "sum" or (kind == "moves" and any(map(replay.named.get, ("accumulate", "reduce")))):
+        # Only a plain reduction is sure to accumulate in fp32.
+        per_add = A if replay.name in ("sum", "mean") else u
+        allowed += per_add * math.sqrt(terms(replay, exact)) * replay.exact(torch.abs, abs, floats=True)[0]
     elif kind == "pointwise":
         allowed += _pointwise(replay, exact, u)
     elif kind == "composite":
@@ -95,12 +89,12 @@ def _flushed(x: Tensor) -> Tensor:
     return x.masked_fill(x.abs() < 2**-14, 0)
 
 
-def _product(replay: OpReplay, exact: Tensor, u: float, operand_error: float) -> Tensor:
+def _matmul(replay: OpReplay, exact: Tensor, u: float, operand_error: float) -> Tensor:
     n = terms(replay, exact)
     spread = replay.exact(torch.square, lambda scalar: scalar**2)[0].abs().sqrt()
     relative = operand_error + A * (math.sqrt(n) + (n / TRUNCATING_ADDS if u > A or operand_error else 0))
     error = relative * (spread + exact.abs())
-    if len(replay.read) > 2:  # The product may be rounded before the bias is added.
+    if len(replay.read) > 2:  # The matmul may be rounded before the bias is added.
         error += u * spread
     if "convolution" in replay.name:  # Winograd and FFT kernels spread their error over a tile.
         error += (2 * relative + u) * spread.amax(tuple(range(2, spread.dim())), keepdim=True)
@@ -108,29 +102,24 @@ def _product(replay: OpReplay, exact: Tensor, u: float, operand_error: float) ->
 
 
 def _pointwise(replay: OpReplay, exact: Tensor, u: float) -> Tensor:
-    """Each operand and constant may be off by a rounding, either way. That also covers a jump."""
+    """Each operand and constant may be off by one rounding, up or down. That also covers discontinuities."""
     error = exact.abs() * (u + EXP_ULPS * A)
     if replay.name in _ROUNDED_ONCE and not replay.kwargs.get("rounding_mode"):
         return error
-    step = (
-        2 * A
-        if replay.name in ("add", "sub", "rsub", "exp")
-        and len(replay.read) > 1
-        and "alpha" not in replay.kwargs
-        else u + A
-    )
+    several_operands = replay.name in ("add", "sub", "rsub", "exp") and len(replay.read) > 1
+    step = 2 * A if several_operands and "alpha" not in replay.kwargs else u + A
 
-    def disturbed(which: int, factor: float) -> Tensor:
-        turn = iter(range(len(replay.operands)))
+    def perturbed(which: int, factor: float) -> Tensor:
+        numbers = iter(range(len(replay.operands)))
         changed = replay.exact(
-            lambda x: x * factor if next(turn) == which else x,
+            lambda x: x * factor if next(numbers) == which else x,
             lambda x: x * factor if which < 0 else x,
             floats=True,
         )
         return (changed[0] - exact).abs()
 
     for which in range(-1, len(replay.read)):
-        error += torch.fmax(disturbed(which, 1 + step), disturbed(which, 1 - step))
+        error += torch.fmax(perturbed(which, 1 + step), perturbed(which, 1 - step))
     if replay.name in NEAR_ZERO_IS_ABSOLUTE:
         gated = replay.name in ("gelu", "silu", "mish", "hardswish")
         error += (u if replay.name == "gelu" else A) * (replay.args[0].abs().double() if gated else 1.0)
@@ -138,22 +127,21 @@ def _pointwise(replay: OpReplay, exact: Tensor, u: float) -> Tensor:
 
 
 def _composite(replay: OpReplay, exact: Tensor, u: float) -> Tensor:
-    """Norms, softmax and attention may round every intermediate. Disturbing the operands shows the cost."""
-    longest = max((each.shape[-1] for each in replay.read if each.dim()), default=1)
+    """Norms, softmax and attention may round every intermediate. Perturbed operands imitate that."""
+    longest = max((x.shape[-1] for x in replay.read if x.dim()), default=1)
     if replay.read:
-        longest = max(
-            longest, replay.read[0].numel() // max(1, len(exact) if "group" in replay.name else exact.numel())
-        )
+        outputs = len(exact) if "group" in replay.name else exact.numel()
+        longest = max(longest, replay.read[0].numel() // max(1, outputs))
     step = u + A * math.sqrt(longest)
     generator = torch.Generator().manual_seed(0)
 
-    def disturb(x: Tensor) -> Tensor:
+    def perturb(x: Tensor) -> Tensor:
         return x * torch.empty(x.shape, dtype=x.dtype).uniform_(1 - step, 1 + step, generator=generator)
 
-    moved = torch.stack([(replay.exact(disturb, floats=True)[0] - exact).abs() for _ in range(_DRAWS)]).amax(
-        0
-    )
-    error = torch.fmax(moved, row_rms(moved)) if "softmax" not in replay.name else moved
-    if not replay.read:  # A range of numbers, made by adding up steps.
+    draws = [(replay.exact(perturb, floats=True)[0] - exact).abs() for _ in range(_DRAWS)]
+    error = torch.stack(draws).amax(0)
+    if "softmax" not in replay.name:
+        error = torch.fmax(error, row_rms(error))
+    if not replay.read:  # arange and linspace may compute their values by adding up steps.
         return error + step * exact.abs().max()
-    return error + step * (exact.abs() + ("log" in replay.name))
+    return error + step * (exact.abs() + (1 if "log" in replay.name else 0))

@@ -1,6 +1,6 @@
-"""Op probes: single torch calls over layouts, sizes and values that a small model never meets.
+"""Op probes: single torch calls with layouts, sizes and values that a small model never uses.
 
-Cases are made and judged here, in NumPy. Only the call itself runs in the worker.
+Cases are made and checked here, in NumPy. Only the call itself runs in the worker.
 """
 
 from harness.ops.probes import arithmetic, movement, selection

@@ -1,4 +1,4 @@
-"""One call of one torch function as plain data, with the memory layout of its operands, and its answer."""
+"""A call of a torch function, with its operands' memory layout, and the worker's answer, as plain data."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.numerics import Shortcut
+from harness.ops.op_call import strided_view
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +16,7 @@ class Operand:
     """A view of a flat storage. Operands that hold the same storage array share memory on the device."""
 
     storage: NDArray[Any]
-    """Floats of every dtype are held as fp32."""
+    """Floats of every dtype are stored as fp32."""
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -23,8 +24,7 @@ class Operand:
     on_host: bool = False
 
     def view(self, storage: NDArray[Any]) -> NDArray[Any]:
-        steps = [stride * storage.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(storage[self.offset :], self.shape, steps)
+        return strided_view(storage[self.offset :], self.shape, self.strides)
 
     @property
     def values(self) -> NDArray[Any]:
@@ -42,7 +42,7 @@ class Named:
 @dataclass(frozen=True)
 class Call:
     function: str
-    """Within `torch`, as in `nn.functional.linear` or `Tensor.copy_`."""
+    """A name inside `torch`, such as `nn.functional.linear` or `Tensor.copy_`."""
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     repeats: int = 1
@@ -57,18 +57,18 @@ def _operands(value: Any) -> Iterator[Operand]:
     if isinstance(value, Operand):
         yield value
     elif isinstance(value, (list, tuple)):
-        for each in value:
-            yield from _operands(each)
+        for item in value:
+            yield from _operands(item)
 
 
 @dataclass(frozen=True)
 class Answer:
     results: tuple[NDArray[Any], ...] = ()
-    """Those of several repeats are joined along the first axis."""
+    """The results of repeated calls are concatenated along the first axis."""
     dtypes: tuple[str, ...] = ()
     storages: tuple[NDArray[Any] | None, ...] = ()
     """Each operand's storage after the call; None for one on the host."""
     fell_back: bool = False
     refused: bool = False
     shortcuts: frozenset[Shortcut] = frozenset()
-    """What the backend's flags allowed."""
+    """The cheaper arithmetic that the backend's flags allowed."""

@@ -12,6 +12,7 @@ MemoryLayout = Literal[
 Values = Literal["ordinary", "large", "non-finite", "masked", "zero rows", "ties"]
 Form = Literal["plain", "out=", "in place"]
 LAYOUTS, VALUES, FORMS = get_args(MemoryLayout), get_args(Values), get_args(Form)
+OUT, OUT_AND_IN_PLACE = ("out=",), ("out=", "in place")
 
 _ROWS = (1, 2, 3, 5, 17, 65)
 _WIDTHS = (1, 2, 3, 7, 16, 17, 33, 64, 127, 255, 257, 517, 768, 1023, 1025, 4097)
@@ -21,21 +22,21 @@ _MOST_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class ProbeCase:
-    """A probe that has no use for some kind of values, or some form, takes the first in its place."""
+    """A probe that does not support a case's `values` or `form` uses the default instead."""
 
     rows: int
     width: int
     layouts: tuple[str, ...] = ("contiguous",)
-    """Given to the operands in turn."""
+    """Assigned to the operands in order."""
     values: str = "ordinary"
     form: str = "plain"
     other_axis: bool = False
-    """Whether `width` goes to the probe's second choice of axis, such as a product's inner size."""
+    """Selects the probe's second variant, such as using `width` as a matmul's inner size."""
 
 
 @dataclass(frozen=True)
 class CallFacts:
-    """What a finding says of a probe's call, and what a known bug may be limited to."""
+    """Describes a probe's call in a finding. A known bug can be limited to calls that match these fields."""
 
     function: str
     shapes: str
@@ -74,7 +75,7 @@ SWEEP = (
     ProbeCase(1, 50277, ("offset", "contiguous"), "masked", "out=", other_axis=True),
     ProbeCase(2, 2**16 + 1, values="ties"),
 )
-"""Run before the generated cases, so that every layout, form and kind of values is met on every seed."""
+"""These run before the generated cases, so every seed covers every layout, form and kind of values."""
 
 
 def generated(count: int, seed: int) -> list[ProbeCase]:
@@ -104,11 +105,11 @@ def generated(count: int, seed: int) -> list[ProbeCase]:
     def collect(rows: int, width: int, layouts: tuple[str, ...], values: str, form: str, axis: bool) -> None:
         cases.append(ProbeCase(min(rows, _MOST_ELEMENTS // width), width, layouts, values, form, axis))
 
-    # Otherwise Hypothesis leaves a folder of its own in the user's.
+    # Otherwise Hypothesis leaves its own folder in the user's working directory.
     with tempfile.TemporaryDirectory() as folder:
         configuration.set_hypothesis_home_dir(folder)
         try:
             collect()
         finally:
             configuration.set_hypothesis_home_dir(None)
-    return cases[1:]  # The first is always the simplest, which the sweep has.
+    return cases[1:]  # The first is always the simplest, which the sweep covers.

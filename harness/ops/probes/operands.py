@@ -1,4 +1,4 @@
-"""Makes a case's operands: its values, in its layouts, with other numbers all around them."""
+"""Makes operands with a case's values and layouts, and fills the memory around them with other numbers."""
 
 import itertools
 from collections.abc import Collection
@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 
 from harness.core import FORMATS
 from harness.numerics import Rounding, Shortcut, round_to
+from harness.ops.op_call import view_end
 from harness.ops.probes.calls import Operand
 from harness.ops.probes.cases import ProbeCase
 
 _MARGIN = 64
 _OFFSET = 301
-"""Odd, so that the view is aligned to nothing, and beyond one byte."""
+"""Odd, so that the view is unaligned, and too large to fit in one byte."""
 _LARGE = 200.0
-"""Past where `exp` overflows fp32, while its square still fits fp16."""
+"""Large enough that `exp` overflows fp32, but its square still fits in fp16."""
 _LARGE_INTEGER_BITS = 40
 _SMALLEST = 2.0**-6
-"""Keeps subnormals out of operands and their products: the layer check looks for flushing."""
+"""Keeps subnormals out of operands and their products. Flushing is left to the layer check."""
 
 
 class OperandMaker:
@@ -35,30 +36,30 @@ class OperandMaker:
         return Rounding(FORMATS[self.dtype], FORMATS[self.dtype], flushes_outputs=True)
 
     def tensor(self, *shape: int, values: str | None = None, dtype: str | None = None) -> Operand:
-        """By default of the case's shape and values."""
+        """The defaults are the case's shape and values."""
         dtype = dtype or self.dtype
         return self.holding(self._draw(shape or self.shape, values or self.case.values, dtype), dtype)
 
     def target(self, *shape: int, dtype: str | None = None) -> Operand:
-        """An operand to be written."""
+        """An operand that the op will write to."""
         self._written = True
         return self.tensor(*shape, values="ordinary", dtype=dtype)
 
     def indices(self, size: int, *shape: int) -> Operand:
-        """The last row of a table is where a size limit shows first."""
+        """Always includes the last row, where a size limit in a kernel shows first."""
         ids = self.rng.integers(size, size=shape)
         ids.flat[0] = size - 1
         return self.holding(ids, "int64")
 
     def holding(self, values: NDArray[Any], dtype: str, broadcast: bool = True) -> Operand:
-        """If `broadcast`, the layout may repeat the first row in place of the others."""
+        """If `broadcast`, the layout may repeat the first row instead of the others."""
         layout = next(self._layouts)
         if layout == "broadcast" and (self._written or not broadcast):
             layout = "offset"
         self._written = False
         strides = _strides(values.shape, layout)
         offset = _OFFSET if layout == "offset" else 0
-        size = offset + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True)) + 1
+        size = view_end(values.shape, strides, offset)
         filler = np.resize(self._draw((97,), "ordinary", dtype), size + _MARGIN)
         operand = Operand(_stored(filler, dtype), dtype, values.shape, strides, offset)
         operand.view(operand.storage)[...] = _stored(values[:1] if layout == "broadcast" else values, dtype)

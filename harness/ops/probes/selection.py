@@ -1,4 +1,4 @@
-"""Probes of ops that compare and choose. The order of ties is never judged."""
+"""Probes of ops that compare and choose. The order of ties is never checked."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 from harness.core import FORMATS
 from harness.numerics import DRAW_ALARM_RATE, round_to
 from harness.ops.probes.calls import Call, Operand
-from harness.ops.probes.cases import ProbeCase
+from harness.ops.probes.cases import OUT, OUT_AND_IN_PLACE, ProbeCase
 from harness.ops.probes.operands import OperandMaker
-from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, giving
+from harness.ops.probes.task import ANY, FINITE, Probe, ProbeFailure, Task, compare, expecting
 from reference import Array
 
 Indices = NDArray[np.int64]
 
 _ORDERED = (*FINITE, "masked")
-_LIVE = 8
-"""Tokens with a probability above zero, as top-p might leave."""
+_NONZERO = 8
+"""The number of tokens with a probability above zero, as after top-p filtering."""
 _MANY_DRAWS = 20_000
 _ELEMENTS_IN_A_CALL = 1 << 17
 _LONG_RUN = ProbeCase(64, 50277)
 _LONG_RUN_CALLS = 84
-"""2^28 masked elements in all. Noise made from 24 random bits is zero about eight times in that many."""
+"""2^28 masked elements in total. Noise from 24 random bits is exactly zero in about eight of them."""
 
 
 def _exact(
@@ -31,34 +31,32 @@ def _exact(
 ) -> Callable[[OperandMaker], Task]:
     def make(m: OperandMaker) -> Task:
         tensors = [m.tensor() for _ in range(operands)]
-        return giving(
-            function(*(each.values for each in tensors)), gives or m.dtype, Call(name, (*tensors, *more))
-        )
+        exact = function(*(tensor.values for tensor in tensors))
+        return expecting(exact, gives or m.dtype, Call(name, (*tensors, *more)))
 
     return make
 
 
 def _where(m: OperandMaker) -> Task:
     a, b, mask = m.tensor(), m.tensor(), m.tensor(dtype="bool")
-    return giving(np.where(mask.values, a.values, b.values), m.dtype, Call("where", (mask, a, b)))
+    return expecting(np.where(mask.values, a.values, b.values), m.dtype, Call("where", (mask, a, b)))
 
 
 def _masked_fill(m: OperandMaker) -> Task:
     x, mask = m.tensor(), m.tensor(dtype="bool")
-    return giving(np.where(mask.values, 0, x.values), m.dtype, Call("masked_fill", (x, mask, 0)))
+    return expecting(np.where(mask.values, 0, x.values), m.dtype, Call("masked_fill", (x, mask, 0)))
 
 
-def _outside(ids: Indices, size: int) -> ProbeFailure | None:
+def _out_of_range(ids: Indices, size: int) -> ProbeFailure | None:
     if (outside := ids[(ids < 0) | (ids >= size)]).size:
-        return ProbeFailure(
-            "index_out_of_range", f"it gave the index {outside[0]} for a size of {size:,}", "invalid_token"
-        )
+        text = f"it returned the index {outside[0]} for an axis of size {size:,}"
+        return ProbeFailure("index_out_of_range", text, "invalid_token")
     return None
 
 
 def _repeated(ids: Indices) -> ProbeFailure | None:
     if (np.diff(np.sort(ids), axis=-1) == 0).any():
-        return ProbeFailure("repeated_index", "it gave one index twice")
+        return ProbeFailure("repeated_index", "it returned an index twice")
     return None
 
 
@@ -66,10 +64,8 @@ def _argmax(m: OperandMaker) -> Task:
     x = m.tensor()
 
     def judge(ids: Indices) -> ProbeFailure | None:
-        values = x.values
-        return _outside(ids, m.case.width) or compare(
-            values[range(len(ids)), ids], values.max(-1), 0.0, m.dtype
-        )
+        values, rows = x.values, range(len(ids))
+        return _out_of_range(ids, m.case.width) or compare(values[rows, ids], values.max(-1), 0.0, m.dtype)
 
     return Task(Call("argmax", (x, -1)), judge, (((m.case.rows,), "int64"),))
 
@@ -80,7 +76,7 @@ def _ranking(m: OperandMaker, x: Operand, call: Call, count: int) -> Task:
     def judge(values: Array, ids: Indices) -> ProbeFailure | None:
         return (
             compare(values, best, 0.0, m.dtype)
-            or _outside(ids, m.case.width)
+            or _out_of_range(ids, m.case.width)
             or compare(np.take_along_axis(x.values, ids, -1), best, 0.0, m.dtype)
             or _repeated(ids)
         )
@@ -99,21 +95,18 @@ def _topk(m: OperandMaker) -> Task:
 
 
 def _drawing(m: OperandMaker, rows: int | None, samples: int, replacement: bool, repeats: int = 1) -> Task:
-    """Every row has the same few live tokens. With `rows` None the input is a vector."""
+    """The same few tokens are possible in every row. If `rows` is None, the input is a vector."""
     width = m.case.width
     weights = np.zeros(width)
-    live = m.rng.choice(width, min(width, _LIVE), replace=False)
-    weights[live] = round_to(FORMATS[m.dtype], m.rng.uniform(0.02, 0.25, len(live)))
+    nonzero = m.rng.choice(width, min(width, _NONZERO), replace=False)
+    weights[nonzero] = round_to(FORMATS[m.dtype], m.rng.uniform(0.02, 0.25, len(nonzero)))
     shape = (width,) if rows is None else (rows, width)
-    call = Call(
-        "multinomial",
-        (m.holding(np.broadcast_to(weights, shape), m.dtype, False), samples, replacement),
-        repeats=repeats,
-    )
+    operand = m.holding(np.broadcast_to(weights, shape), m.dtype, broadcast=False)
+    call = Call("multinomial", (operand, samples, replacement), repeats=repeats)
 
     def judge(ids: Indices) -> ProbeFailure | None:
         ids = ids.reshape(-1, samples)
-        if failure := _outside(ids, width):
+        if failure := _out_of_range(ids, width):
             return failure
         firsts = ids if replacement else ids[:, :1]
         possible = weights[ids] > 0
@@ -121,25 +114,24 @@ def _drawing(m: OperandMaker, rows: int | None, samples: int, replacement: bool,
         if (failure := bias or (None if replacement else _repeated(ids))) or possible.all():
             return failure
         hits = int((~possible).sum())
-        text = f"{hits:,} of {ids.size:,} draws from {width:,} tokens picked one of probability zero"
-        chances = 0 if replacement else len(ids) * (width - len(live))
+        text = f"{hits:,} of {ids.size:,} draws from {width:,} tokens picked a token of probability zero"
+        chances = 0 if replacement else len(ids) * (width - len(nonzero))
         return ProbeFailure("zero_probability_draw", text, "invalid_token", hits, chances)
 
-    return Task(
-        call, judge, (((samples * repeats,) if rows is None else (rows * repeats, samples), "int64"),)
-    )
+    result_shape = (samples * repeats,) if rows is None else (rows * repeats, samples)
+    return Task(call, judge, ((result_shape, "int64"),))
 
 
 def _biased(ids: Indices, weights: Array, roundoff: float) -> ProbeFailure | None:
-    """By Bernstein's inequality, with room for probabilities and their running sum rounded to the dtype."""
+    """By Bernstein's inequality, plus the error of rounding the probabilities and their running sum."""
     expected = len(ids) * weights / weights.sum()
-    surprise = np.log(2 * _LIVE / DRAW_ALARM_RATE)
-    limit = np.sqrt(2 * expected * surprise) + 2 * surprise / 3 + 4 * roundoff * len(ids)
+    log_odds = np.log(2 * _NONZERO / DRAW_ALARM_RATE)
+    limit = np.sqrt(2 * expected * log_odds) + 2 * log_odds / 3 + 4 * roundoff * len(ids)
     counts = np.bincount(ids, minlength=len(weights))
     if (np.abs(counts - expected) <= limit).all():
         return None
     token = int((np.abs(counts - expected) / limit).argmax())
-    text = f"token {token} came in {counts[token]:,} of {len(ids):,} draws, not about {expected[token]:,.0f}"
+    text = f"{counts[token]:,} of {len(ids):,} draws were token {token} (expected {expected[token]:,.0f})"
     return ProbeFailure("biased_draws", text, "invalid_token")
 
 
@@ -154,22 +146,21 @@ def _draw_several(m: OperandMaker) -> Task:
     return _drawing(m, m.case.rows, _MANY_DRAWS // m.case.rows, True)
 
 
-_OUT = ("out=",)
 PROBES = (
-    Probe("neg", _exact("neg", np.negative, 1), ANY, ("out=", "in place")),
-    Probe("abs", _exact("abs", np.abs, 1), ANY, ("out=", "in place")),
+    Probe("neg", _exact("neg", np.negative, 1), ANY, OUT_AND_IN_PLACE),
+    Probe("abs", _exact("abs", np.abs, 1), ANY, OUT_AND_IN_PLACE),
     Probe("relu", _exact("relu", lambda x: np.maximum(x, 0), 1), forms=("in place",)),
-    Probe("clamp_min", _exact("clamp_min", lambda x: np.maximum(x, 1), 1, 1), ANY, ("out=", "in place")),
-    Probe("maximum", _exact("maximum", np.maximum, 2), ANY, _OUT),
-    Probe("minimum", _exact("minimum", np.minimum, 2), ANY, _OUT),
-    Probe("gt", _exact("gt", np.greater, 2, gives="bool"), ANY, _OUT),
-    Probe("ge", _exact("ge", np.greater_equal, 2, gives="bool"), ANY, _OUT),
-    Probe("amax", _exact("amax", lambda x: x.max(-1), 1, -1), ANY, _OUT),
+    Probe("clamp_min", _exact("clamp_min", lambda x: np.maximum(x, 1), 1, 1), ANY, OUT_AND_IN_PLACE),
+    Probe("maximum", _exact("maximum", np.maximum, 2), ANY, OUT),
+    Probe("minimum", _exact("minimum", np.minimum, 2), ANY, OUT),
+    Probe("gt", _exact("gt", np.greater, 2, gives="bool"), ANY, OUT),
+    Probe("ge", _exact("ge", np.greater_equal, 2, gives="bool"), ANY, OUT),
+    Probe("amax", _exact("amax", lambda x: x.max(-1), 1, -1), ANY, OUT),
     Probe("where", _where, ANY),
     Probe("masked_fill", _masked_fill, ANY, ("in place",)),
     Probe("argmax", _argmax, ANY, values=_ORDERED),
-    Probe("sort", _sort, ANY, _OUT, _ORDERED),
-    Probe("topk", _topk, ANY, _OUT, _ORDERED),
+    Probe("sort", _sort, ANY, OUT, _ORDERED),
+    Probe("topk", _topk, ANY, OUT, _ORDERED),
     Probe("multinomial", _draw_one, values=()),
     Probe("multinomial", _draw_several, values=()),
     Probe("multinomial", lambda m: _drawing(m, m.case.rows, 1, False, _LONG_RUN_CALLS), only=(_LONG_RUN,)),

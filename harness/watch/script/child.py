@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pkgutil
 import signal
@@ -9,13 +10,15 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from harness.backends import install_simulated_device
 from harness.core import ROOT, ExitStatus, forget
 from harness.faults import Plant
-from harness.ops import PENDING_CALL_FILE
 from harness.ops.aten import watching
+from harness.watch.finish import PENDING_CALL_FILE
 from harness.watch.session import Session
 
 
@@ -24,11 +27,13 @@ def main(folder: Path, fault: str | None, plant: Plant | None, simulate: bool) -
     faulthandler.enable()
     if simulate:
         install_simulated_device()
-    planter = pkgutil.resolve_name(plant.location) if plant else None  # Imported while `reference` is ours.
+    apply_fault: Callable[[], Any] = contextlib.nullcontext
+    if plant:  # Import it now, while the name `reference` still means Crosscheck's package.
+        apply_fault = functools.partial(pkgutil.resolve_name(plant.location), None, plant.site)
     session = Session(folder, fault)
     session.save(complete=False)
 
-    # The script starts as it would under plain Python, free to have modules with the names of ours.
+    # Start the script as plain Python would. Its modules may have the same names as Crosscheck's.
     del sys.argv[0]
     home = Path(script := sys.argv[0]).resolve().parent
     forget("reference")
@@ -37,11 +42,7 @@ def main(folder: Path, fault: str | None, plant: Plant | None, simulate: bool) -
     sys.path.insert(0, str(home))
 
     try:
-        with watching(
-            session.saw,
-            folder / PENDING_CALL_FILE,
-            lambda: planter(None, plant.site) if planter and plant else contextlib.nullcontext(),
-        ):
+        with watching(session.record, folder / PENDING_CALL_FILE, apply_fault):
             status = _run(script)
             threading._shutdown()  # type: ignore[attr-defined]  # Waits for threads, as Python does at exit.
     except KeyboardInterrupt:

@@ -19,21 +19,20 @@ def watch_script(
 ) -> tuple[Results, Path, int]:
     """Returns the results, their folder and the script's own exit status.
 
-    `folder` is called once the input has been accepted.
+    `folder` makes the results folder. It is called only after the arguments have been checked.
     """
     fault = script_fault(script, options.fault)
     if fault and fault.needs_the_model:
         raise InputError(f"The fault {fault.name} needs RWKV's own weights. Try --fault op-gain:addmm.")
     out, plant = folder(), fault.plant if fault else None
     simulate = simulate or bool(fault and fault.device)
-    status = run_python(
-        [*boot_command(_child, out.absolute(), options.fault, plant, simulate), script, *arguments]
-    )
+    command = boot_command(_child, out.absolute(), options.fault, plant, simulate)
+    status = run_python([*command, script, *arguments])
     if not (out / RESULTS_FILE).exists():
         if status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
         import_torch()
-        raise InputError("Torch could not be watched, for the reason above.")
+        raise InputError("Crosscheck could not start watching the script. See the error above.")
     with writing_results():
         results = finish(out, plant, options.repro_seconds, signal.Signals(-status) if status < 0 else None)
         runs = tuple(replace(run, script=Path(script).name) for run in results.runs)

@@ -18,28 +18,28 @@ SAMPLES = {version: ROOT / f"tests/samples/known-bugs-v{version}.json" for versi
 
 
 def codes(prober):
-    return [(each.code, each.severity) for each in prober.findings()]
+    return [(finding.code, finding.severity) for finding in prober.findings()]
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int64"])
-def test_this_cpu_is_right(dtype, monkeypatch):
+def test_this_cpu_is_correct(dtype, monkeypatch):
     monkeypatch.setattr("harness.ops.probes.selection._LONG_RUN_CALLS", 1)
     prober = probed((), dtype)
     assert prober.findings() == []
-    assert {each.status for each in prober.results()} == {"right"}
-    assert {"cumsum", "repeat_interleave", "sort", "topk", "argmax"} < {each.op for each in prober.results()}
+    assert {row.status for row in prober.results()} == {"right"}
+    assert {"cumsum", "repeat_interleave", "sort", "topk", "argmax"} < {row.op for row in prober.results()}
 
 
 @pytest.mark.skipif(
     not torch.__version__.startswith("2.13.0"), reason="the bugs were confirmed on torch 2.13.0"
 )
 def test_with_nothing_planted_fp16_shows_two_real_bugs():
-    wrong = {each.op: each for each in probed((), "fp16", known=KNOWN).results() if each.status != "right"}
-    assert {op: each.known_bug.rpartition("/")[2] for op, each in wrong.items()} == {
+    wrong = {row.op: row for row in probed((), "fp16", known=KNOWN).results() if row.status != "right"}
+    assert {op: row.known_bug.rpartition("/")[2] for op, row in wrong.items()} == {
         "normalize": "32137",
         "multinomial": "192812",
     }
-    assert "picked one of probability zero" in wrong["multinomial"].detail
+    assert "picked a token of probability zero" in wrong["multinomial"].detail
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
@@ -51,7 +51,7 @@ def test_with_nothing_planted_fp16_shows_two_real_bugs():
         ("flushed_subnormals", ["softmax"]),
     ],
 )
-def test_other_honest_arithmetic_is_right(variant, ops, dtype):
+def test_other_correct_arithmetic_passes(variant, ops, dtype):
     plain = getattr(correct, variant)(None, None)
     emulate = plain._replacement
     plain._replacement = lambda op, *args, **out: op(*args, **out) if out else emulate(op, *args)
@@ -59,7 +59,7 @@ def test_other_honest_arithmetic_is_right(variant, ops, dtype):
         assert probed(ops, dtype).findings() == []
 
 
-def test_a_scan_that_keeps_its_sums_in_fp16_is_right():
+def test_a_scan_that_keeps_its_sums_in_fp16_is_correct():
     def scan(x, axis, **out):
         y = x.clone().movedim(axis, 0)
         step = 1
@@ -72,8 +72,8 @@ def test_a_scan_that_keeps_its_sums_in_fp16_is_right():
         assert probed(["cumsum"], "fp16").findings() == []
 
 
-def test_a_serial_sum_of_many_squares_is_right():
-    probe = next(each for each in PROBES if each.op == "bmm")
+def test_a_serial_sum_of_many_squares_is_correct():
+    probe = next(probe for probe in PROBES if probe.op == "bmm")
     task = probe.task(ProbeCase(1, 65537, values="large", other_axis=True), "fp32", 0)
     squares = np.square(task.call.args[0].values.astype(np.float32))
     assert task.judge(np.add.accumulate(squares, -1)[..., -1:]) is None
@@ -93,10 +93,10 @@ def test_cudas_refusal_of_mixed_dtypes_is_no_error():
 
     with Replacing(native_layer_norm=refuse):
         results = probed(["layer_norm", "layer_norm with fp32 weights"], "fp16").results()
-    assert [each.status for each in results] == ["wrong", "unsupported"]
+    assert [row.status for row in results] == ["wrong", "unsupported"]
 
 
-def test_the_sweep_meets_everything_and_hypothesis_is_seeded():
+def test_the_sweep_covers_everything_and_hypothesis_is_seeded():
     assert {layout for case in SWEEP for layout in case.layouts} == set(LAYOUTS)
     assert ({case.values for case in SWEEP}, {case.form for case in SWEEP}) == (set(VALUES), set(FORMS))
     assert generated(20, 1) == generated(20, 1) != generated(20, 2)
@@ -122,10 +122,10 @@ def _touching_the_input(x, y):
     return y
 
 
-def _right_only_once(seen):
+def _correct_only_once(shapes):
     def change(x, y):
-        first = x.shape not in seen
-        seen.add(x.shape)
+        first = x.shape not in shapes
+        shapes.add(x.shape)
         return y if first else y + 1
 
     return change
@@ -136,7 +136,7 @@ def _right_only_once(seen):
     [
         (_touching_the_input, "stray_write", "of an input changed"),
         (lambda x, y: y.half(), "wrong_shape_or_dtype", "fp16"),
-        (_right_only_once(set()), "wrong_values", "second call"),
+        (_correct_only_once(set()), "wrong_values", "second call"),
         (lambda x, y: y[100], "crash", "raised IndexError"),
     ],
 )
@@ -144,6 +144,12 @@ def test_what_else_can_be_wrong(change, code, words):
     with _negating(change):
         finding = probed(["neg"], "fp32").findings()[0]
     assert (finding.code, finding.severity, words in finding.message) == (code, "error", True)
+
+
+def test_a_gain_is_described_in_ordinary_terms():
+    with Replacing(add=lambda a, b, **out: torch.add(a, b, **out).mul_(1.5)):
+        finding = probed(["add"], "fp32").findings()[0]
+    assert "21 of 21 values are 1.5 times too large (expected " in finding.message
 
 
 def test_a_known_bug_is_a_warning_unless_strict():

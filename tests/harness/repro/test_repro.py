@@ -27,7 +27,7 @@ LARGE = torch.arange(9) << 40
 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
-    """The shrinker's tries run here, and its budget never ends."""
+    """Runs the shrinker's attempts in this process instead of a worker."""
 
     def ask(self, function, *args):
         with planted(self._plant, None) if self._plant else contextlib.nullcontext():
@@ -36,16 +36,16 @@ def _in_this_process(monkeypatch):
     monkeypatch.setattr(Shrinker, "_ask", ask)
 
 
-def found(plant, work, tmp_path):
+def first_wrong_op(plant, work, tmp_path):
     torch.manual_seed(0)
     with planted(plant, None):
-        return in_worker.first_wrong_op(work, tmp_path / "trail")
+        return in_worker.first_wrong_op(work, tmp_path / "pending-call")
 
 
 def status_of(script):
-    with contextlib.redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit) as stop:
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as stop:
         exec(script, {})
-    assert "observed:" in said.getvalue()
+    assert "observed:" in output.getvalue()
     return stop.value.code
 
 
@@ -86,10 +86,10 @@ def with_a_nan():
 )
 def test_a_shrunk_script_fails_with_the_fault_and_passes_without(tmp_path, fault, work, kept):
     plant = find_fault(fault).plant
-    seen, op_call = found(plant, work, tmp_path)
-    (case, wrong), *_ = Shrinker(seen, 1e6, plant, None).shrink(op_call)
+    verdict, op_call = first_wrong_op(plant, work, tmp_path)
+    (case, wrong), *_ = Shrinker(verdict, 1e6, plant, None).shrink(op_call)
     script, data = script_of(case, wrong, "Title")
-    assert (wrong.code, data, kept in script) == (seen.wrong.code, {}, True), script
+    assert (wrong.code, data, kept in script) == (verdict.wrong.code, {}, True), script
     assert len(script.splitlines()) <= 40
     with planted(plant, None):
         assert status_of(script) == 1
@@ -98,8 +98,8 @@ def test_a_shrunk_script_fails_with_the_fault_and_passes_without(tmp_path, fault
 
 def test_aliasing_is_kept(tmp_path):
     x = torch.randn(6, 9)
-    _, op_call = found(find_fault("op-gain:mm").plant, lambda: x @ x.t(), tmp_path)
-    assert op_call.inputs[0].memory is op_call.inputs[1].memory
+    _, op_call = first_wrong_op(find_fault("op-gain:mm").plant, lambda: x @ x.t(), tmp_path)
+    assert op_call.inputs[0].storage is op_call.inputs[1].storage
     assert op_call.inputs[1].strides == (1, 9)
 
 
@@ -118,8 +118,8 @@ def test_a_graph_is_cut_down_to_the_nodes_that_fail(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
     with graphs.checking_graphs((first_failure := FirstFailure()).saw):
         torch.compile(f)(torch.randn(5), torch.randn(5))
-    seen, op_call = first_failure.found
-    (case, _), *_ = Shrinker(seen, 1e6, None, None).shrink(op_call)
+    verdict, op_call = first_failure.found
+    (case, _), *_ = Shrinker(verdict, 1e6, None, None).shrink(op_call)
     assert ([node.op for node in case.nodes], len(case.inputs)) == (["aten.sin.default"], 1)
 
 
@@ -166,18 +166,18 @@ def test_run_goes_from_a_site_to_a_verified_bundle(tmp_path):
 
 @pytest.mark.parametrize("fault", ["dropped-tail", "no-row-guard"])
 @pytest.mark.slow
-def test_a_kernels_repro_passes_once_the_kernel_is_mended(tmp_path, fault):
+def test_a_kernels_repro_passes_once_the_kernel_is_fixed(tmp_path, fault):
     options = "--model rwkv7-tiny --device opencl --dtype fp32 --checks layers --tokens 1 --out out"
     crosscheck("run", *options.split(), "--opencl-kernels", "cpu", "--fault", fault, cwd=tmp_path)
     finding = saved(tmp_path / "out")["runs"][0]["findings"][0]
     assert (finding["op"], finding["repro"]) == ("product", "repro/1/repro.py")
     source = tmp_path / "out/repro/1/kernels.cl"
-    mended = (
+    fixed = (
         source.read_text()
         .replace("j < 0;", "j < n;")
         .replace("    store(y, t * y_width", "    if (row + q * quarter < rows) store(y, t * y_width")
     )
-    source.write_text(mended)
+    source.write_text(fixed)
     assert subprocess.run([sys.executable, source.with_name("repro.py")]).returncode == 0
 
 

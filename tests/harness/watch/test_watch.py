@@ -1,6 +1,7 @@
 """`harness.watch`, in this process."""
 
 import gc
+import re
 import threading
 import tracemalloc
 
@@ -15,6 +16,7 @@ import harness
 from harness.faults import products
 from harness.faults.base import Intercepting
 from harness.faults.catalogue import find_fault
+from harness.watch import finish, session
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -32,7 +34,7 @@ def watched(tmp_path):
 
 
 def not_checked(run):
-    return {each.op: each.detail for each in run.ops if each.status == "unchecked"}
+    return {row.op: row.detail for row in run.ops if row.status == "unchecked"}
 
 
 def gpt(dtype):
@@ -62,7 +64,7 @@ def test_a_resnet_passes_in_inference_mode(watched, dtype):
     model = transformers.ResNetForImageClassification(config).to(dtype).eval()
     run = watched(torch.inference_mode()(lambda: model(torch.randn(1, 3, 32, 32).to(dtype))))
     assert (run.verdict, run.findings, not_checked(run)) == ("pass", (), {})
-    assert {"aten.convolution", "aten.addmm"} < {each.op for each in run.ops}
+    assert {"aten.convolution", "aten.addmm"} < {row.op for row in run.ops}
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
@@ -81,6 +83,50 @@ def test_a_planted_gain_is_named_with_its_line_and_module(watched, dtype, op, mo
         (finding,) = watched(generate).findings
     assert (finding.kind, finding.op, finding.site) == ("mismatch", f"aten.{op}", module)
     assert finding.location.startswith("tests/harness/watch/test_watch.py:")
+
+
+def test_one_faulty_op_is_one_finding_that_lists_its_other_places(watched):
+    generate = gpt(torch.float32)
+    with planted(find_fault("op-gain:native_layer_norm").plant, None):
+        (finding,) = watched(generate).findings
+    others = tuple(f"transformer.{name}" for name in ("h.0.ln_2", "h.1.ln_1", "h.1.ln_2", "ln_f"))
+    assert (finding.site, finding.other_sites) == ("transformer.h.0.ln_1", others)
+    assert finding.message.endswith(f"Also seen in 4 other places: {', '.join(others[:3])} and 1 more.")
+
+
+def test_other_places_outside_modules_are_lines_and_are_limited(watched, monkeypatch):
+    monkeypatch.setattr(session, "_MOST_PLACES", 2)
+    program = compile("x.exp(), x.exp()\n" * 5, "program.py", "exec")
+    with planted(find_fault("op-gain:exp").plant, None):
+        (finding,) = watched(lambda: exec(program, {"x": torch.ones(4)})).findings
+    assert (finding.location, finding.other_sites) == ("program.py:1", ("program.py:2", "program.py:3"))
+    assert "Also seen in at least 2 other places" in finding.message
+
+
+def test_the_repro_goes_to_a_finding_that_gained_other_places(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        finish, "with_repro", lambda run, finding, *_: run.with_changed(finding, repro="r.py")
+    )
+    with planted(find_fault("op-gain:exp").plant, None), harness.watch(tmp_path):
+        for dtype in DTYPES[:2]:
+            torch.ones(4, dtype=dtype).exp()
+            torch.zeros(4, dtype=dtype).exp()
+    findings = harness.load_results(tmp_path).runs[0].findings
+    assert [(finding.repro, len(finding.other_sites)) for finding in findings] == [("r.py", 1), (None, 1)]
+
+
+@pytest.mark.parametrize(
+    ("change", "values"),
+    [
+        (lambda y: y * 1.5, "3 of 3 values are 1.5 times too large"),
+        (lambda y: y * torch.tensor([1, 0.5, 0.5]), "2 of 3 values are 2 times too small"),
+        (lambda y: y + 1, "3 of 3 values are wrong"),
+    ],
+)
+def test_a_finding_says_where_what_and_how_large(watched, change, values):
+    with Intercepting(lambda real, x: change(real(x)), "exp"):
+        (finding,) = watched(lambda: torch.arange(3.0).exp()).findings
+    assert re.match(rf"\S+\.py:\d+: aten.exp is wrong on cpu in fp32\. {values} \(expected ", finding.message)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +163,7 @@ def test_each_kind_of_op_can_fail_and_can_pass(watched, fault, work, code):
         assert watched(work).findings == ()
 
 
-def test_awkward_but_honest_calls(watched):
+def test_unusual_but_correct_calls(watched):
     def work():
         torch.tensor([torch.inf, -torch.inf, torch.nan]).half().nan_to_num()
         F.interpolate(torch.randn(1, 1, 6), 74)
@@ -158,12 +204,12 @@ def test_awkward_but_honest_calls(watched):
         ),
     ],
 )
-def test_every_part_of_a_result_is_judged(watched, op, work, change):
+def test_every_part_of_a_result_is_checked(watched, op, work, change):
     with Intercepting(lambda real, *args, **kwargs: change(real(*args, **kwargs)), op):
         assert watched(work).verdict == "fail"
 
 
-def test_an_index_among_ties_is_right_and_another_is_not(watched):
+def test_an_index_among_ties_is_correct_and_another_is_not(watched):
     x = torch.tensor([1.0, 3.0, 3.0])
     for index, verdict in ((2, "pass"), (0, "fail")):
         with Replacing(argmax=lambda *_, index=index: torch.tensor(index)):
@@ -172,7 +218,7 @@ def test_an_index_among_ties_is_right_and_another_is_not(watched):
 
 def test_the_first_nan_is_flagged_and_later_ones_are_not(watched):
     run = watched(lambda: F.normalize(torch.zeros(2, 4).half()) * 2 + 1)
-    assert [(each.kind, each.severity, each.op) for each in run.findings] == [
+    assert [(finding.kind, finding.severity, finding.op) for finding in run.findings] == [
         ("non_finite", "warning", "aten.div")
     ]
 
@@ -193,7 +239,7 @@ def test_tf32_is_a_warning_only_if_allowed(watched):
     assert (run.verdict, run.findings[0].kind) == ("pass", "precision")
 
 
-def test_what_cannot_be_judged_is_no_pass(watched):
+def test_what_cannot_be_checked_does_not_pass(watched):
     x = torch.eye(3)
     run = watched(lambda: torch.linalg.qr(x))
     assert (run.verdict, list(not_checked(run))) == ("unsupported", ["aten.linalg_qr"])
@@ -211,7 +257,7 @@ def test_a_programs_own_mistake_is_no_finding(watched):
     assert watched(work).findings == ()
 
 
-def test_threads_are_followed_and_then_let_go(watched):
+def test_threads_are_watched_only_inside_the_block(watched):
     start = threading.Thread.start
 
     def work():
@@ -219,7 +265,7 @@ def test_threads_are_followed_and_then_let_go(watched):
         thread.start()
         thread.join()
 
-    assert "aten.exp" in {each.op for each in watched(work).ops}
+    assert "aten.exp" in {row.op for row in watched(work).ops}
     assert threading.Thread.start is start
 
 
@@ -237,7 +283,7 @@ def test_memory_does_not_grow_with_the_ops(watched):
         watched(lambda: (held_after(200), held_after(2000)))
     finally:
         tracemalloc.stop()
-    # Caches settle at a few kilobytes, and the smallest object kept for each op would take 32 bytes.
+    # Caches settle at a few kilobytes, and the smallest object kept for row op would take 32 bytes.
     assert watched.result[1] - watched.result[0] < 32 * 2 * 2000
 
 
@@ -261,4 +307,4 @@ def test_a_compiled_graphs_outputs_and_inputs_are_checked(watched, change, verdi
     x, w = torch.randn(2, 8, 8).to(dtype).unbind()
     run = watched(lambda: torch.compile(step, backend=backend)(x.clone(), w.clone()))
     assert (run.verdict, run.mode, not_checked(run)) == (verdict, "compile", {})
-    assert all(f"whose {change}" in each.message for each in run.findings)
+    assert all(f"In the graph's {change}" in finding.message for finding in run.findings)

@@ -58,10 +58,10 @@ def test_a_refusal_that_a_thread_swallows_is_diagnosed(tmp_path):
         "aten.cumsum",
         "script.py:12",
     )
-    assert "aten.cumsum in int64 was refused" in done.stderr
+    assert "aten.cumsum is not supported on sim in int64." in done.stderr
 
 
-def test_an_abort_is_blamed_on_its_op(tmp_path):
+def test_an_abort_names_the_running_op(tmp_path):
     done = watch(tmp_path, "import torch\ntorch.ones(1, 2) @ torch.ones(2, 2)", "--fault", "abort")
     (run,) = saved(tmp_path / "out")["runs"]
     assert (done.returncode, run["verdict"], run["findings"][0]["op"]) == (1, "crash", "aten.mm")
