@@ -37,7 +37,7 @@ class Rwkv4:
         rows = []
         for token in tokens:
             outputs = self.step(self.upload(self.embedding[token]), self.upload(state))
-            rows.append([each.numpy() for each in outputs])
+            rows.append([output.numpy() for output in outputs])
             state = rows[-1][1]
         logits, states, residuals = map(np.stack, zip(*rows, strict=True))
         if record:
@@ -49,7 +49,7 @@ class Rwkv4:
 
     def one_token(self, x, state):
         x = self.norm("blocks.0.ln0", x)
-        following, residuals = [], []
+        new_state, residuals = [], []
         for layer in range(self.layers):
             att_x, a, b, p, ffn_x = (state[layer, row] for row in range(5))
             att, ffn = f"blocks.{layer}.att", f"blocks.{layer}.ffn"
@@ -57,29 +57,29 @@ class Rwkv4:
             now = self.norm(f"blocks.{layer}.ln1", x)
             r, k, v = (self.project(att, name, now, att_x) for name in ("receptance", "key", "value"))
             boosted = self.w[f"{att}.time_first"] + k
-            old, new, _ = on_one_scale(p, boosted)
+            old, new, _ = scaled_exps(p, boosted)
             wkv = (old * a + new * v) / (old * b + new)
-            old, new, p = on_one_scale(p - self.w[f"{att}.time_decay"].exp(), k)
+            old, new, p = scaled_exps(p - self.w[f"{att}.time_decay"].exp(), k)
             middle = (x + self.w[f"{att}.output.weight"] @ (r.sigmoid() * wkv).contiguous()).contiguous()
 
             later = self.norm(f"blocks.{layer}.ln2", middle)
             hidden = self.project(ffn, "key", later, ffn_x).relu().square().contiguous()
             gate = self.project(ffn, "receptance", later, ffn_x).sigmoid()
             x = (middle + gate * (self.w[f"{ffn}.value.weight"] @ hidden)).contiguous()
-            following.append(Tensor.stack(now, old * a + new * v, old * b + new, p, later).contiguous())
+            new_state.append(Tensor.stack(now, old * a + new * v, old * b + new, p, later).contiguous())
             residuals.append(Tensor.stack(middle, x).contiguous())
         logits = self.w["head.weight"] @ self.norm("ln_out", x)
-        return logits.realize(), Tensor.stack(*following).realize(), Tensor.stack(*residuals).realize()
+        return logits.realize(), Tensor.stack(*new_state).realize(), Tensor.stack(*residuals).realize()
 
     def norm(self, name, x):
         return (x.layernorm(eps=1e-5) * self.w[f"{name}.weight"] + self.w[f"{name}.bias"]).contiguous()
 
     def project(self, part, name, now, last):
-        share = self.w[f"{part}.time_mix_{name[0]}"]
-        return (self.w[f"{part}.{name}.weight"] @ (now * share + last * (1 - share))).contiguous()
+        mix = self.w[f"{part}.time_mix_{name[0]}"]
+        return (self.w[f"{part}.{name}.weight"] @ (now * mix + last * (1 - mix))).contiguous()
 
 
-def on_one_scale(p, q):
+def scaled_exps(p, q):
     """exp(p) and exp(q), both divided by the larger, and the logarithm of that."""
-    top = p.maximum(q)
-    return (p - top).exp(), (q - top).exp(), top
+    largest = p.maximum(q)
+    return (p - largest).exp(), (q - largest).exp(), largest

@@ -1,4 +1,4 @@
-"""torch.compile gives wrong values on cpu in fp32. Exits 1 until that is fixed."""
+"""torch.compile is wrong on cpu in fp32. Exits 1 until that is fixed."""
 
 import numpy as np
 import torch
