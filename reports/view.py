@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.backends import backend_named
-from harness.core import Environment, Finding, Results, Run, first_few, is_virtual, machine_name, unsettled
+from harness.core import (
+    Environment,
+    Finding,
+    Results,
+    Run,
+    first_few,
+    is_virtual,
+    machine_name,
+    unconfirmed_fix,
+)
 from reports import words
 from reports.words import Badge
 
@@ -55,15 +64,6 @@ class RunView:
         return next(iter(self.run.errors), None)
 
     @property
-    def checks_left_out(self) -> list[str]:
-        return [name for name, status in self.run.checks.items() if status not in ("pass", "fail")]
-
-    @property
-    def calls_left_out(self) -> int:
-        """The op calls that `watch` saw and could not check."""
-        return sum(result.cases for result in self.run.ops if result.status == "unchecked")
-
-    @property
     def conditions(self) -> list[str]:
         """Whatever keeps its result from applying to real hardware."""
         planted = self.run.fault and self.run.verdict != "unavailable"
@@ -78,11 +78,11 @@ class RunView:
         run = self.run
         if run.failed:
             return Badge("✗", self.qualified(_FAILURE_WORDS.get(run.verdict, "FAIL")), "bad")
-        if unsettled(run.findings):
+        if unconfirmed_fix(run.findings):
             return Badge("◐", self.qualified(words.FIX_NOT_CONFIRMED), "doubt", words.FIX_NOT_CONFIRMED)
         if run.verdict != "pass":
             return Badge("–", self.qualified(run.verdict), "doubt", run.verdict)
-        if self.checks_left_out or self.calls_left_out:
+        if run.partly_checked:
             return Badge("◐", self.qualified("partly checked"), "doubt", "only partly checked")
         if self.conditions:
             return Badge("◇", self.qualified("no error"), "doubt", _SHORTFALLS[self.conditions[0]])
@@ -92,7 +92,7 @@ class RunView:
     @property
     def why(self) -> str:
         """Why it did not pass."""
-        finding = self.cause or unsettled(self.run.findings)
+        finding = self.cause or unconfirmed_fix(self.run.findings)
         return finding.message if finding else self.run.reason or "No reason was recorded."
 
     @property
@@ -101,10 +101,10 @@ class RunView:
         run = self.run
         lines = [_CONDITIONS[tag].format(run=run) for tag in self.conditions]
         if run.verdict == "pass":
-            if self.checks_left_out:
-                lines.append(f"Not checked: {', '.join(self.checks_left_out)}. The other checks passed.")
-            if self.calls_left_out:
-                lines.append(f"Op calls not checked: {self.calls_left_out:,}. This covers only the others.")
+            if run.checks_left_out:
+                lines.append(f"Not checked: {', '.join(run.checks_left_out)}. The other checks passed.")
+            if run.calls_left_out:
+                lines.append(f"Op calls not checked: {run.calls_left_out:,}. This covers only the others.")
             if run.coverage:
                 lines.append(run.coverage)
         elif not run.failed:
@@ -149,7 +149,7 @@ class ResultsView:
     @cached_property
     def headline(self) -> Badge:
         total, calls = len(self.rows), ""
-        if left_out := sum(row.calls_left_out for row in self.rows):
+        if left_out := sum(row.run.calls_left_out for row in self.rows):
             all_calls = sum(result.cases for row in self.rows for result in row.run.ops)
             calls = f". Op calls not checked: {left_out:,} of {all_calls:,}"
         if self.failed:

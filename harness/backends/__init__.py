@@ -10,9 +10,9 @@ from harness.backends.base import (
     Inference,
     SavedLaunch,
     joined,
-    require_room,
+    require_free_bytes,
 )
-from harness.backends.capacity import host_bytes, host_room, refuse_if_hopeless, shares_host_memory
+from harness.backends.capacity import free_host_bytes, host_bytes, refuse_if_none_fits, shares_host_memory
 from harness.backends.devices import list_devices, survey_devices, versions_in
 from harness.backends.host import EnginePool, Host
 from harness.backends.journal import EngineCall, Journal

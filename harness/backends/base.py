@@ -190,7 +190,7 @@ def joined(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
     return ForwardOutput(logits, shortcuts, hidden=hidden)
 
 
-def require_room(needed: int, free: int, resource: str) -> None:
+def require_free_bytes(needed: int, free: int, resource: str) -> None:
     if needed > free:
         raise EngineFailure.unsupported(
             f"needs about {needed / 1e9:,.1f} GB of {resource}, and there is {free / 1e9:,.1f} GB. "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.backends.base import SIM_DEVICE, Candidate, require_room
+from harness.backends.base import SIM_DEVICE, Candidate, require_free_bytes
 from harness.backends.registry import backend_named
 from harness.core import FORMATS, EngineFailure
 from harness.numerics import stored_format
@@ -26,7 +26,7 @@ def shares_host_memory(device: str, device_type: str | None = None) -> bool:
     return device.partition(":")[0] in SHARING_MEMORY or device_type == "CPU"
 
 
-def host_room() -> int:
+def free_host_bytes() -> int:
     """The free bytes. macOS and Windows compress and swap on demand, so there all memory counts as free."""
     memory = psutil.virtual_memory()
     room = memory.available + psutil.swap_memory().free if sys.platform == "linux" else memory.total
@@ -47,10 +47,10 @@ def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
     return model.parameters * weight_size + _WORKER_BYTES + min(2 * model.parameters, _MOST_REFERENCE_BYTES)
 
 
-def refuse_if_hopeless(candidates: Sequence[Candidate], model: Model) -> None:
+def refuse_if_none_fits(candidates: Sequence[Candidate], model: Model) -> None:
     """Raises `InputError` if no run can fit, before minutes are spent on reading a large model."""
     needs = [host_bytes(model, candidate, shares_host_memory(candidate.device)) for candidate in candidates]
     try:
-        require_room(min(needs, default=0), host_room(), "memory")
+        require_free_bytes(min(needs, default=0), free_host_bytes(), "memory")
     except EngineFailure as failure:
         raise InputError(f"Checking {model.name} {failure.detail}") from None

@@ -70,10 +70,13 @@ class Host:
         from harness.ops.aten import FirstFailure, checking_graphs
 
         self._kinds_checked.add(kind)
-        with checking_graphs((observer := FirstFailure(keeps_case=False)).saw):
+        with checking_graphs((observer := FirstFailure(keeps_call=False)).record):
             output = self.engine.forward(stream, tokens, trace)
         checked, wrong = self._graph_verdicts
-        self._graph_verdicts = (checked + observer.judged, wrong or (observer.found and observer.found[0]))
+        self._graph_verdicts = (
+            checked + observer.checked,
+            wrong or (observer.failure and observer.failure[0]),
+        )
         return output
 
     def graph_verdicts(self) -> tuple[int, OpVerdict | None]:

@@ -18,7 +18,7 @@ from harness.core.folders import (
     writing_results,
 )
 from harness.core.imports import ROOT, forget, our_reference
-from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, machine_name, peak, unsettled
+from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, machine_name, peak, unconfirmed_fix
 from harness.core.options import (
     DEFAULT_DTYPES,
     DEFAULT_MODELS,

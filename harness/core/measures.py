@@ -37,6 +37,6 @@ def machine_name(environment: Environment) -> str:
     return environment.machine or f"{environment.chip or 'unknown chip'} ({system})"
 
 
-def unsettled(findings: tuple[Finding, ...]) -> Finding | None:
+def unconfirmed_fix(findings: tuple[Finding, ...]) -> Finding | None:
     """The nightly's warning that an earlier failure was not checked again."""
     return next((finding for finding in findings if finding.code == "fix_not_confirmed"), None)

@@ -258,6 +258,20 @@ class Run:
         """A nightly may add an error to a run with another verdict."""
         return self.verdict in FAILING or bool(self.errors)
 
+    @property
+    def checks_left_out(self) -> list[str]:
+        return [name for name, status in self.checks.items() if status not in ("pass", "fail")]
+
+    @property
+    def calls_left_out(self) -> int:
+        """The op calls that `watch` saw and could not check."""
+        return sum(result.cases for result in self.ops if result.status == "unchecked")
+
+    @property
+    def partly_checked(self) -> bool:
+        """No error was found, but something was left out. This is never shown as a plain pass."""
+        return self.verdict == "pass" and bool(self.checks_left_out or self.calls_left_out)
+
     def with_changed(self, finding: Finding, **changes: Any) -> "Run":
         findings = (replace(other, **changes) if other == finding else other for other in self.findings)
         return replace(self, findings=tuple(findings))

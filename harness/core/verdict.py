@@ -4,7 +4,7 @@ import enum
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from harness.core.measures import unsettled
+from harness.core.measures import unconfirmed_fix
 from harness.core.results import FAILING, Finding, Results, Run, Status, Verdict
 
 
@@ -68,5 +68,5 @@ def _checked(results: Results, named_devices: Collection[str] | None) -> bool:
         and {run.strategy for run in runs if run.strategy} <= {run.strategy for run in passed}
         # The CPU is unavailable only where torch itself is broken, which no other engine's pass makes up for.
         and not any((run.device, run.verdict) == ("cpu", "unavailable") for run in runs)
-        and not any(unsettled(run.findings) for run in runs)
+        and not any(unconfirmed_fix(run.findings) for run in runs)
     )

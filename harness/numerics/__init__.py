@@ -8,7 +8,7 @@ from harness.numerics.diagnosis import Cause, Mask, OutOfTolerance, StepValues, 
 from harness.numerics.plausibility import Plausibility
 from harness.numerics.quantised import Quantised, as_quantised
 from harness.numerics.rounding import A, Rounding
-from harness.numerics.sampling import TokenIds, apply_filters, objection
+from harness.numerics.sampling import TokenIds, apply_filters, why_invalid
 from harness.numerics.thresholds import (
     DRAW_ALARM_RATE,
     EXP_ULPS,

@@ -31,8 +31,8 @@ class Arithmetic:
     """The indices in `stages` whose matrices are `i8`."""
     stored: Format | None = None
     """The checkpoint's own format, if the engine computes `ln0` and rescales weights in that."""
-    sampler: Literal["ours", "theirs", "top-p first", "host"] = "ours"
-    """`theirs` and `top-p first` are a library's own. The latter applies top-p, top-k, then temperature."""
+    sampler: Literal["built_in", "library", "library_top_p_first", "host"] = "built_in"
+    """Whose code picks tokens. `library_top_p_first` applies top-p, then top-k, then the temperature."""
     notes: tuple[str, ...] = ()
 
     def _stage(self, name: str) -> int:

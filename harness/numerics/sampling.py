@@ -53,7 +53,7 @@ def apply_filters(
     return Filtered(weights, scores >= ranked[most - 1] - tie, float(least_mass))
 
 
-def objection(
+def why_invalid(
     token: int, logits: Floats, sampling: Sampling | None, seen: TokenIds, top_p_first: bool = False
 ) -> str | None:
     """Why a correct sampler cannot pick this token from these logits. None if it can."""

@@ -1,4 +1,4 @@
-"""Every threshold behind a verdict, with its reason. docs/verdicts.md gives the measured margins."""
+"""Every threshold behind a verdict, with its reason. docs/measurements.md gives the measured margins."""
 
 # Own error
 

@@ -17,17 +17,17 @@ from harness.repro.script import parts_of
 def first_wrong_op(work: Callable[[], Any], pending_file: Path) -> tuple[OpVerdict, OpCall | None] | None:
     first_failure = aten.FirstFailure()
     try:
-        with aten.watching(first_failure.saw, pending_file):
+        with aten.watching(first_failure.record, pending_file):
             work()
     except Exception:
-        if not first_failure.found:
+        if not first_failure.failure:
             raise
-    return first_failure.found
+    return first_failure.failure
 
 
 def attempt(op_call: OpCall) -> OpVerdict | None:
     """Runs the source code that the repro would contain. Returns None if the call is correct or invalid."""
-    parts, first_failure = parts_of(op_call), aten.FirstFailure(keeps_case=False)
+    parts, first_failure = parts_of(op_call), aten.FirstFailure(keeps_call=False)
     names = {"np": np, "torch": torch, "device": op_call.device, "data": parts.data}
     is_graph = op_call.returned is not None
     if is_graph:
@@ -35,12 +35,12 @@ def attempt(op_call: OpCall) -> OpVerdict | None:
     action = compile(parts.action, "<repro>", "exec")
     with contextlib.suppress(Exception):
         exec(parts.setup, names)
-        with aten.checking_graphs(first_failure.saw) if is_graph else aten.watching(first_failure.saw):
+        with aten.checking_graphs(first_failure.record) if is_graph else aten.watching(first_failure.record):
             for _ in range(op_call.repeats):
                 exec(action, names)
-                if first_failure.found:
+                if first_failure.failure:
                     break
-    return first_failure.found[0] if first_failure.found else None
+    return first_failure.failure[0] if first_failure.failure else None
 
 
 def cut(op_call: OpCall, target: str, first: int, last: int) -> OpCall:

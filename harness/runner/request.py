@@ -15,7 +15,7 @@ from harness.backends import (
     backend_for,
     backend_named,
     named_devices,
-    refuse_if_hopeless,
+    refuse_if_none_fits,
 )
 from harness.checks import CHECKS, GENERATED_CASES, ProbeSettings
 from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions
@@ -106,7 +106,7 @@ def build_request(
         for name in devices
         for dtype in dtypes
     ]
-    refuse = functools.partial(refuse_if_hopeless, wanted)
+    refuse = functools.partial(refuse_if_none_fits, wanted)
     workloads = tuple(make_workload(source, text, options, refuse) for source in sources)
     for workload in workloads:
         if fault and fault.place and fault.needs_the_model:

@@ -13,9 +13,9 @@ from harness.backends import (
     Host,
     Journal,
     backend_named,
+    free_host_bytes,
     host_bytes,
-    host_room,
-    require_room,
+    require_free_bytes,
     shares_host_memory,
 )
 from harness.checks import (
@@ -24,8 +24,8 @@ from harness.checks import (
     CheckResult,
     Prober,
     Progress,
+    makes_logits_wrong,
     quantisation_cost,
-    spoils_logits,
 )
 from harness.core import EngineFailure, Finding, Run, Verdict, status_of, with_verdict
 from harness.numerics import as_quantised
@@ -150,7 +150,9 @@ class _Runner:
             self.enter("model loading")
             run = self.run
             shares = shares_host_memory(run.device, run.device_type)
-            require_room(host_bytes(workload.model, self.candidate, shares), host_room(), "memory")
+            require_free_bytes(
+                host_bytes(workload.model, self.candidate, shares), free_host_bytes(), "memory"
+            )
             arithmetic = host.load(workload.source, options.seed, request.plant)
             self.journal.host = host
             self.update(settings=host.settings(), notes=arithmetic.notes)
@@ -162,7 +164,7 @@ class _Runner:
             generation = (workload.prompt, options.tokens, options.seed, options.sampling)
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
             for name in request.model_checks:
-                known_wrong = any(map(spoils_logits, self.run.findings))
+                known_wrong = any(map(makes_logits_wrong, self.run.findings))
                 self.journal.check = name
                 result = CHECKS[name](replace(context, known_wrong=known_wrong))
                 self._add(name, result)
@@ -181,7 +183,7 @@ class _Runner:
             finding = Finding(
                 KINDS.get(graph.wrong.code, "mismatch"),
                 "error",
-                f"{graph.op} {graph.wrong.text}",
+                f"{graph.headline}. {graph.wrong.detail}",
                 op=graph.op,
             )
             self._add(check, CheckResult("fail", (finding,)))

@@ -72,12 +72,12 @@ def _with_crash(results: Results, verdict: OpVerdict | None, finding: Finding) -
 
 def summary(results: Results, folder: Path) -> str:
     """What `harness.watch` prints."""
-    ops = [row for run in results.runs for row in run.ops]
-    not_checked = sum(row.cases for row in ops if row.status == "unchecked")
-    checked = sum(row.cases for row in ops) - not_checked
+    not_checked = sum(run.calls_left_out for run in results.runs)
+    checked = sum(row.cases for run in results.runs for row in run.ops) - not_checked
     lines = [f"{counted(checked, 'op call')} checked, {not_checked:,} not checked."]
     for run in results.runs:
-        lines += [f"{run.device}: {run.verdict}{' (simulated)' if run.simulated else ''}."]
+        verdict = "partly checked" if run.partly_checked else run.verdict
+        lines += [f"{run.device}: {verdict}{' (simulated)' if run.simulated else ''}."]
         lines += [f"{first.kind} ({first.severity}): {first.message}" for first in run.findings[:1]]
         lines += [f"Repro: {folder / finding.repro}" for finding in run.findings if finding.repro]
     lines += [f"Results: {folder / 'results.json'}"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from harness.core import FAILING, machine_name, printable, unsettled
+from harness.core import FAILING, machine_name, printable, unconfirmed_fix
 from reports.view import INTERRUPTED, NOTHING_CHECKED, ResultsView, RunView
 from reports.words import finite
 
@@ -43,9 +43,9 @@ def _cases(row: RunView) -> Iterator[ElementTree.Element]:
             reason = f"Not checked: {run.reason}" if run.reason else "Not checked."
             yield _case(row.label, check, "skipped", [reason, *lines, *ending])
         else:
-            outcome = "skipped" if row.conditions or row.calls_left_out else None
+            outcome = "skipped" if row.conditions or row.run.calls_left_out else None
             yield _case(row.label, check, outcome, ending + lines)
-    is_problem = run.failed or run.verdict == "unavailable" or unsettled(run.findings)
+    is_problem = run.failed or run.verdict == "unavailable" or unconfirmed_fix(run.findings)
     if is_problem and "fail" not in run.checks.values():
         yield _case(row.label, "run", problem, [row.why, *ending])
     elif not run.checks:

@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from harness.backends import backend_named
-from harness.core import counted, first_few, machine_name, printable, unsettled
+from harness.core import counted, first_few, machine_name, printable, unconfirmed_fix
 from reports import words
 
 _LONGEST_TEXT = 20_000
@@ -45,7 +45,7 @@ def _environment(html: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (machine_name, counted, first_few, backend_named, unsettled)
+    helpers = (machine_name, counted, first_few, backend_named, unconfirmed_fix)
     environment.globals |= {"words": words} | {helper.__name__: helper for helper in helpers}
     return environment
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from harness.core import SCHEMA_VERSION, Results, unsettled
+from harness.core import SCHEMA_VERSION, Results, unconfirmed_fix
 from harness.history import Change, Event, Point, Review, Track, moment
 from reports.view import NOTHING_CHECKED, RunView, cause_of, make_view, shortfalls
 from reports.words import FIX_NOT_CONFIRMED, Badge, grouped
@@ -155,7 +155,7 @@ class HistoryView:
         counts = Counter(kind for _, point in self.points for kind in {event.kind for event in point.events})
         kinds = [kind for kind in BADGES if counts[kind] and kind != "unconfirmed"]
         parts = [f"{counts[kind]} {BADGES[kind].words.lower()}" for kind in kinds]
-        if failing := sum(bool(unsettled(point.findings)) for _, point in self.points if point.dropped):
+        if failing := sum(bool(unconfirmed_fix(point.findings)) for _, point in self.points if point.dropped):
             parts[-1] += f" ({failing} {'was' if failing == 1 else 'were'} failing)"
         nights = [self.review.nights[night] for night in self.nights]
         if not_started := any(night.not_started for night in nights):
@@ -167,7 +167,7 @@ class HistoryView:
         if not any(point.run.verdict == "pass" for _, point in expected):
             return Badge("–", ", ".join([NOTHING_CHECKED, *parts]), "doubt")
         # Those that are not known to be fixed are counted above.
-        others = [(track, point) for track, point in expected if not unsettled(point.findings)]
+        others = [(track, point) for track, point in expected if not unconfirmed_fix(point.findings)]
         parts += shortfalls([self.current_badge(track, point) for track, point in others], total)
         if not not_started and not all(results.complete for night in nights for results in night.results):
             parts.append("the night was interrupted")

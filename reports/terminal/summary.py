@@ -62,7 +62,7 @@ def print_watch(console: Console, results: Results, folder: Path, script_status:
     view = make_view([results])
     devices = [machine(results.environment), *(line for row in view.rows for line in _watched(row))]
     ending = runs.conclusion(view)
-    if script_status:
+    if script_status > 0:  # A signal has a finding of its own.
         interrupted = script_status == ExitStatus.INTERRUPTED
         how = "was interrupted" if interrupted else f"ended with status {script_status}"
         ending.append(plain(f"The script {how}. Only the ops before that were checked.", "yellow"))
@@ -72,7 +72,9 @@ def print_watch(console: Console, results: Results, folder: Path, script_status:
 
 def _watched(row: RunView) -> Iterator[Text]:
     calls = sum(result.cases for result in row.run.ops)
-    counts = f"{calls - row.calls_left_out:,} of {calls:,} calls were checked against fp64 torch on the CPU."
+    counts = (
+        f"{calls - row.run.calls_left_out:,} of {calls:,} calls were checked against fp64 torch on the CPU."
+    )
     yield plain(f"{row.run.device}: ") + styled(row.badge, end=". ") + plain(counts)
     not_checked: Counter[tuple[str, str | None]] = Counter()
     for result in row.run.ops:

@@ -44,7 +44,7 @@ class TransformersEngine(OutsideEngine):
         if weights["blocks.0.att.time_decay"].dtype != torch.float32:
             arithmetic = replace(arithmetic, wide_sites=frozenset({"att.state"}), wide_weights=frozenset())
             notes.append(f"transformers keeps time_decay and time_first in {dtype}, not fp32.")
-        arithmetic = replace(arithmetic, rescale_every=every, sampler="theirs", notes=tuple(notes))
+        arithmetic = replace(arithmetic, rescale_every=every, sampler="library", notes=tuple(notes))
         self._network = _TransformersNetwork(model, arithmetic, weights, module)
         return arithmetic
 

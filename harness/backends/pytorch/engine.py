@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, require_room
+from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, require_free_bytes
 from harness.backends.pytorch import ceilings, devices, flags, probing, sampler
 from harness.backends.pytorch.network import DTYPES, TorchNetwork
 from harness.backends.pytorch.stages import Recorded
@@ -48,7 +48,7 @@ class TorchEngine:
     def load(self, model: Model) -> Arithmetic:
         if self._device.type == "cuda":
             needed = model.parameters * FORMATS[self._candidate.dtype].size
-            require_room(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
+            require_free_bytes(needed, torch.cuda.mem_get_info(self._device.index)[0], "the GPU's memory")
         self._network = TorchNetwork(model, self._device, self._candidate.dtype, self._candidate.mode)
         return self._network.arithmetic
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.backends.base import Candidate, Ceilings, require_room
+from harness.backends.base import Candidate, Ceilings, require_free_bytes
 from harness.backends.outside.base import OutsideEngine, OutsideNetwork, as_stored
 from harness.backends.pytorch import ceilings, devices, flags, sampler
 from harness.backends.pytorch.network import DTYPES
@@ -141,7 +141,7 @@ def _checkpoint(model: Model) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.pth")
         size = model.parameters * stored_format(model.tensors["emb.weight"]).size
-        require_room(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
+        require_free_bytes(size, shutil.disk_usage(folder).free, f"disk in {path.parents[1]} for a .pth copy")
         # The package detects the version as it goes through the names, so some of them must come last.
         tensors = sorted(as_stored(model).items(), key=lambda item: any(n in item[0] for n in _SAVED_LAST))
         try:
@@ -157,7 +157,7 @@ def _checkpoint(model: Model) -> Iterator[Path]:
 
 def _arithmetic(model: Model, module: Any, candidate: Candidate) -> Arithmetic:
     usual = usual_arithmetic(model.version, candidate.dtype, fused=candidate.mode == "jit")
-    usual = replace(usual, sampler="top-p first")
+    usual = replace(usual, sampler="library_top_p_first")
     if model.version == "7":
         wide_sites = usual.wide_sites - {"att.w0"}
         return replace(usual, wide_sites=wide_sites, wide_weights=frozenset(), narrow_recurrence=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.backends import BadWrite, ForwardOutput, joined
 from harness.checks.base import CheckContext, CheckResult, ForwardCall, chunks, windows
-from harness.checks.layers.findings import site_findings, spoils_logits
+from harness.checks.layers.findings import makes_logits_wrong, site_findings
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.tracing import TraceJudge, window_size
 from harness.checks.layers.window import gather
@@ -46,7 +46,7 @@ class _LayerCheck:
 
         if not self.trace.has_sites and (first := self.logits.judge(_FIRST)).correct is False:
             findings += [first.finding] if first.finding else []
-        traced_correct = not any(map(spoils_logits, findings))
+        traced_correct = not any(map(makes_logits_wrong, findings))
         untraced = self.logits.judge(_UNTRACED, thorough=traced_correct)
         if traced_correct:
             findings = list(errors_first(self._untraced_findings(untraced) + findings))

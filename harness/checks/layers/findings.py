@@ -105,7 +105,7 @@ def _describe(error: SiteError, arithmetic: Arithmetic, first: bool) -> str:
     return f"the result is less precise than {dtype} should be. {values} {why}"
 
 
-def spoils_logits(finding: Finding) -> bool:
+def makes_logits_wrong(finding: Finding) -> bool:
     """Whether later checks would only find this error again. Their tolerance already covers ln0's dtype."""
     kinds = ("mismatch", "precision", "non_finite", "overflow", "nondeterministic")
     return finding.severity == "error" and finding.kind in kinds and finding.code != "ln0_in_checkpoint_dtype"

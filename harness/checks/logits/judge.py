@@ -70,7 +70,7 @@ class LogitJudge:
         size = 8 * len(tokens) * model.vocab + state_bytes
         cached = first and self._cacheable
         exact, self._state, spreads = shared(model, key, compute, size) if cached else compute()
-        rounding = (key, replace(self._arithmetic, notes=(), sampler="ours"), shortcuts)
+        rounding = (key, replace(self._arithmetic, notes=(), sampler="built_in"), shortcuts)
         simulated, self._simulation = shared(model, rounding, simulate, state_bytes) if first else simulate()
         self._windows.append((tokens, shortcuts))
         self._simulated.append(simulated)

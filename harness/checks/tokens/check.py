@@ -9,7 +9,7 @@ from harness.checks.logits.judge import LogitJudge
 from harness.checks.tokens.stuck import StuckSampler
 from harness.checks.tokens.texts import pieces, written_by_reference
 from harness.core import EngineFailure, Finding, Generation, Sampling, status_of
-from harness.numerics import Plausibility, TokenIds, apply_filters, objection, thresholds
+from harness.numerics import Plausibility, TokenIds, apply_filters, thresholds, why_invalid
 from reference import Array, Floats
 
 
@@ -49,7 +49,7 @@ class _Generator:
         self.implausible_at: int | None = None
         self.logits_correct: bool | None = None
         self.failure: EngineFailure | None = None
-        self.top_p_first = context.arithmetic.sampler == "top-p first"
+        self.top_p_first = context.arithmetic.sampler == "library_top_p_first"
         self.stuck = StuckSampler(context, self.name, sampling) if sampling else None
         self.ruled_out: list[int] = []
         self.expected: list[int] = []
@@ -98,7 +98,7 @@ class _Generator:
         except EngineFailure as failure:
             self.failure = failure
             return None
-        if reason := objection(token, logits, self.sampling, previous, self.top_p_first):
+        if reason := why_invalid(token, logits, self.sampling, previous, self.top_p_first):
             self.invalid = (token, reason)
             return None
         self.generated.append(token)

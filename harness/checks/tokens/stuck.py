@@ -20,13 +20,16 @@ class StuckSampler:
         self._seeds = np.random.default_rng([context.seed, 5])
         self._settings: dict[Sampling, Severity] = {sampling: "error"}
         # A library's sampler is also tested with top_p=1. The user did not ask for that, so it only warns.
-        if context.arithmetic.sampler in ("theirs", "top-p first"):
+        if context.arithmetic.sampler in ("library", "library_top_p_first"):
             self._settings.setdefault(replace(sampling, top_p=1.0), "warning")
         self._asked = dict.fromkeys(self._settings, 0)
         self.findings: list[Finding] = []
 
     def ask_again(self, logits: Floats, previous: TokenIds, position: int) -> None:
-        top_p_first, most = self._context.arithmetic.sampler == "top-p first", thresholds.STUCK_POSITIONS
+        top_p_first, most = (
+            self._context.arithmetic.sampler == "library_top_p_first",
+            thresholds.STUCK_POSITIONS,
+        )
         for sampling, severity in self._settings.items():
             if self._asked[sampling] >= most:
                 continue

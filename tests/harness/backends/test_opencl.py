@@ -21,7 +21,7 @@ from harness.core.dtypes import FP16
 from harness.core.failures import EngineFailure
 from harness.core.results import Sampling
 from harness.faults import kernels as faults
-from harness.numerics.sampling import apply_filters, objection
+from harness.numerics.sampling import apply_filters, why_invalid
 
 SHAPES = ("cpu", "gpu")
 
@@ -154,7 +154,7 @@ def test_the_sampler_draws_from_the_right_distribution_despite_ties(kernels, sam
     history = [int(logits.argmax()), 5]
     assert logits[sampler.choose(program, buffer, None, history, 0)] == logits.max()
     draws = [sampler.choose(program, buffer, sampling, history, seed) for seed in range(400)]
-    assert not any(objection(token, logits, sampling, history) for token in set(draws))
+    assert not any(why_invalid(token, logits, sampling, history) for token in set(draws))
     weights = apply_filters(logits, sampling, history).weights
     drawn, counts = np.unique(draws, return_counts=True)
     expected = len(draws) * weights[drawn] / weights[drawn].sum()

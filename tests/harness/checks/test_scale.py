@@ -69,7 +69,7 @@ def test_memory_is_estimated_from_the_dtype_and_the_device():
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(monkeypatch, capsys):
-    monkeypatch.setattr(capacity, "host_room", lambda: 16e9)
+    monkeypatch.setattr(capacity, "free_host_bytes", lambda: 16e9)
     assert main(["run", "--model", "rwkv4-14b", "--device", "cpu"]) == 2
     assert "needs about 30.3 GB of memory, and there is 16.0 GB" in capsys.readouterr().err
 
@@ -77,7 +77,9 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(monkeypatch, capsy
 @pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_and_the_next_still_runs(monkeypatch, tmp_path):
     model = load("rwkv4-tiny")
-    monkeypatch.setattr(run, "host_room", lambda: capacity.host_bytes(model, Candidate("cpu", "fp16"), True))
+    monkeypatch.setattr(
+        run, "free_host_bytes", lambda: capacity.host_bytes(model, Candidate("cpu", "fp16"), True)
+    )
     main(["run", "--model", "rwkv4-tiny", "--device", "cpu", "--checks", "layers", "--out", str(tmp_path)])
     fp32, fp16 = saved(tmp_path)["runs"]
     assert (fp32["verdict"], fp16["verdict"]) == ("unsupported", "pass")

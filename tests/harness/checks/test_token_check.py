@@ -14,14 +14,14 @@ from harness.backends.pytorch.engine import TorchEngine
 from harness.checks.tokens.check import check_tokens
 from harness.core.results import Sampling
 from harness.numerics import plausibility
-from harness.numerics.sampling import apply_filters, objection
+from harness.numerics.sampling import apply_filters, why_invalid
 
 OPEN = Sampling(1.0, 0, 1.0, 1.0)
 LOGITS = np.log(np.array([0.5, 0.25, 0.125, 0.0625, 0.0625], np.float32))
 
 
 def allowed(sampling, logits=LOGITS, seen=()):
-    return [token for token in range(len(logits)) if objection(token, logits, sampling, seen) is None]
+    return [token for token in range(len(logits)) if why_invalid(token, logits, sampling, seen) is None]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_engines_sampler_is_never_objected_to(sampling, dtype, seed):
     logits = (torch.randn(257) * 3).to(dtype)
     for _ in range(20):
         token = sampler.choose(logits, sampling, [1, 5, 200])
-        assert objection(token, logits.float().numpy(), sampling, [1, 5, 200]) is None
+        assert why_invalid(token, logits.float().numpy(), sampling, [1, 5, 200]) is None
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), OPEN, Sampling(0.001, 1, 0.001, 1)])

@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, crosscheck, holds, make_context, planted, probed, require
+from helpers import ROOT, crosscheck, holds, make_context, planted, probed, shared
 
 from crosscheck._cli import main
 from harness.checks.layers.check import check_layers
@@ -27,8 +27,7 @@ def by_name(fault):
 
 
 def test_the_catalogue_covers_every_kind_of_report():
-    file = ROOT.parent / "shared" / "bug-reports.tsv"
-    require(file.exists(), f"{file} is absent")
+    file = shared("bug-reports.tsv")
     kinds = {row["kind"] for row in csv.DictReader(file.read_text().splitlines(), delimiter="\t")}
     assert {fault.family for fault in FAULTS.values()} == kinds
 

@@ -116,9 +116,9 @@ def test_a_graph_is_cut_down_to_the_nodes_that_fail(monkeypatch):
 
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
-    with graphs.checking_graphs((first_failure := FirstFailure()).saw):
+    with graphs.checking_graphs((first_failure := FirstFailure()).record):
         torch.compile(f)(torch.randn(5), torch.randn(5))
-    verdict, op_call = first_failure.found
+    verdict, op_call = first_failure.failure
     (case, _), *_ = Shrinker(verdict, 1e6, None, None).shrink(op_call)
     assert ([node.op for node in case.nodes], len(case.inputs)) == (["aten.sin.default"], 1)
 

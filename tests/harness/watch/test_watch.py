@@ -308,3 +308,10 @@ def test_a_compiled_graphs_outputs_and_inputs_are_checked(watched, change, verdi
     run = watched(lambda: torch.compile(step, backend=backend)(x.clone(), w.clone()))
     assert (run.verdict, run.mode, not_checked(run)) == (verdict, "compile", {})
     assert all(f"In the graph's {change}" in finding.message for finding in run.findings)
+
+
+def test_a_block_with_a_call_that_was_not_checked_is_not_printed_as_a_pass(tmp_path, capsys):
+    for complex_too, verdict in ((False, "pass"), (True, "partly checked")):
+        with harness.watch(tmp_path, repro=False):
+            torch.ones(2) + torch.ones(2, dtype=torch.complex64 if complex_too else None)
+        assert f"crosscheck: cpu: {verdict}.\n" in capsys.readouterr().err

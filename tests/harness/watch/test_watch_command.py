@@ -40,7 +40,7 @@ def test_a_script_runs_as_under_python_and_no_op_is_no_pass(tmp_path):
     )
     done = watch(tmp_path, source, arguments=("--out", "-x"), input="typed\n")
     assert done.stdout == "__main__ ['script.py', '--out', '-x'] typed mine too\n"
-    assert (done.returncode, "No op was judged" in done.stderr) == (3, True)
+    assert (done.returncode, "Nothing could be checked" in done.stderr) == (3, True)
 
 
 def test_a_refusal_that_a_thread_swallows_is_diagnosed(tmp_path):
