@@ -92,6 +92,12 @@ class Host:
     def ceilings(self, working_set: int) -> Ceilings:
         return self.engine.ceilings(working_set)
 
+    def torch_version(self) -> str:
+        """Unlike `survey`, this touches no other device's driver, which might crash."""
+        import torch
+
+        return str(torch.__version__)
+
     def call_op(self, call: Call) -> Answer:
         """For a backend that `probes_ops`."""
         return cast(Any, self.engine).call_op(call)

@@ -103,7 +103,7 @@ class Prober:
     def _ask(self, call: Call) -> Answer | EngineFailure:
         if self._host is None:
             self._host = self._connection.enter_context(self._connect())
-            self._torch = self._host.survey(()).versions.get("torch")
+            self._torch = self._host.torch_version()
         try:
             return self._host.call_op(call)
         except EngineFailure as failure:

@@ -143,10 +143,11 @@ def _from_version_1(entry: Any) -> Any:
     """Version 1 had a phrase instead of `code` and words instead of `when`, and read any value as text."""
     if not isinstance(entry, dict):
         return entry
-    text_keys = ("symptom", "case", "link", "note")
-    texts = {key: str(entry[key]) for key in text_keys if entry.get(key) is not None}
+    for key in entry:
+        one_of("a key", key, ("op", "devices", "dtypes", "torch", "symptom", "link", "rate", "case", "note"))
+    texts = {key: str(entry[key]) for key in ("symptom", "case", "link", "note") if entry.get(key)}
     code = CODE_OF_SYMPTOM[one_of("symptom", texts.pop("symptom", ""), CODE_OF_SYMPTOM)]
-    kept = {key: value for key, value in entry.items() if key not in ("symptom", "case")}
+    kept = {key: value for key, value in entry.items() if key not in ("symptom", "case", "note")}
     return kept | {"code": code, "when": {"version-1-case": texts.pop("case", None)}} | texts
 
 

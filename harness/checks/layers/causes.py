@@ -3,7 +3,8 @@
 The layer check sees steps, not ops, so it groups the steps that one wrong op could explain.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.checks.layers.replay import SiteError
@@ -45,12 +46,19 @@ class CauseGroup:
     """An op that all of its steps use, if that is what they have in common."""
 
 
-def group_by_cause(errors: Sequence[SiteError]) -> Iterator[CauseGroup]:
-    """Keeps the order of `errors`: each group starts with the first error that is in no earlier group."""
+def group_by_cause(errors: Sequence[SiteError], checked: Mapping[str, Op]) -> Iterator[CauseGroup]:
+    """Each group starts with the first error that is in no earlier group. `checked` has every site's step."""
+    wrong = Counter(op for op, _ in {(error.op, error.site) for error in errors})
+    # If most steps of one kind are correct, their ops do not explain an error in another kind of step.
+    mostly_wrong = {op for op, count in Counter(checked.values()).items() if 2 * wrong[op] >= count}
     while errors:
         first, *rest = errors
         if first.op and first.detail.cause in ("mismatch", "non_finite"):
-            groups = [(op, [e for e in rest if _may_come_from(e, op)]) for op in _OPS_IN_STEP[first.op]]
+            steps = mostly_wrong if first.op in mostly_wrong else {first.op}
+            groups = [
+                (op, [error for error in rest if _shares_cause(error, first, op, steps)])
+                for op in _OPS_IN_STEP[first.op]
+            ]
             shared_op, others = max(groups, key=lambda group: len(group[1]))
         else:
             shared_op, others = None, [error for error in rest if _cause(error) == _cause(first)]
@@ -60,12 +68,14 @@ def group_by_cause(errors: Sequence[SiteError]) -> Iterator[CauseGroup]:
         errors = [error for error in rest if id(error) not in grouped]
 
 
-def _may_come_from(error: SiteError, op: str) -> bool:
+def _shares_cause(error: SiteError, first: SiteError, op: str, steps: set[Op]) -> bool:
     """A wrong op can, at some sites or tokens, make an error that happens to look like cheaper arithmetic."""
     if not error.op or error.detail.allowed or error.detail.cause in ("overflow", "checkpoint_dtype"):
         return False
+    if (error.detail.cause == "non_finite") != (first.detail.cause == "non_finite"):
+        return False  # NaN always gets a finding of its own.
     # An error that follows steps which were not recorded may come from any op in them.
-    return error.detail.after_unrecorded or op in _OPS_IN_STEP[error.op]
+    return error.detail.after_unrecorded or (error.op in steps and op in _OPS_IN_STEP[error.op])
 
 
 def _cause(error: SiteError) -> object:

@@ -40,7 +40,7 @@ class _LayerCheck:
     def run(self) -> CheckResult:
         for calls in windows(self._traced_calls(), self.window_size):
             self._check_window(calls)
-        findings = site_findings(self._site_errors(), self.context.arithmetic, len(self.context.prompt))
+        findings = site_findings(self._site_errors(), self.trace.replay, len(self.context.prompt))
         if self.failure:
             return CheckResult(status_of(findings, decided=False), tuple(findings), self.failure)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from harness.backends import BadWrite
 from harness.checks.layers.causes import CauseGroup, group_by_cause
-from harness.checks.layers.replay import SiteError
+from harness.checks.layers.replay import LayerReplay, SiteError
 from harness.checks.layers.series import figure
 from harness.checks.logits.judge import FLUSH_ADVICE, WIDER_RANGE
 from harness.core import Code, Finding, Kind, counted, describe_wrong_values, first_few
@@ -15,15 +15,16 @@ _KINDS: dict[Cause, Kind] = {"mismatch": "mismatch", "non_finite": "non_finite",
 _CODES: dict[Cause, Code] = {"checkpoint_dtype": "ln0_in_checkpoint_dtype", "fp16 flushing": "fp16_flushing"}
 
 
-def site_findings(errors: Iterable[SiteError], arithmetic: Arithmetic, prompt_length: int) -> list[Finding]:
+def site_findings(errors: Iterable[SiteError], replay: LayerReplay, prompt_length: int) -> list[Finding]:
     def minor(error: SiteError) -> bool:
         return error.detail.allowed or error.detail.cause == "checkpoint_dtype"
 
     ordered = sorted(errors, key=lambda e: (e.detail.allowed, minor(e), e.call, e.order, e.position))
     serious = [error for error in ordered if not minor(error)]
+    causes = [error for error in ordered if not _is_consequence(error, serious)]
     return [
-        _finding(group, arithmetic, prompt_length, first=not _follows_an_error(group.first, serious))
-        for group in group_by_cause([error for error in ordered if not _is_consequence(error, serious)])
+        _finding(group, replay.arithmetic, prompt_length, first=not _follows_an_error(group.first, serious))
+        for group in group_by_cause(causes, replay.ops)
     ]
 
 

@@ -35,6 +35,8 @@ class LayerReplay(StepsFromTrace):
         self.errors: dict[tuple[str, Cause, bool], SiteError] = {}
         self.own_error: dict[str, float] = {}
         self.largest: dict[str, float] = {}
+        self.ops: dict[str, Op] = {}
+        """The kind of step at each site that was checked."""
         self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
         """Keyed by layer, and by whether it is the state's own error."""
         self.checked = self.not_checked = self._start = 0
@@ -105,6 +107,8 @@ class LayerReplay(StepsFromTrace):
 
         checked = int((~np.isnan(own)).sum())
         self.checked += checked
+        if checked:
+            self.ops[site] = op
         self.not_checked += int(recorded.sum()) - checked
         self.own_error[site] = np.fmax.reduce(own, initial=self.own_error.get(site, np.nan))
         self.largest[site] = np.max(sizes, initial=self.largest.get(site, 0.0))

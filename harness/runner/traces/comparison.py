@@ -125,7 +125,7 @@ def _judge(reading: Reading, shortcuts: frozenset[Shortcut]) -> _Checked:
     for window in _windows(reading, shortcuts):
         judge.judge_steps(window)
         judge.advance(window, shortcuts)
-    findings = site_findings(judge.replay.errors.values(), reading.arithmetic, len(reading.tokens))
+    findings = site_findings(judge.replay.errors.values(), judge.replay, len(reading.tokens))
     wrong = status_of(findings, decided=True) == "fail"
     logits = judge.logits.judge(_NAME, thorough=not wrong)
     findings += [logits.finding] if logits.finding and not wrong else []

@@ -92,6 +92,23 @@ def test_one_faulty_op_is_one_finding_that_lists_its_other_sites(version, fault,
     assert f"All of these use {op}." in finding.message
 
 
+def test_a_nan_is_not_hidden_in_the_finding_of_a_smaller_error():
+    def worsening(row, position):
+        return row * (np.nan if position >= 5 else 1.01)
+
+    outcome = planted(small("7"), "blocks.0.att.key", worsening)
+    assert places(outcome) == [("mismatch", "blocks.0.att.key", 0), ("non_finite", "blocks.0.att.key", 5)]
+
+
+@pytest.mark.parametrize("site", ["blocks.0.ln1", "blocks.1.ln2"])
+def test_one_wrong_norm_is_not_blamed_on_wrong_matmuls(site):
+    context = make_context(small("7"), "fp16", engine=Planted(site, lambda row, _: row + 0.3, None))
+    with find_fault("op-gain:mm").plant.apply():
+        findings = check_layers(context).findings
+    assert len(findings) == 2
+    assert (site, ()) in [(finding.site, finding.other_sites) for finding in findings]
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_kind_of_step_can_be_grouped(version):
     class Collecting(Steps):

@@ -220,6 +220,9 @@ def test_an_entry_is_limited_to_its_calls(tmp_path, version, change, covers):
     ("version", "change", "message"),
     [
         (1, {"case": ""}, "Give its case as well"),
+        (1, {"case": 0}, "Give its case as well"),
+        (1, {"cases": "offset"}, "Did you mean case?"),
+        (1, {"when": {"layout": "offset"}}, "a key cannot be 'when'"),
         (1, {"symptom": "zero-probability draw"}, "Give its rate as well"),
         (1, {"symptom": "wrong value"}, "Did you mean wrong values?"),
         (2, {"when": {}}, "Give its when as well"),
