@@ -87,8 +87,12 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON")
     for command in (watch, plant):
         command.add_argument("--simulate", action="store_true", help="give torch the simulated device, sim")
-        command.add_argument("script", metavar="SCRIPT")
-        command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+        command.add_argument(
+            "script", metavar="SCRIPT", help="a Python file; Crosscheck's options go before it"
+        )
+        command.add_argument(
+            "arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="passed to the script"
+        ).required = False
     return parser
 
 

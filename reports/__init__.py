@@ -7,7 +7,6 @@ import os
 from typing import TYPE_CHECKING
 
 from harness.core import Results, load_results, our_reference
-from reports.view import caveat_lines
 
 if TYPE_CHECKING:
     import pandas

@@ -47,5 +47,5 @@ def _table(results: Sequence[OpResult]) -> OpTable:
     rows = grouped((tuple(badges.get((op, dtype)) for dtype in dtypes), op) for op in ops)
     counts = Counter(map(_badge, reversed(worst_first)))
     parts = ", ".join(f"{count} {badge.words}" for badge, count in counts.items())
-    totals = f"in {sum(result.cases for result in results):,} calls: {parts}"
+    totals = f"{parts} (each op counts once for each dtype), from {sum(row.cases for row in results):,} calls"
     return OpTable(dtypes, rows, [result for result in worst_first if result.detail], totals)

@@ -19,8 +19,8 @@ from harness.core import (
     writing_results,
 )
 from reference import InputError
-from reports import caveat_lines
 from reports.files import PAGE, discard_reports, write_reports
+from reports.terminal import caveat_lines
 
 RUN_ATTRIBUTE = "crosscheck_run"
 PLACE_KEY = "crosscheck_place"

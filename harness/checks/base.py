@@ -47,6 +47,7 @@ class CheckContext:
 @dataclass(frozen=True)
 class CheckResult:
     status: Status
+    """Use `status_of(findings, decided)`. A check reports a failure as a finding of severity `error`."""
     findings: tuple[Finding, ...] = ()
     failure: EngineFailure | None = None
     """What stopped the check early. Everything that ran before it has been checked."""

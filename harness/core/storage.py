@@ -92,7 +92,7 @@ def _converter() -> Any:
         float, lambda x, _: math.nan if x is None else float(_of(x, float, int))
     )
     converter.register_structure_hook_func(
-        lambda kind: kind == Setting, lambda x, _: x and _of(x, int, float, str)
+        lambda kind: kind == Setting, lambda x, _: _of(x, type(None), bool, int, float, str)
     )
     converter.register_structure_hook_func(is_generic(typing.Literal), lambda x, _: _of(x, str))
     converter.register_structure_hook_factory(is_generic(tuple), items)

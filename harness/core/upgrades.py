@@ -16,7 +16,7 @@ def _finding(stored: _Json) -> _Json:
 def _run(stored: _Json) -> _Json:
     if "settings" in stored:
         return stored
-    settings = dict(stored.get("flags", {}))
+    settings = {**stored.get("flags", {})}
     added = {name: settings.pop(flag) for flag, name in FLAG_FIELDS.items() if flag in settings}
     if stored.get("layers"):
         omitted = "Logits were compared at" in (stored.get("coverage") or "")

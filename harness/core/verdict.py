@@ -40,6 +40,8 @@ def with_verdict(run: Run, stopped: Verdict | None = None) -> Run:
         return replace(run, verdict=stopped)
     if run.errors:
         return replace(run, verdict="fail")
+    if "fail" in run.checks.values():
+        return replace(run, verdict="fail", reason="A check failed, but gave no finding.")
     if stopped or "pass" not in run.checks.values():
         return replace(
             run, verdict=stopped or "unsupported", reason=run.reason or "No check could reach a verdict."

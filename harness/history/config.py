@@ -46,8 +46,8 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
 
 
 def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
-    if isinstance(checks := table.get("checks"), list) and checks:
-        table = table | {"checks": ",".join(map(str, checks))}
+    if isinstance(checks := table.get("checks"), list) and set(map(type, checks)) == {str}:
+        table = table | {"checks": ",".join(checks)}
     try:
         whole = validated(table, RunOptions)
     except ValueError as error:

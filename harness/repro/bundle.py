@@ -88,8 +88,10 @@ def with_bundle(run: Run, finding: Finding, op: str, drafts: Iterable[Draft], jo
     script = (folder / "repro.py").relative_to(job.folder).as_posix()
     if reproduces:
         return run.with_changed(finding, op=op, repro=script)
-    message = f"{finding.message} This did not fail when run alone. The saved script has the original inputs."
-    return run.with_changed(finding, op=op, message=message, files=(*finding.files, script))
+    advice = "The saved script makes the same call, but does not show the bug. Try a larger --repro-seconds."
+    return run.with_changed(
+        finding, op=op, message=f"{finding.message} {advice}", files=(*finding.files, script)
+    )
 
 
 def _run_script(folder: Path, job: ReproJob, simulate: bool) -> tuple[str, bool]:

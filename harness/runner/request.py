@@ -97,7 +97,7 @@ def build_request(
 
     text = read_prompt(options)
     if backend and not backend.built_in and OPS in checks:
-        raise InputError(f"The op probes test torch, not {backend.name}. Run them without --engine.")
+        raise InputError(f"The {backend.name} engine has no op probes. Run them without --engine.")
     sources = _unique(options.model or (() if checks == (OPS,) else backends[0].default_models))
     if pool:
         pool.head_start(backends[0].name)

@@ -5,9 +5,9 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-from harness.backends import TORCH_BACKEND
+from harness.backends import SIM_DEVICE, TORCH_BACKEND
 from harness.core import Finding, Results, Run, counted, load_results, printable, save_results, with_verdict
-from harness.faults import Plant
+from harness.faults import Fault
 from harness.ops import OpError, OpVerdict, last_call
 from harness.repro import ReproJob, with_repro
 
@@ -16,7 +16,7 @@ FAILED_CALL_FILE, PENDING_CALL_FILE = ".failed-call", ".pending-call"
 
 
 def finish(
-    folder: Path, plant: Plant | None, seconds: float, ended_by: signal.Signals | None = None
+    folder: Path, fault: Fault | None, seconds: float, ended_by: signal.Signals | None = None
 ) -> Results:
     results = load_results(folder)
     # The system sends SIGKILL when memory runs out, so the op that was running is not the cause.
@@ -38,10 +38,10 @@ def finish(
         crash = Finding("crash", "error", message, op=verdict.op if verdict else None, check="ops")
         if verdict and not any(run.errors for run in results.runs):
             failure = (crash, verdict, op_call)
-        save_results(results := _with_crash(results, verdict, crash), folder)
+        save_results(results := _with_crash(results, verdict, crash, fault), folder)
     if failure and seconds:
         finding, verdict, op_call = failure
-        job = ReproJob(folder, results.environment, seconds, plant)
+        job = ReproJob(folder, results.environment, seconds, fault.plant if fault else None)
         runs = [
             with_repro(run, _as_saved(finding, run), verdict, op_call, job)
             if run.device == verdict.device
@@ -60,10 +60,13 @@ def _as_saved(finding: Finding, run: Run) -> Finding:
     return finding
 
 
-def _with_crash(results: Results, verdict: OpVerdict | None, finding: Finding) -> Results:
+def _with_crash(
+    results: Results, verdict: OpVerdict | None, finding: Finding, fault: Fault | None
+) -> Results:
     last_device = results.runs[-1].device if results.runs else "cpu"
     device, dtype = (verdict.device, verdict.dtype) if verdict else (last_device, "fp32")
     blank = Run(TORCH_BACKEND.name, device, dtype, "eager", "crash", truth="torch fp64")
+    blank = replace(blank, fault=fault.name if fault else None, simulated=device == SIM_DEVICE)
     run = next((run for run in results.runs if run.device == device), blank)
     run = with_verdict(replace(run, findings=(*run.findings, finding), checks={"ops": "fail"}), "crash")
     others = [other for other in results.runs if other.device != device]

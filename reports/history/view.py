@@ -103,10 +103,12 @@ class HistoryView:
             for event in point.events:
                 cause = cause_of(errors[0]) if errors else event.message
                 keyed.append(((point.night, replace(event, message=""), cause), (event, self.label(track))))
-        views = [
-            EventView(night, group[0][0], [label for _, label in group])
-            for (night, *_), group in grouped(keyed)
-        ]
+        views = []
+        for (night, *_), group in grouped(keyed):
+            first = group[0][0]
+            if any(event.message != first.message for event, _ in group):
+                first = replace(first, message=f"In the first of these: {first.message}")
+            views.append(EventView(night, first, [label for _, label in group]))
         return sorted(views, key=lambda view: list(BADGES).index(view.event.kind))
 
     @cached_property

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from harness.backends import backend_named
 from harness.core import Finding, counted
 from reports import words
 from reports.terminal.output import plain, styled
@@ -83,6 +84,8 @@ def _files(row: RunView, finding: Finding, folder: Path) -> Iterator[str]:
     yield from (f"Saved: {folder / name}" for name in finding.files)
     if finding.repro:
         yield f"Repro of {finding.op}, with a draft issue beside it: {folder / finding.repro}"
+        if row.run.fault and backend_named(row.run.engine).repro == "torch_op":
+            yield f"It fails only with the fault in place: crosscheck plant {row.run.fault} SCRIPT"
     if row.run.log and row.run.verdict != "pass" and finding is row.run.findings[0]:
         yield f"The worker's output: {folder / row.run.log}"
 

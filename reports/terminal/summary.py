@@ -40,13 +40,13 @@ def print_summary(console: Console, results: Results, folder: Path) -> None:
     usable = dict.fromkeys(run.engine for run in results.runs if run.verdict != "unavailable")
     engines = " and ".join(name if backend_named(name).runs_model else "A saved trace" for name in usable)
     heading = machine(results.environment, engines)
-    print_paragraphs(console, [heading, *runs.run_table(view, console.width)], runs.legend(view))
+    print_paragraphs(console, [heading, *runs.run_table(view, console.width), *runs.legend(view)])
     for device, ops in op_tables(view.rows).items():
         table = table_of(*ops.dtypes, f"ops on {device}")
         for badges, names in ops.rows:
             table.add_row(*(styled(badge) if badge else "-" for badge in badges), plain(", ".join(names)))
         console.print("", table)
-        console.print(plain(f"Ops on {device}, {ops.totals}."), soft_wrap=True)
+        console.print(plain(f"Ops on {device}: {ops.totals}."), soft_wrap=True)
     console.print()
     ending = [*runs.conclusion(view), *_advice(view), runs.where_saved(folder)]
     print_paragraphs(console, runs.causes(view, folder), _texts(view), map(plain, view.notes), ending)
@@ -55,7 +55,7 @@ def print_summary(console: Console, results: Results, folder: Path) -> None:
 def print_merged(console: Console, all_results: Sequence[Results], page: Path) -> None:
     view = make_view(all_results)
     table, ending = runs.run_table(view, console.width), [*runs.conclusion(view), plain(f"Report: {page}")]
-    print_paragraphs(console, table, runs.legend(view), runs.causes(view, None), ending)
+    print_paragraphs(console, [*table, *runs.legend(view)], runs.causes(view, None), ending)
 
 
 def print_watch(console: Console, results: Results, folder: Path, script_status: int) -> None:
@@ -89,7 +89,7 @@ def _watched(row: RunView) -> Iterator[Text]:
 def _texts(view: ResultsView) -> Iterator[Text]:
     """What the models wrote. Failed runs are preferred, and then the last, since the CPU runs first."""
     readable = [(row, text) for row in view.rows for text in row.run.generations if text.text or text.bad]
-    chosen = sorted(readable, key=lambda pair: bool(pair[0].cause))[-_MOST_TEXTS:]
+    chosen = sorted(readable, key=lambda pair: bool(pair[0].cause))[-_MOST_TEXTS if view.failed else -2 :]
     for row, generation in chosen:
         text = excerpt(generation)
         prompt = "" if text.ids else row.run.prompt or ""
@@ -99,7 +99,7 @@ def _texts(view: ResultsView) -> Iterator[Text]:
         differs = text.first_difference is not None or generation.invalid_token is not None
         if differs and text.reference is not None:
             expected = plain(words.clipped(text.reference, _TEXT_LENGTH))
-            yield plain("  the reference writes: ", "bold") + start + expected
+            yield plain("  the reference starts with: ", "bold") + start + expected
     if any(generation.bad for _, generation in chosen):
         yield plain("Tokens between » and « are wrong: the reference could not have chosen them.")
 
@@ -127,5 +127,4 @@ def _advice(view: ResultsView) -> Iterator[Text]:
         speeds = f"{claimed:,.0f} tokens/s instead of {real:,.0f}"
         yield plain(f"{label}: a timer that does not wait for the device would show {speeds}.")
     if view.own_model_command:
-        yield plain("Only preset models were checked. To check your own model:")
-        yield plain(f"  {view.own_model_command}")
+        yield plain(f"Only built-in models ran. To check your own model: {view.own_model_command}")

@@ -41,7 +41,13 @@ CASES = {
         {"passed", "skipped"},
         {"verdict": "pass", "unchecked": "speed"},
     ),
-    "calls not checked": (WATCHED, "partly checked", "Op calls not checked: 3", {"skipped"}, {}),
+    "calls not checked": (
+        WATCHED,
+        "partly checked",
+        "Op calls not checked: 3",
+        {"skipped"},
+        {"unchecked": "ops"},
+    ),
     "simulated": (
         replace(PASSED, simulated=True),
         "no error (simulated)",
@@ -171,6 +177,22 @@ def test_runs_with_one_cause_share_one_message(tmp_path):
 def test_crashes_with_different_messages_are_not_merged(tmp_path):
     runs = [replace(CRASHED, dtype=dtype, findings=(Finding("crash", "error", dtype * 2),)) for dtype in "ab"]
     assert re.search("  aa\n.*\n  bb\n", printed(print_summary, results(*runs), tmp_path))
+
+
+def test_a_shared_cause_says_whose_message_is_shown(tmp_path):
+    first = bare(FAILED)
+    other = replace(first, dtype="bf16", findings=(replace(first.findings[0], message="wrong in bf16"),))
+    for name, text in terminal_texts(results(first, other), tmp_path).items():
+        assert "In the first of these: " in text, name
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault", "shown"), [("torch", "tf32", True), ("torch", None, False), ("opencl", "tf32", False)]
+)
+def test_the_repro_of_a_planted_fault_says_how_to_run_it(tmp_path, engine, fault, shown):
+    finding = replace(FAILED.findings[0], repro="repro/1/repro.py")
+    run = replace(bare(FAILED), engine=engine, fault=fault, findings=(finding,))
+    assert ("crosscheck plant tf32 SCRIPT" in printed(print_summary, results(run), tmp_path)) == shown
 
 
 def test_the_page_lists_every_other_site(tmp_path):

@@ -90,8 +90,12 @@ def _describe(error: SiteError, arithmetic: Arithmetic, first: bool) -> str:
     if step.cause == "non_finite":
         return f"finite inputs gave NaN or infinity in {dtype}. {values} {inputs}"
     if step.cause == "mismatch":
-        tokens = "this token only" if step.count == 1 else f"{step.count:,} tokens"
-        return f"the result is wrong in {dtype}, at {tokens}. {values} {inputs}"
+        later = (
+            f"here and at {counted(step.count - 1, 'later token')}"
+            if step.count > 1
+            else "at this token only"
+        )
+        return f"the result is wrong in {dtype}, {later}. {values} {inputs}"
     if step.cause == "fp16 flushing":
         why = FLUSH_ADVICE
     elif step.cause == "checkpoint_dtype" and arithmetic.stored:

@@ -8,6 +8,15 @@ import torch
 OpKind = Literal[
     "passive", "moves", "pointwise", "matmul", "sum", "composite", "selects", "random", "unknown"
 ]
+"""An op's kind sets its tolerance (see `tolerances.py`).
+
+passive: computes no values, so there is nothing to check.
+moves: copies or compares values, so its result is exact.
+pointwise: elementwise. Only the ops that torch does not tag as pointwise are listed below.
+matmul, sum: the error grows with the number of terms.
+composite: several roundings in a row. The tolerance is measured by randomly rounding the operands.
+selects: returns values or indices from its input. Ties may go either way.
+"""
 
 _NAMES: dict[OpKind, str] = {
     "passive": """

@@ -34,7 +34,7 @@ def watch_script(
         import_torch()
         raise InputError("Crosscheck could not start watching the script. See the error above.")
     with writing_results():
-        results = finish(out, plant, options.repro_seconds, signal.Signals(-status) if status < 0 else None)
+        results = finish(out, fault, options.repro_seconds, signal.Signals(-status) if status < 0 else None)
         runs = tuple(replace(run, script=Path(script).name) for run in results.runs)
         save_results(results := replace(results, runs=runs, complete=results.complete and not status), out)
     return results, out, status

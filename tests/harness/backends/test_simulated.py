@@ -40,7 +40,7 @@ def test_the_suites_pass_on_it_and_say_that_it_is_simulated(tmp_path):
         "suite", *QUICK, "--device", "sim", "-k", "test_check or sort or fp16-to_", cwd=tmp_path
     )
     assert (done.returncode, "9 passed" in done.stdout) == (0, True), done.stdout
-    assert "Simulated, so no verdict on real hardware: sim" in done.stdout
+    assert "sim is simulated, so this says nothing about real hardware." in done.stdout
 
 
 def test_right_when_traced_and_wrong_when_timed(tmp_path):
@@ -51,4 +51,4 @@ def test_right_when_traced_and_wrong_when_timed(tmp_path):
     assert (run["device"], run["simulated"], run["speed"]["valid"]) == ("sim", True, False)
     assert run["checks"] == {"layers": "pass", "tokens": "pass", "speed": "fail"}
     assert run["speed"]["decode_unsynchronised_tok_s"]
-    assert "fail (simulated)" in done.stdout
+    assert "FAIL (simulated, planted fault)" in done.stdout

@@ -63,7 +63,7 @@ def test_a_fault_late_in_a_long_run_is_found_where_it_starts():
 
     outcome = planted(small("7", layers=1), "blocks.0.att.value", late, prompt=600)
     assert places(outcome) == [("mismatch", "blocks.0.att.value", 555)]
-    assert "at 49 tokens" in outcome.findings[0].message
+    assert "here and at 48 later tokens" in outcome.findings[0].message
 
 
 def test_two_faults_come_in_the_order_in_which_they_ran():

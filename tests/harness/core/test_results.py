@@ -8,7 +8,7 @@ from helpers import SAMPLES, holds, saved
 from harness import load_results
 from harness.core.results import SCHEMA_VERSION, Environment, Finding, Results, Run, Speed
 from harness.core.storage import save_results
-from harness.core.verdict import exit_status
+from harness.core.verdict import exit_status, with_verdict
 
 
 @pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
@@ -105,3 +105,18 @@ def test_right_ops_do_not_make_up_for_a_model_that_could_not_run():
     ops = Run("torch", "cpu", "fp32", "eager", "pass")
     assert status_for([ops], ["cpu"]) == 0
     assert status_for([dataclasses.replace(ops, model=model, verdict="unsupported"), ops], ["cpu"]) == 3
+
+
+@pytest.mark.parametrize(("status", "verdict"), [("pass", "pass"), ("unchecked", "pass"), ("fail", "fail")])
+def test_a_check_that_fails_without_a_finding_fails_the_run(status, verdict):
+    run = Run("torch", "cpu", "fp32", "eager", "unsupported", checks={"layers": "pass", "mine": status})
+    assert with_verdict(run).verdict == verdict
+
+
+@pytest.mark.parametrize("flags", [[], {"threads": []}, {"threads": {}}])
+def test_flags_of_the_wrong_type_are_damage(tmp_path, flags):
+    data = json.loads((SAMPLES / "results-v1.json").read_text())
+    data["runs"][0]["flags"] = flags
+    (tmp_path / "results.json").write_text(json.dumps(data))
+    with pytest.raises(ValueError, match="is damaged"):
+        load_results(tmp_path)

@@ -105,7 +105,7 @@ def test_seeds_in_a_row_meet_every_variant_in_every_dtype():
 def test_scoring(verdict, findings, as_fault, as_correct):
     run = Run("torch", "cpu", "fp32", "eager", verdict, tuple(findings))
     assert runs._fault_outcome(FAULTS["projection-gain"], run) == as_fault
-    assert runs._honest_outcome(run) == as_correct
+    assert runs._correct_outcome(run) == as_correct
 
 
 @pytest.mark.parametrize(

@@ -300,6 +300,7 @@ def test_the_command_line_overrides_a_table_which_overrides_the_top(tmp_path):
         ('devices = ["cpu"]', "", "Did you mean device?"),
         ('tokens = "9"', "", "Give a whole number"),
         ("tokens = true", "", "Give a whole number"),
+        ('checks = ["layers", 1]', "", "n.toml, checks is"),
         ("dtype = []", "", "dtype is an empty list"),
         ("[matrix]", "", "[[matrix]]"),
         ("tokens =", "", "not valid TOML"),

@@ -41,11 +41,11 @@ def test_variants(variant, dtype):
     if variant.long_sums:
         models = [small("4", layers=1, width=16, ffn=LONGEST_SUM)]
     for model in models:
-        options = {"allow_tf32": variant.allow_tf32, "prompt": 3 if variant.long_sums else 24, "tokens": 1}
-        context = make_context(model, dtype, variant.mode, **options)
+        options = {"prompt": 3 if variant.long_sums else 24, "tokens": 1}
+        context = make_context(model, dtype, **variant.settings, **options)
         with planted(variant.plant, model):
             outcome = check_layers(context)
-        excused = variant.allow_tf32 or (variant.name, dtype) == ("flushed subnormals", "fp16")
+        excused = "allow_tf32" in variant.settings or (variant.name, dtype) == ("flushed subnormals", "fp16")
         assert set(kinds(outcome)) <= ({("precision", "warning")} if excused else set())
         assert outcome.status == "pass"
 

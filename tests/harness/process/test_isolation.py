@@ -32,7 +32,7 @@ RUN = (
             "SIGABRT. Its last output was: planted fault: failed assertion",
             "failed assertion",
         ),
-        ("hang", "timeout", "did not answer in 6 s", "in _wait_for_ever"),
+        ("hang", "timeout", "did not answer in 6 s", "failures.py"),
         ("out-of-memory", "crash", "ran out of memory", "allocate"),
     ],
 )

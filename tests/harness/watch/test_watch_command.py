@@ -65,6 +65,7 @@ def test_an_abort_names_the_running_op(tmp_path):
     done = watch(tmp_path, "import torch\ntorch.ones(1, 2) @ torch.ones(2, 2)", "--fault", "abort")
     (run,) = saved(tmp_path / "out")["runs"]
     assert (done.returncode, run["verdict"], run["findings"][0]["op"]) == (1, "crash", "aten.mm")
+    assert (run["fault"], "CRASH (planted fault)" in done.stderr) == ("abort", True)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.json", *FILES}
 
 
