@@ -89,7 +89,9 @@ def _watched(row: RunView) -> Iterator[Text]:
 def _texts(view: ResultsView) -> Iterator[Text]:
     """What the models wrote. Failed runs are preferred, and then the last, since the CPU runs first."""
     readable = [(row, text) for row in view.rows for text in row.run.generations if text.text or text.bad]
-    chosen = sorted(readable, key=lambda pair: bool(pair[0].cause))[-_MOST_TEXTS if view.failed else -2 :]
+    if not view.failed:  # This keeps the default run on one screen.
+        readable = [(row, text) for row, text in readable if not text.sampling][-2:]
+    chosen = sorted(readable, key=lambda pair: bool(pair[0].cause))[-_MOST_TEXTS:]
     for row, generation in chosen:
         text = excerpt(generation)
         prompt = "" if text.ids else row.run.prompt or ""

@@ -219,7 +219,8 @@ def test_a_table_fits_80_columns_with_long_names(tmp_path, command, conditions):
         replace(LOGITS_ONLY, model=model, strategy=strategy, speed=speed),
         replace(FAILED, model=model, speed=replace(speed, valid=False)),
     )
-    lines = terminal_texts(results(*runs, virtual_gpu=True), tmp_path)[command].split("\n\n")[0].splitlines()
+    lines = terminal_texts(results(*runs, virtual_gpu=True), tmp_path)[command]
+    lines = lines.partition("Own error: ")[0].splitlines()
     names = [line for line in lines if engine in line or model.name in line]
     assert len(names) == 3
     assert strategy in names[1]

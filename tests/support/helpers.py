@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from harness.backends.base import Candidate
 from harness.backends.pytorch import TORCH_BACKEND
@@ -90,7 +91,9 @@ def probed(ops, dtype, seed=0, known=(), strict=False, **options):
 
     settings = ProbeSettings(known=known, strict=strict, rows=frozenset((op, dtype) for op in ops))
     prober = Prober(
-        lambda: contextlib.nullcontext(SimpleNamespace(call_op=call_op, survey=engine.survey)),
+        lambda: contextlib.nullcontext(
+            SimpleNamespace(call_op=call_op, torch_version=lambda: torch.__version__)
+        ),
         "cpu",
         settings,
         seed,
