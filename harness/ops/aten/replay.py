@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.fx.node import map_aggregate
 
 from harness.ops.aten.kinds import base_name, is_attention, kind_of, named_arguments
 from harness.ops.verdicts import NotChecked
@@ -31,7 +31,14 @@ def switched_off(what: Literal["TorchDispatch", "Autocast"]) -> Iterator[None]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+    """This runs several times for every op, and torch's pytree would make `watch` a third slower."""
+    leaves: list[Any] = []
+    map_aggregate(value, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _mapped(change: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    return list(map_aggregate(args, change)), dict(map_aggregate(kwargs, change))
 
 
 def to_host(tensor: Tensor, copy: bool = False) -> Tensor:
@@ -60,8 +67,8 @@ class OpReplay:
         self.func, self.name, self.kind, self.operands = func, base_name(func), kind_of(func), operands
         self.first_result = 0
         """`exact` leaves out the results before this index, so that the one being checked comes first."""
-        copies, arguments = iter(operands), [list(args), dict(kwargs)]
-        self.args, self.kwargs = tree_map(lambda x: next(copies) if isinstance(x, Tensor) else x, arguments)
+        copies = iter(operands)
+        self.args, self.kwargs = _mapped(lambda x: next(copies) if isinstance(x, Tensor) else x, args, kwargs)
 
     @property
     def named(self) -> dict[str, Any]:
@@ -78,8 +85,8 @@ class OpReplay:
 
     def in_own_dtypes(self) -> Any:
         """Runs the op on the CPU, without converting to fp64."""
-        arguments = [self.args, self.kwargs]
-        args, kwargs = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else _on_cpu(x), arguments)
+        arguments = (self.args, self.kwargs)
+        args, kwargs = _mapped(lambda x: x.clone() if isinstance(x, Tensor) else _on_cpu(x), *arguments)
         return self.func(*args, **kwargs)
 
     def exact(
@@ -102,13 +109,13 @@ class OpReplay:
             *bias, x, w = self.args
             y = _tiled_matmul(widen(x), w, widen)
             return [y + widen(bias[0]) if bias else y]
-        args, kwargs = tree_map(widen, [self.args, self.kwargs])
+        args, kwargs = _mapped(widen, self.args, self.kwargs)
         if floats and not any(x.is_floating_point() for x in self.operands):
             # Otherwise a factory op, or a float function of integers, would compute in fp32.
             if any(arg.name == "dtype" and arg.kwarg_only for arg in self.func._schema.arguments):
                 kwargs["dtype"] = torch.float64
             elif self.kind == "pointwise" and self.operands:
-                args = tree_map(lambda x: x.double() if isinstance(x, Tensor) else x, args)
+                args, _ = _mapped(lambda x: x.double() if isinstance(x, Tensor) else x, args, {})
         kwargs.pop("pin_memory", None)
         result = self._call(args, kwargs)
         return [torch.tensor(result)] if isinstance(result, bool) else tensors_in(result)[self.first_result :]
