@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx.node import map_aggregate
 
 from harness.backends.base import SIM_DEVICE
 
@@ -78,8 +78,15 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     if target is not None:
         kwargs["device"] = torch.device("cpu") if target.type == SIM_DEVICE else target
 
-    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    plain, plain_keywords = tree_map_only(SimTensor, lambda tensor: tensor.host, (args, kwargs))
+    operands: list[Tensor] = []
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            operands.append(value)
+        return value.host if isinstance(value, SimTensor) else value
+
+    # This time counts as the device's. With torch's slower pytree, skipped work would not look fast.
+    plain, plain_keywords = map_aggregate((args, kwargs), unwrap)
     accepts_host = op in _COPIES or (op in _TAKE_HOST_INDICES and isinstance(args[0], SimTensor))
     if not accepts_host and any(tensor.dim() for tensor in operands if not isinstance(tensor, SimTensor)):
         raise RuntimeError(_MIXED_DEVICES)
@@ -93,7 +100,7 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         read = operands[1:] if op in _READ_FEW_ROWS else operands
         CLOCK.add_op(sum(tensor.numel() * tensor.element_size() for tensor in read))
     mutable = operands if func._schema.is_mutable else []
-    return tree_map_only(Tensor, lambda tensor: _wrap(tensor, mutable), result)
+    return map_aggregate(result, lambda value: _wrap(value, mutable) if isinstance(value, Tensor) else value)
 
 
 def _wrap(result: Tensor, mutable: list[Tensor]) -> Tensor:
