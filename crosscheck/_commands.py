@@ -36,6 +36,7 @@ from harness.runner import (
     SelfTestOptions,
     build_request,
     compare_trace,
+    export_model,
     run_matrix,
     run_selftest,
     save_reference_trace,
@@ -87,7 +88,7 @@ def _run(options: RunOptions, out: str | None) -> tuple[ExitStatus, Results, Pat
 
 
 def devices(parsed: Namespace) -> int:
-    environment, found = list_devices()
+    environment, found = list_devices(parsed.llama_cpp)
     if parsed.json:
         _print_json(environment=dataclasses.asdict(environment), devices=list(map(dataclasses.asdict, found)))
     else:
@@ -125,6 +126,14 @@ def trace(parsed: Namespace) -> int:
     sites, positions = save_reference_trace(Path(parsed.trace), _run_options(parsed), parsed.group_norm_eps)
     Terminal().print(
         plain(f"{sites:,} sites at {positions:,} positions: {Path(parsed.trace)}"), soft_wrap=True
+    )
+    return ExitStatus.OK
+
+
+def export(parsed: Namespace) -> int:
+    path, dtype = export_model(parsed.out, _run_options(parsed))
+    Terminal().print(
+        plain(f"{parsed.model[0]} in {dtype}, {path.stat().st_size / 1e6:,.1f} MB: {path}"), soft_wrap=True
     )
     return ExitStatus.OK
 
@@ -238,7 +247,7 @@ def plant(parsed: Namespace) -> int:
 COMMANDS = {
     command.__name__: command
     for command in (
-        *(run, devices, watch, compare, trace, report, nightly),
+        *(run, devices, watch, compare, trace, export, report, nightly),
         *(selftest, qualify, faults, bisect, plant),
     )
 }

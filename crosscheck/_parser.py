@@ -40,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     run = add_command("run", help="check devices against the fp64 reference")
     run.add_run_options(*_RUN_ARGUMENTS)
     devices = add_command("devices", help="list the devices, and say why any is unavailable")
+    devices.add_run_options("llama_cpp")
     watch = add_command("watch", help="check every op of any PyTorch script")
     watch.add_run_options("repro_seconds", "fault", "known_bugs")
     compare = add_command("compare", help="check a trace that your own port of RWKV saved")
@@ -63,6 +64,19 @@ def make_parser() -> argparse.ArgumentParser:
     )
     compare.add_run_options("seed", "allow_tf32")
     trace.add_run_options("seed", "prompt", "prompt_file", "prompt_tokens", "tokenizer")
+
+    export = add_command("export", help="write a preset or a checkpoint as safetensors or GGUF")
+    export.add_argument(
+        "--model", metavar="NAME_OR_PATH", nargs=1, required=True, help="the checkpoint or preset"
+    )
+    export.add_argument("--out", metavar="FILE", required=True, help="a new .safetensors or .gguf file")
+    export.add_argument(
+        "--dtype",
+        metavar="T",
+        nargs=1,
+        help="fp32, fp16 or bf16; for GGUF also q8_0 and q4_0 (default: fp32)",
+    )
+    export.add_run_options("seed", "tokenizer")
 
     report = add_command("report", help="merge saved results into one report")
     report.add_argument("folders", metavar="RUN_DIR", nargs="+", help="a results folder, or a folder of them")

@@ -49,20 +49,30 @@ def sorted_dtypes(dtypes: Iterable[str]) -> list[str]:
 
 
 def model_name(run: Run) -> str:
-    return run.model.name.removesuffix(".safetensors").removesuffix(".pth") if run.model else "ops"
+    return (
+        run.model.name.removesuffix(".safetensors").removesuffix(".pth").removesuffix(".gguf")
+        if run.model
+        else "ops"
+    )
 
 
 def model_kind(model: ModelInfo) -> str:
     return model.architecture or f"RWKV-{model.version}"
 
 
+def has_nodes(run: Run) -> bool:
+    """Whether its sites are the nodes of a ggml graph."""
+    return backend_named(run.engine).runs_gguf
+
+
 def is_rwkv(run: Run) -> bool:
-    return bool(run.model and not run.model.architecture)
+    """Whether its sites are the steps of Crosscheck's reference."""
+    return bool(run.model and not run.model.architecture and not has_nodes(run))
 
 
 def layer_of(run: Run, name: str) -> int | None:
     """Of a site. None if it is outside the layers, as the head is."""
-    if run.model and run.model.architecture:
+    if run.model and not is_rwkv(run):
         return (
             next((site.layer for site in run.layers.sites if site.name == name), None) if run.layers else None
         )

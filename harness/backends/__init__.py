@@ -7,10 +7,12 @@ from harness.backends.base import (
     Candidate,
     Ceilings,
     ForwardOutput,
+    GgmlInference,
     Inference,
     LanguageInference,
     ModuleOp,
     SavedLaunch,
+    SavedNode,
     joined,
     require_free_bytes,
 )
@@ -18,6 +20,10 @@ from harness.backends.capacity import free_host_bytes, host_bytes, refuse_if_non
 from harness.backends.devices import list_devices, survey_devices, versions_in
 from harness.backends.host import EnginePool, Host
 from harness.backends.journal import EngineCall, Journal
+from harness.backends.llama_cpp import LLAMA_CPP_BACKEND
+from harness.backends.llama_cpp.build import library_path
+from harness.backends.llama_cpp.engine import operand_of
+from harness.backends.llama_cpp.tracing import recorded_nodes
 from harness.backends.pytorch import TORCH_BACKEND, try_torch_device
 from harness.backends.registry import BACKENDS, BUILT_IN, TRACE_BACKEND, backend_for, backend_named
 from harness.backends.rwkv_package.strategies import named_devices, with_strategy

@@ -13,13 +13,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from harness.core import DEFAULT_MODELS, Device, EngineFailure, Finding, Module, Run, Sampling, Setting
+from harness.core import (
+    DEFAULT_MODELS,
+    FORMATS,
+    Device,
+    EngineFailure,
+    Finding,
+    Module,
+    Run,
+    Sampling,
+    Setting,
+)
 from harness.numerics import Arithmetic, Shortcut, TokenIds
-from harness.ops import OpVerdict
+from harness.ops import OpError, OpVerdict
+from harness.ops.ggml import Kernels, Node, NodeTensor
 from reference import Floats, Model
 
 SIM_DEVICE = "sim"
@@ -44,16 +56,19 @@ class Backend:
     """The usual devices. They are reported as absent if the engine cannot be imported."""
     device_type: str | None = None
     """If set, the engine runs only on devices called `TYPE[:N]`, and naming such a device selects it."""
+    dtypes: tuple[str, ...] = tuple(FORMATS)
     modes: tuple[str, ...] = ("eager",)
     choose_mode: Callable[[str | None], str | None] = lambda given: given
     """Takes the value of `--mode`, if any, and returns the mode to run in. None means eager."""
     default_models: tuple[str, ...] = DEFAULT_MODELS
     probes_ops: bool = False
     """Whether the engine has a `call_op` method, which the op probes need."""
-    repro: Literal["torch_op", "kernel_launch"] | None = None
+    repro: Literal["torch_op", "kernel_launch", "ggml_node"] | None = None
     """What a repro script runs. For `kernel_launch`, the engine needs a `launch_of` method."""
     runs_language_models: bool = False
     """Whether it runs models that are not RWKV. It then has the methods of `LanguageInference`."""
+    runs_gguf: bool = False
+    """Whether it runs GGUF files, and nothing else. It then has the methods of `GgmlInference`."""
     takes_strategy: bool = False
     reads_whole_checkpoint: bool = False
     """Whether loading holds all the weights in host memory at once."""
@@ -95,6 +110,24 @@ class LanguageInference(Inference, Protocol):
         """None if no overflow changes the logits of these tokens."""
 
 
+class GgmlInference(Inference, Protocol):
+    """What an engine adds if it runs ggml graphs."""
+
+    def trace_nodes(self, stream: str, tokens: Sequence[int], path: Path) -> ForwardOutput:
+        """Like `forward`, and saves every node in a file, for `recorded_nodes`."""
+
+    def graph(self, stream: str, tokens: Sequence[int]) -> list[Node]:
+        """The nodes that would give these tokens' logits. None is run, and the device has no part in it."""
+
+    def kernels(self) -> tuple[Kernels, ...]:
+        """Those of the CPU, and then those of the device, if that is not the CPU."""
+
+    def run_on_cpu(self, node: Node) -> NodeTensor: ...
+
+    def ggml_names(self) -> tuple[Path, str]:
+        """The library, and its own name for the device."""
+
+
 class Engine(Inference, Protocol):
     """Runs a model on a device. A run calls `start`, `load`, `settings`, and then `Inference`'s methods."""
 
@@ -132,6 +165,9 @@ class Candidate:
     """For the `rwkv` package. `device` and `dtype` are then those of the strategy's main stage."""
     simulate_as: str | None = None
     """Other devices than the simulated one ignore it."""
+    llama_cpp: str | None = None
+    positions: int = 0
+    """The most tokens in one stream, for an engine that allocates its cache in advance."""
 
     @property
     def simulated_as(self) -> str | None:
@@ -173,6 +209,10 @@ class ModuleOp:
     in_cache: bool
     line: str | None = None
     """Only if something is wrong."""
+    layer: int | None = None
+    """Only for a ggml node. `module` is then its name, which may not say the layer."""
+    label: str | None = None
+    """What a message calls the place, if not `module`."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +259,18 @@ class SavedLaunch:
     stored: str
     start: int
     """The index in the output buffer at which the wrong position begins."""
+
+
+@dataclass(frozen=True)
+class SavedNode:
+    """A ggml node that went wrong, with all that a repro script needs to run it again."""
+
+    node: Node
+    """With the data of its weights."""
+    error: OpError
+    library: Path
+    device: str
+    """As ggml names it."""
 
 
 def joined(outputs: Sequence[ForwardOutput]) -> ForwardOutput:

@@ -40,7 +40,7 @@ def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
     """A lower bound on the host memory that a run needs."""
     dtypes = f"{candidate.dtype} {candidate.strategy}"
     weight_size = 0
-    if shares_memory:
+    if shares_memory and not backend_named(candidate.engine).runs_gguf:  # llama.cpp maps its file.
         weight_size = 1 if "i8" in dtypes else min(FORMATS[name].size for name in FORMATS if name in dtypes)
     if backend_named(candidate.engine).reads_whole_checkpoint:
         weight_size = max(weight_size, stored_format(model.tensors["emb.weight"]).size)

@@ -1,19 +1,23 @@
 """Asks workers which devices exist, and which of them work."""
 
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from harness.backends.base import Backend, Candidate, Survey
 from harness.backends.host import EnginePool
-from harness.backends.registry import BUILT_IN
+from harness.backends.llama_cpp import LLAMA_CPP_BACKEND
+from harness.backends.registry import BUILT_IN, backend_named
 from harness.core import Device, EngineFailure, Environment, describe_environment
 from harness.process import START_SECONDS
 
 
-def survey_devices(pool: EnginePool, backend: Backend, named: Sequence[str] = ()) -> Survey:
+def survey_devices(
+    pool: EnginePool, backend: Backend, named: Sequence[str] = (), llama_cpp: str | None = None
+) -> Survey:
     try:
         with pool.worker(backend.name, used_up=False) as worker:
-            return worker.host().survey(named)
+            return worker.host().survey(named, llama_cpp)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
             absent = (Device(name, False, reason=failure.detail) for name in named or backend.devices)
@@ -26,18 +30,27 @@ def versions_in(surveys: Iterable[Survey]) -> dict[str, str]:
     return {name: version for survey in surveys for name, version in survey.versions.items()}
 
 
-def list_devices() -> tuple[Environment, list[Device]]:
-    """Tries every device of the built-in backends."""
+def list_devices(llama_cpp: str | None = None) -> tuple[Environment, list[Device]]:
+    """Tries every device of the built-in backends, and of llama.cpp if there is a build."""
+    has_build = llama_cpp is not None or shutil.which("llama-cli")
+    backends = (*BUILT_IN, LLAMA_CPP_BACKEND) if has_build else BUILT_IN
     with closing(EnginePool(START_SECONDS)) as pool:
-        surveys = {backend.name: survey_devices(pool, backend) for backend in BUILT_IN}
-        tried = [_try_device(pool, name, device) for name in surveys for device in surveys[name].devices]
+        surveys = {backend.name: survey_devices(pool, backend, (), llama_cpp) for backend in backends}
+        tried = [
+            _try_device(pool, Candidate(device, "fp32", engine=name, llama_cpp=llama_cpp))
+            for name, survey in surveys.items()
+            for device in survey.devices
+        ]
     absent = [device for survey in surveys.values() for device in survey.absent]
     return describe_environment(versions_in(surveys.values()), None), tried + absent
 
 
-def _try_device(pool: EnginePool, engine: str, device: str) -> Device:
+def _try_device(pool: EnginePool, candidate: Candidate) -> Device:
     try:
-        with pool.worker(engine) as worker:
-            return worker.host().start(Candidate(device, "fp32", engine=engine))
+        with pool.worker(candidate.engine) as worker:
+            return worker.host().start(candidate)
     except EngineFailure as failure:
-        return Device(device, False, reason=f"In a trial op, the worker {failure.detail}")
+        engine = None if backend_named(candidate.engine).built_in else candidate.engine
+        return Device(
+            candidate.device, False, reason=f"In a trial op, the worker {failure.detail}", engine=engine
+        )

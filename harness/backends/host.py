@@ -12,15 +12,18 @@ from harness.backends.base import (
     Candidate,
     Ceilings,
     ForwardOutput,
+    GgmlInference,
     LanguageInference,
     SavedLaunch,
     Survey,
 )
+from harness.backends.llama_cpp.engine import LlamaCppEngine
 from harness.backends.registry import backend_named
 from harness.core import Device, EngineFailure, Finding, Sampling, Setting
 from harness.faults import Plant
 from harness.numerics import Arithmetic, TokenIds
 from harness.ops import Answer, Call, CaseOutcome, KnownBug, OpVerdict, SweepCase
+from harness.ops.ggml import Kernels, Node, NodeTensor
 from harness.process import Pool
 from harness.workloads import LanguageSource, ModelSource, load_model
 from reference import InputError
@@ -42,7 +45,10 @@ class Host:
             raise EngineFailure.unavailable(str(error)) from error
         self._planted = contextlib.ExitStack()
 
-    def survey(self, named: Sequence[str]) -> Survey:
+    def survey(self, named: Sequence[str], llama_cpp: str | None = None) -> Survey:
+        if self._backend.runs_gguf:
+            cast(LlamaCppEngine, self.engine).use_build(llama_cpp)
+            return self.engine.survey(named)
         return self.engine.survey([name for name in named if name != SIM_DEVICE])
 
     def start(self, candidate: Candidate) -> Device:
@@ -98,6 +104,28 @@ class Host:
 
     def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
         return cast(LanguageInference, self.engine).explain_overflow(tokens)
+
+    def read_text(
+        self, llama_cpp: str | None, path: Path, text: str | None
+    ) -> tuple[list[int], dict[int, bytes]]:
+        """For a backend that `runs_gguf`, as the next five are."""
+        (engine := cast(LlamaCppEngine, self.engine)).use_build(llama_cpp)
+        return engine.read_text(path, text)
+
+    def trace_nodes(self, stream: str, tokens: Sequence[int], path: Path) -> ForwardOutput:
+        return cast(GgmlInference, self.engine).trace_nodes(stream, tokens, path)
+
+    def graph(self, stream: str, tokens: Sequence[int]) -> list[Node]:
+        return cast(GgmlInference, self.engine).graph(stream, tokens)
+
+    def kernels(self) -> tuple[Kernels, ...]:
+        return cast(GgmlInference, self.engine).kernels()
+
+    def run_on_cpu(self, node: Node) -> NodeTensor:
+        return cast(GgmlInference, self.engine).run_on_cpu(node)
+
+    def ggml_names(self) -> tuple[Path, str]:
+        return cast(GgmlInference, self.engine).ggml_names()
 
     def graph_verdicts(self) -> tuple[int, OpVerdict | None]:
         """How many calls of compiled graphs were checked, and the first that was wrong."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.backends.base import Ceilings, ForwardOutput
+from harness.backends.base import Ceilings, ForwardOutput, SavedNode
 from harness.backends.host import Host
 from harness.core import Finding, Sampling
 from harness.numerics import TokenIds
@@ -30,6 +30,8 @@ class Journal:
         self.calls: dict[str | Finding | None, list[EngineCall]] = defaultdict(list)
         """By check, or for an op probe by its finding."""
         self.check: str | None = None
+        self.node: SavedNode | None = None
+        """The first ggml node that went wrong. Its repro needs no earlier call."""
 
     def _record(self, method: Callable[..., Any], *args: Any) -> None:
         if len(self.calls[self.check]) < _MOST_CALLS:
@@ -43,9 +45,6 @@ class Journal:
         self._record(Host.forward, stream, tokens, False)  # The search for a wrong op checks every op itself.
         return self.host.trace_modules(stream, tokens)
 
-    def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
-        return self.host.explain_overflow(tokens)
-
     def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         self._record(Host.choose, stream, sampling, history, seed)
         return self.host.choose(stream, sampling, history, seed)
@@ -56,3 +55,7 @@ class Journal:
 
     def ceilings(self, working_set: int) -> Ceilings:
         return self.host.ceilings(working_set)
+
+    def __getattr__(self, method: str) -> Any:
+        """No repro needs the host's other methods, so they are not recorded."""
+        return getattr(self.host, method) if hasattr(Host, method) else object.__getattribute__(self, method)

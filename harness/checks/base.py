@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from harness.backends import ForwardOutput, Inference
+from harness.backends import ForwardOutput, Inference, SavedNode
 from harness.core import (
     EngineFailure,
     Finding,
@@ -73,6 +73,8 @@ class CheckResult:
     modules: tuple[Module, ...] = ()
     ops: tuple[OpResult, ...] = ()
     """For a model whose ops are checked one by one: all of them, if any call was left out."""
+    notes: tuple[str, ...] = ()
+    node: SavedNode | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, Forward
 from harness.checks.logits.judge import LogitJudge
 from harness.core import FORMATS, EngineFailure, Finding, Run, Speed, status_of
 from harness.numerics import thresholds
-from harness.workloads import LanguageModel
+from harness.workloads import GgufModel, LanguageModel
 
 REPEATS = 3
 SHORTEST_PREFILL = 24
@@ -35,7 +35,7 @@ def check_speed(context: CheckContext) -> CheckResult:
     except EngineFailure as failure:
         return CheckResult("unchecked", failure=failure)
     context.progress("checking the timed outputs", 0.7)
-    judge = LogitJudge(context.model, context.arithmetic)
+    judge = LogitJudge.of(context)
     for number, stream in enumerate(timer.streams):
         if number:
             cast(Any, judge.reference).restart()
@@ -78,6 +78,10 @@ class _Timer:
         self.longest_stream: float | None = None
         if isinstance(context.model, LanguageModel):
             self._count_reads(context.model)
+            return
+        if isinstance(context.model, GgufModel):
+            (self.weights, self.bytes), self.head = context.model.reads_per_token(), 0
+            self.longest_stream = None if context.model.rwkv else math.inf
             return
         read = {name: tensor.size for name, tensor in context.model.tensors.items() if name != "emb.weight"}
         self.weights, self.head = sum(read.values()), read["head.weight"]
@@ -205,7 +209,7 @@ def flag_fast_and_wrong(run: Run, others: Sequence[Run]) -> Run:
         if other.speed and other.speed.valid and other.speed.decode_tok_s
         if all(getattr(other, key) == getattr(run, key) for key in ("model", "engine", "device", "mode"))
         if not any(mark in (r.strategy or "") for r in (run, other) for mark in ("->", "i8"))
-        if FORMATS[other.dtype].size >= FORMATS[run.dtype].size
+        if {other.dtype, run.dtype} <= FORMATS.keys() and FORMATS[other.dtype].size >= FORMATS[run.dtype].size
     ]
     if not peers or rate <= thresholds.MUCH_FASTER * max(peers)[0]:
         return run

@@ -56,6 +56,8 @@ Reason = Literal[
     "out_of_memory",
     "internal_error",
     "device_error",
+    "unknown_node",
+    "unknown_arithmetic",
 ]
 """Why a call was not checked."""
 

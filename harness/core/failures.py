@@ -20,7 +20,9 @@ class EngineFailure(Exception):
     cause: Literal["exception", "out_of_memory"] | None = None
     """For a crash that the process survived."""
     site: str | None = None
-    """The `nn.Module` that was running."""
+    """The `nn.Module` or the ggml node that was running."""
+    layer: int | None = None
+    """Only for a node."""
 
     def __str__(self) -> str:
         return self.detail

@@ -44,21 +44,28 @@ class RunOptions:
     model: tuple[str, ...] = _option(
         (),
         "NAME_OR_PATH",
-        f"RWKV, or a causal language model: a preset, checkpoint, folder or hub id "
+        f"RWKV, or a causal language model: a preset, checkpoint, GGUF file, folder or hub id "
         f"(default: {' and '.join(DEFAULT_MODELS)})",
     )
     device: tuple[str, ...] = _option(
-        (), "D", "cpu, cuda[:N], mps, opencl[:N], sim or another torch device (default: all present)"
+        (),
+        "D",
+        "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; for llama.cpp also vulkan[:N] and metal "
+        "(default: all present)",
     )
     simulate_as: str | None = _option(
         None, "D", "mps or cuda: give the simulated device, sim, that device's ops, flags and errors"
     )
-    dtype: tuple[str, ...] = _option((), "T", "fp32, fp16 or bf16 (default: fp32 and fp16)")
+    dtype: tuple[str, ...] = _option(
+        (), "T", "fp32, fp16 or bf16; for llama.cpp also q8_0 and q4_0 (default: fp32 and fp16)"
+    )
     mode: str | None = _option(
         None, "M", "eager, jit or compile (default: eager, or jit for the rwkv package)"
     )
     engine: str | None = _option(
-        None, "E", "torch, opencl, rwkv, transformers or module:Class (default: chosen by the device)"
+        None,
+        "E",
+        "torch, opencl, rwkv, transformers, llama.cpp or module:Class (default: by device and model)",
     )
     strategy: tuple[str, ...] = _option((), "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'")
     prompt: str | None = _option(None, "TEXT", "the text to start from")
@@ -105,6 +112,11 @@ class RunOptions:
     op: tuple[str, ...] = _option((), "NAME", "probe only this op, such as nn.functional.mse_loss")
     shard: str | None = _option(None, "I/N", "probe only part I of N, as in 1/4")
     jobs: int | None = _option(None, "N", "workers for --probes all (default: one for each core, up to 8)")
+    llama_cpp: str | None = _option(
+        None,
+        "DIR",
+        "the build of llama.cpp: its prefix, or the folder of libllama (default: beside llama-cli)",
+    )
 
     @property
     def sampling(self) -> Sampling:

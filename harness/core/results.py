@@ -233,7 +233,7 @@ class ModelInfo:
     fingerprint: str
     preset: bool
     architecture: str | None = None
-    """The class in transformers, for a model that is not RWKV. `version` is then its `model_type`."""
+    """For a GGUF file, its architecture. For another model that is not RWKV, the class in transformers."""
 
 
 @dataclass(frozen=True)
@@ -368,6 +368,8 @@ class Device:
     type: str | None = None
     extensions: tuple[str, ...] = ()
     simulated: bool = False
+    engine: str | None = None
+    """Only if its name does not say which engine it belongs to."""
 
 
 @dataclass(frozen=True)

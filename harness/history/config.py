@@ -13,7 +13,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_PATHS = ("model", "prompt_file", "tokenizer", "known_bugs")
+_PATHS = ("model", "prompt_file", "tokenizer", "known_bugs", "llama_cpp")
 _ALTERNATIVES = (({"strategy"}, {"device", "dtype"}), ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}))
 """Options that set the same thing and cannot be combined. Overriding one of them removes the others."""
 
@@ -67,7 +67,7 @@ def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
 def _may_be_a_folder(key: str, name: str) -> bool:
     """A folder of results may have the name of a preset, and must not be used instead of it."""
     built_in = is_preset(name) if key == "model" else name.lower() in ("bytes", *TOKENIZER_FILES)
-    return key in ("model", "tokenizer") and bool(name) and not built_in
+    return key in ("model", "tokenizer", "llama_cpp") and bool(name) and not built_in
 
 
 def _beside(file: Path, name: str, or_folder: bool) -> str:

@@ -7,7 +7,22 @@ from typing import Literal
 from harness.core import FP32, Format
 
 Shortcut = Literal[
-    "TF32", "bf16 products", "16-bit partial sums", "16-bit sums", "fast-math", "fp16 flushing", "serial sums"
+    "TF32",
+    "bf16 products",
+    "16-bit partial sums",
+    "16-bit sums",
+    "fast-math",
+    "fp16 flushing",
+    "serial sums",
+    # ggml's
+    "fp16 activations",
+    "bf16 activations",
+    "Q8_0 activations",
+    "Q8_K activations",
+    "Q8_1 activations",
+    "fp16 operands",
+    "fp16 scales",
+    "fp16 lookup table",
 ]
 """Cheaper arithmetic. A backend's flags can allow the first five. The others are how some kernels work."""
 

@@ -56,6 +56,8 @@ REASONS: dict[Reason, str] = {
     "out_of_memory": "the check ran out of memory",
     "internal_error": "the check failed with an error in Crosscheck",
     "device_error": "the device raised an error",
+    "unknown_node": "Crosscheck has no reference for this ggml op",
+    "unknown_arithmetic": "its kernel may requantise an operand in a way that Crosscheck does not model",
 }
 """Each completes "Not checked, because …"."""
 

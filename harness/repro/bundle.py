@@ -62,6 +62,7 @@ class Draft:
     files: dict[str, str]
     cpu_script: str | None = None
     """The same script for the CPU, if that can serve as a correct backend."""
+    template: str = "issue.md"
 
 
 def with_repro(run: Run, finding: Finding, verdict: OpVerdict, op_call: OpCall, job: ReproJob) -> Run:
@@ -180,6 +181,9 @@ def _issue(draft: Draft, output: str, outcome: _Outcome, run: Run, job: ReproJob
     versions = {
         "PyTorch": environment.torch,
         "pyopencl": environment.pyopencl if backend_named(run.engine).library == "pyopencl" else None,
+        **(
+            {run.engine: environment.libraries.get(run.engine)} if backend_named(run.engine).runs_gguf else {}
+        ),
         "NumPy": environment.numpy,
         "Python": environment.python,
         "OS": environment.os,
@@ -188,10 +192,11 @@ def _issue(draft: Draft, output: str, outcome: _Outcome, run: Run, job: ReproJob
         "Device": ", ".join(filter(None, (run.device, run.device_name, run.platform, run.driver))),
         **environment.variables,
     }
-    text = string.Template(Path(__file__).with_name("issue.md").read_text(encoding="utf-8")).substitute(
+    text = string.Template(Path(__file__).with_name(draft.template).read_text(encoding="utf-8")).substitute(
         title=draft.title,
         caveats="".join(f"> {caveat}\n\n" for caveat, applies in caveats.items() if applies),
         description=draft.description,
+        model=run.model and f"{run.model.name} ({run.model.architecture or 'RWKV'}), in {run.dtype}",
         script=draft.script,
         output=output.replace("```", "'''"),
         notes=f"{_control_note(outcome, run)} {draft.reference_note}".strip(),

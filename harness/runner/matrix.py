@@ -34,10 +34,10 @@ from harness.core import (
     writing_results,
 )
 from harness.ops import PROBES
-from harness.repro import ReproJob, make_repro, root_cause
+from harness.repro import ReproJob, make_repro, root_cause, with_node_repro
 from harness.runner.request import OPS, Request, require_ops
 from harness.runner.run import SWEPT_OPS, PlannedRun, run_case
-from harness.workloads import Workload
+from harness.workloads import LanguageModel, Workload
 from reference import InputError
 
 _MOST_REPROS = 5
@@ -58,7 +58,7 @@ def make_plan(request: Request, pool: EnginePool) -> MatrixPlan:
     surveys = {}
     for backend in request.backends:
         named = [device for device, engine in request.devices.items() if engine == backend.name]
-        surveys[backend.name] = survey_devices(pool, backend, named)
+        surveys[backend.name] = survey_devices(pool, backend, named, options.llama_cpp)
     absent = tuple(device for survey in surveys.values() for device in survey.absent)
     if strategies:
         settings = replace(request.settings, engine=first)
@@ -71,18 +71,22 @@ def make_plan(request: Request, pool: EnginePool) -> MatrixPlan:
         # If the first backend finds no device, as when torch is broken, that must show as a run.
         present = dict.fromkeys(surveys[first].devices or [surveys[first].absent[0].device], first)
         present |= {device: engine for engine, survey in surveys.items() for device in survey.devices}
+        positions = max((len(x.prompt) for x in request.workloads), default=0) + options.tokens
         pairs = [
-            (workload, replace(request.settings, device=device, dtype=dtype, engine=engine))
+            (
+                workload,
+                replace(request.settings, device=device, dtype=dtype, engine=engine, positions=positions),
+            )
             for device, engine in (request.devices or present).items()
             for workload in _workloads(request, device, engine)
-            for dtype in request.dtypes
+            for dtype in request.dtypes_of(workload)
         ]
     reasons = {device.device: device.reason for device in absent}
     cases = tuple(
         PlannedRun(workload, candidate, reasons.get(candidate.device)) for workload, candidate in pairs
     )
     versions = versions_in(surveys.values())
-    if any(workload.info.architecture for workload in request.workloads):
+    if any(isinstance(workload.model, LanguageModel) for workload in request.workloads):
         versions["transformers"] = metadata.version("transformers")
     environment = describe_environment(versions, options.seed, options.machine)
     blank = Results(SCHEMA_VERSION, environment, (), False, () if request.devices else absent)
@@ -96,7 +100,7 @@ def _workloads(request: Request, device: str, engine: str) -> list[Workload | No
     workloads: list[Workload | None] = [
         workload
         for workload in (request.workloads if request.model_checks else ())
-        if backend_named(engine).runs_language_models or not workload.info.architecture
+        if backend_named(engine).runs_language_models or not isinstance(workload.model, LanguageModel)
     ]
     if OPS in request.checks and (backend_named(engine).probes_ops or asked_for):
         workloads.append(None)
@@ -209,6 +213,8 @@ def repro_of(
     options, known = request.options, tuple(request.probing.known)
     model = (case.workload.source, options.seed) if case.workload else None
     job = ReproJob(out, plan.blank.environment, options.repro_seconds, request.plant, model, known)
+    if backend_named(run.engine).repro == "ggml_node":
+        return with_node_repro(run, finding, journal.node, job) if journal.node else run
     calls = journal.calls[finding.check if case.workload else finding]
     return make_repro(run, finding, case.candidate, calls, options.timeout, job)
 

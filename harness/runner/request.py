@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from harness.backends import (
     BACKENDS,
     BUILT_IN,
+    LLAMA_CPP_BACKEND,
     SIM_DEVICE,
     Backend,
     Candidate,
     EnginePool,
     backend_for,
     backend_named,
+    library_path,
     named_devices,
     refuse_if_none_fits,
 )
@@ -22,7 +24,8 @@ from harness.checks import CHECKS, GENERATED_CASES, ProbeSettings
 from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions
 from harness.faults import Fault, Plant, find_fault
 from harness.ops import PROBES, load_known_bugs
-from harness.workloads import Workload, make_workload, read_prompt
+from harness.runner.gguf import text_reader
+from harness.workloads import GgufModel, LanguageModel, Workload, make_workload, names_gguf, read_prompt
 from reference import InputError, one_of, suggestion
 
 OPS = "ops"
@@ -58,6 +61,10 @@ class Request:
     def model_checks(self) -> tuple[str, ...]:
         return tuple(name for name in self.checks if name != OPS)
 
+    def dtypes_of(self, workload: Workload | None) -> tuple[str, ...]:
+        """A GGUF file has its own."""
+        return (workload.model.dtype,) if workload and isinstance(workload.model, GgufModel) else self.dtypes
+
     def probed_dtypes(self, dtype: str) -> tuple[str, ...]:
         """Integers are probed once for each device, along with the first dtype."""
         return (dtype, "int64") if dtype == self.dtypes[0] else (dtype,)
@@ -69,7 +76,9 @@ def build_request(
     """With a `pool`, its first worker is started before the models are read."""
     backend = _named_backend(options.in_range())
     mode = _mode(options.mode, backend)
-    dtypes = _unique(dtype_name(word) for word in _words("--dtype", options.dtype or DEFAULT_DTYPES))
+    runs_gguf = bool(backend and backend.runs_gguf)
+    only_files = runs_gguf and bool(options.model) and all(map(names_gguf, options.model))
+    dtypes = _dtypes(options.dtype or DEFAULT_DTYPES, backend, only_files)
     fault = find_fault(options.fault) if options.fault is not None else None
     if fault and fault.training:
         raise InputError(
@@ -103,6 +112,7 @@ def build_request(
         half=_one_of("--opencl-half", options.opencl_half, ("auto", "storage", "native")),
         fast_math=options.opencl_fast_math,
         simulate_as=options.simulate_as,
+        llama_cpp=options.llama_cpp,
     )
     if fault:
         settings = replace(settings, **fault.opencl_options)
@@ -119,11 +129,14 @@ def build_request(
         for dtype in dtypes
     ]
     refuse = functools.partial(refuse_if_none_fits, wanted)
-    workloads = tuple(make_workload(source, text, options, refuse) for source in sources)
-    if workloads and all(workload.info.architecture for workload in workloads) and not (devices or backend):
+    read_text = text_reader(options, pool) if runs_gguf else None
+    workloads = tuple(make_workload(source, text, options, refuse, read_text) for source in sources)
+    if only_files and options.dtype:
+        _require_own_dtypes(dtypes, workloads)
+    if workloads and all(isinstance(x.model, LanguageModel) for x in workloads) and not (devices or backend):
         backends = tuple(other for other in backends if other.runs_language_models) or backends
     for workload in workloads:
-        if workload.info.architecture:
+        if isinstance(workload.model, LanguageModel):
             _check_language_model(workload, backends, mode, named=bool(devices or backend))
         if fault and fault.place and fault.needs_the_model:
             _check_projection(fault.place, workload)
@@ -147,7 +160,15 @@ def _named_backend(options: RunOptions) -> Backend | None:
     if name is not None and not re.fullmatch(r".+:\w+", name):
         name = _one_of("--engine", name, (*BACKENDS, "module:Class"))
     backend = backend_named(name) if name else None
+    if options.llama_cpp is not None:
+        if options.strategy or (backend and not backend.runs_gguf):
+            raise InputError(
+                "--llama-cpp is only for llama.cpp. Leave it out, or leave out the other engine."
+            )
+        library_path(options.llama_cpp)
     if not options.strategy:
+        if not backend and (options.llama_cpp or any(map(names_gguf, options.model))):
+            return LLAMA_CPP_BACKEND
         return backend
     taker = next(other for other in BACKENDS.values() if other.takes_strategy)
     if backend and not backend.takes_strategy:
@@ -226,9 +247,28 @@ def _one_of(flag: str, word: str, choices: Collection[str]) -> str:
     return one_of(flag, word.lower(), choices)
 
 
-def dtype_name(word: str, option: str = "--dtype") -> str:
+def dtype_name(word: str, option: str = "--dtype", choices: Collection[str] = FORMATS) -> str:
     word = word.removeprefix("torch.")
-    return _one_of(option, _DTYPE_SPELLINGS.get(word, word), FORMATS)
+    return _one_of(option, _DTYPE_SPELLINGS.get(word, word), choices)
+
+
+def _dtypes(given: Iterable[str], backend: Backend | None, only_files: bool) -> tuple[str, ...]:
+    """A GGUF file may have any type, so with `only_files` they are checked once those have been read."""
+    words, choices = _words("--dtype", given), backend.dtypes if backend else tuple(FORMATS)
+    if quantised := [word for word in words if word in LLAMA_CPP_BACKEND.dtypes and word not in choices]:
+        raise InputError(
+            f"Only llama.cpp runs --dtype {quantised[0]}. Add --engine {LLAMA_CPP_BACKEND.name}."
+        )
+    return _unique(dtype_name(word, choices=(*choices, *words) if only_files else choices) for word in words)
+
+
+def _require_own_dtypes(dtypes: Iterable[str], workloads: Iterable[Workload]) -> None:
+    own = _unique(x.model.dtype for x in workloads if isinstance(x.model, GgufModel))
+    if other := next((dtype for dtype in dtypes if dtype not in own), None):
+        raise InputError(
+            f"A GGUF file is checked in its own type, here {' and '.join(own)}, and not in {other}. "
+            "Leave out --dtype, or make another file with llama-quantize."
+        )
 
 
 def device_name(word: str) -> str:
@@ -272,6 +312,11 @@ def _backends(
 def _check_language_model(workload: Workload, backends: tuple[Backend, ...], mode: str, named: bool) -> None:
     """If no device or engine is `named`, those that run only RWKV leave this model out."""
     name, others = workload.info.name, [backend for backend in backends if not backend.runs_language_models]
+    if others and others[0].runs_gguf:
+        raise InputError(
+            f"llama.cpp needs {name} as a GGUF file, and Crosscheck writes those only for RWKV. Convert it with "
+            "llama.cpp's convert_hf_to_gguf.py, or check it in torch, in a run of its own."
+        )
     if others and (named or len(others) == len(backends)):
         raise InputError(
             f"The {others[0].name} engine runs only RWKV, and {name} is not RWKV. Name a torch device, "

@@ -43,10 +43,12 @@ from harness.core import (
     status_of,
     with_verdict,
 )
-from harness.numerics import as_quantised
+from harness.numerics import Arithmetic, as_quantised
 from harness.ops import OpVerdict
+from harness.runner.gguf import as_gguf, eps_note
 from harness.runner.request import OPS, Request, require_ops
-from harness.workloads import LanguageModel, Workload
+from harness.workloads import GgufSource, LanguageModel, Workload
+from reference import Model
 
 SWEPT_OPS = "OpInfo"
 """The one row of a sweep that could not start."""
@@ -179,20 +181,15 @@ class _Runner:
         if isinstance(workload.model, LanguageModel):
             self.layer_of = workload.model.layer_of
             self.update(truth="torch fp64")
-        with self._started() as host:
+        with self._started() as host, contextlib.ExitStack() as stack:
             self.enter("model loading")
             run = self.run
             shares = shares_host_memory(run.device, run.device_type)
             require_free_bytes(
                 host_bytes(workload.model, self.candidate, shares), free_host_bytes(), "memory"
             )
-            arithmetic = host.load(workload.source, options.seed, request.plant)
+            model, arithmetic = self._load(host, workload, stack)
             self.journal.host = host
-            self.update(settings=host.settings(), notes=arithmetic.notes)
-            model = as_quantised(workload.model, arithmetic)
-            if model is not workload.model:
-                cost = quantisation_cost(workload.model, model, workload.prompt)
-                self.update(quantisation=cost)
             decode = workload.tokenizer.decode if workload.tokenizer else None
             generation = (workload.prompt, options.tokens, options.seed, options.sampling)
             library = backend_named(run.engine).library
@@ -213,6 +210,25 @@ class _Runner:
                     # After an unsupported op the worker still works, and the next check may not need that op.
                     if result.failure.verdict != "unsupported":
                         return
+
+    def _load(self, host: Host, workload: Workload, stack: contextlib.ExitStack) -> tuple[Model, Arithmetic]:
+        """Returns the model that the engine really runs. A file that it needs lasts until `stack` closes."""
+        original, seed = workload.model, self.request.options.seed
+        model: Model
+        if backend_named(self.candidate.engine).runs_gguf:
+            model = gguf = stack.enter_context(as_gguf(workload, self.candidate.dtype))
+            arithmetic, notes = host.load(GgufSource(gguf.path), seed), eps_note(original)
+            is_changed = gguf is not original and (notes or gguf.dtype != "fp32")
+            quantised = gguf.rwkv if is_changed else None
+            self.update(truth=self.run.truth if gguf.rwkv else "its ggml graph in NumPy fp64")
+        else:
+            arithmetic = host.load(workload.source, seed, self.request.plant)
+            model, notes = as_quantised(original, arithmetic), arithmetic.notes
+            quantised = None if model is original else model
+        self.update(settings=host.settings(), notes=notes)
+        if quantised:
+            self.update(quantisation=quantisation_cost(original, quantised, workload.prompt))
+        return model, arithmetic
 
     def _add_graphs(self, check: str, checked: int, graph: OpVerdict | None) -> None:
         self.update(graph_calls_checked=checked)
@@ -281,7 +297,8 @@ class _Runner:
             for name in ("layers", "generations", "speed", "coverage", "modules", "ops")
         }
         self.update(**{name: value for name, value in measured.items() if value})
-        self.update(checks=self.run.checks | {check: result.status})
+        self.update(checks=self.run.checks | {check: result.status}, notes=(*self.run.notes, *result.notes))
+        self.journal.node = self.journal.node or result.node
         for finding in result.findings:
             if not any(_repeats(finding, earlier) for earlier in self.run.findings):
                 self.update(findings=(*self.run.findings, replace(finding, check=check)))
@@ -301,11 +318,14 @@ class _Runner:
         files = {f"{stem}.{name}": text.encode(errors="replace") for name, text in failure.files.items()}
         self.files |= files
         message = f"In {self.phase}, {run.device} {run.dtype} {failure.detail}"
-        if failure.site and self.layer_of:
-            message = f"{failure.site}{f', {failure.op}' if failure.op else ''}: {message}"
+        site = failure.site if self.layer_of or backend_named(run.engine).runs_gguf else None
+        if site:
+            message = f"{site}{f', {failure.op}' if failure.op else ''}: {message}"
         finding = Finding(failure.kind, "warning" if refused else "error", message, op=failure.op)
-        if failure.site and self.layer_of:
-            finding = replace(finding, site=failure.site, layer=self.layer_of(failure.site))
+        if site:
+            finding = replace(
+                finding, site=site, layer=self.layer_of(site) if self.layer_of else failure.layer
+            )
         finding = replace(finding, check=check, phase=self.phase, files=tuple(files))
         self.update(findings=(*run.findings, finding), reason=message)
 

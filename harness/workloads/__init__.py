@@ -1,5 +1,6 @@
 """What is run: models, prompts and tokenizers."""
 
+from harness.workloads.gguf_model import GgufModel, GgufSource
 from harness.workloads.language_model import (
     LANGUAGE_PRESETS,
     LanguageModel,
@@ -8,12 +9,14 @@ from harness.workloads.language_model import (
 )
 from harness.workloads.prompts import read_prompt
 from harness.workloads.sites import Outline, as_rows, outline
-from harness.workloads.tokenizers import MOST_PADDING
+from harness.workloads.tokenizers import MOST_PADDING, Pieces
 from harness.workloads.workload import (
     ModelSource,
+    ReadText,
     Workload,
     find_model,
     load_model,
     make_workload,
+    names_gguf,
     with_random_prompt,
 )

@@ -36,7 +36,7 @@ class Pieces:
     """Byte strings, matched longest first."""
 
     def __init__(self, pieces: dict[int, bytes]) -> None:
-        self._pieces = pieces
+        self.pieces = pieces
         self._ids = {piece: token for token, piece in pieces.items()}
         self._prefixes = {piece[:end] for piece in pieces.values() for end in range(1, len(piece) + 1)}
         self.size = max(pieces) + 1
@@ -56,7 +56,7 @@ class Pieces:
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(self._pieces.get(token, b"<%d>" % token) for token in tokens).decode(errors="replace")
+        return b"".join(self.pieces.get(token, b"<%d>" % token) for token in tokens).decode(errors="replace")
 
 
 class _Json:

@@ -1,5 +1,6 @@
 """What is to be run: a model, with its tokenizer and its prompt."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +11,21 @@ import numpy as np
 
 import reference
 from harness.core import MOST_TOKENS, ModelInfo, RunOptions
+from harness.workloads.gguf_model import GgufModel, GgufSource, gguf_model
 from harness.workloads.language_model import (
     LANGUAGE_PRESETS,
     LanguageModel,
     LanguageSource,
     require_transformers,
 )
-from harness.workloads.tokenizers import Tokenizer, choose_tokenizer, how_to_get, plain_bytes, usual_tokenizer
+from harness.workloads.tokenizers import (
+    Pieces,
+    Tokenizer,
+    choose_tokenizer,
+    how_to_get,
+    plain_bytes,
+    usual_tokenizer,
+)
 from harness.workloads.zeros import warn_of_zeros
 from reference import InputError, Model, fingerprint
 from reference.loading import (
@@ -25,19 +34,24 @@ from reference.loading import (
     STANDARD_WEIGHTS,
     Shape,
     assemble,
+    is_gguf,
     is_preset,
     is_rwkv,
     locate,
     make_tensors,
     read_config,
+    read_gguf,
     weights_in,
 )
 
 DEFAULT_PROMPT = "The rain had stopped, and"
 DEFAULT_PROMPT_TOKENS = 24
 
-ModelSource = str | Shape | LanguageSource
+ModelSource = str | Shape | LanguageSource | GgufSource
 """What a worker loads a model from, without the network. For a download, this is its path in the cache."""
+
+ReadText = Callable[[Path, str | None], tuple[list[int], dict[int, bytes]] | None]
+"""Lets llama.cpp load a GGUF file. Returns a text's tokens and every token's bytes, or None if it cannot run."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,8 @@ def load_model(source: ModelSource, seed: int) -> Model:
         source = find_model(source)[0]
     if isinstance(source, LanguageSource):
         return _language(source.place).load_language_model(source, seed)
+    if isinstance(source, GgufSource):
+        return gguf_model(read_gguf(source.path))
     if isinstance(source, Shape):
         return assemble(f"rwkv{source.version}-{source.layers}x{source.width}", make_tensors(source, seed))
     return reference.load(source, seed=seed)
@@ -86,6 +102,21 @@ def find_model(given: str, trust_remote_code: bool = False) -> tuple[str | Langu
     return str(path) if downloaded else given, downloaded
 
 
+def _gguf_file(source: ModelSource) -> Path | None:
+    """For a source that needs no download."""
+    if not isinstance(source, str) or is_preset(source):
+        return None
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib raises for an unknown user.
+    with contextlib.suppress(InputError, OSError, ValueError):
+        weights = weights_in(path) if path.is_dir() else path
+        return weights if is_gguf(weights) else None
+    return None
+
+
+def names_gguf(given: str) -> bool:
+    return given.lower().endswith(".gguf") or bool(_gguf_file(given))
+
+
 def with_random_prompt(source: ModelSource, seed: int, tokens: int) -> Workload:
     model = load_model(source, seed)
     return Workload(
@@ -98,18 +129,35 @@ def _random_prompt(model: Model, seed: int, tokens: int) -> list[int]:
 
 
 def make_workload(
-    given: str, text: str | None, options: RunOptions, precheck: Callable[[Model], None] = lambda _: None
+    given: str,
+    text: str | None,
+    options: RunOptions,
+    precheck: Callable[[Model], None] = lambda _: None,
+    read_text: ReadText | None = None,
 ) -> Workload:
-    """`precheck` may refuse the model before its weights are read."""
+    """`precheck` may refuse the model before its weights are read. With `read_text`, it is for llama.cpp."""
+    source: ModelSource
     source, downloaded = find_model(given, options.trust_remote_code)
+    if read_text and (file := _gguf_file(source)):
+        source = GgufSource(file.absolute())
     model = load_model(source, options.seed)
     # A folder in the hub's cache is named after a commit.
     name = given if downloaded and Path(model.name).is_dir() else model.name
     precheck(model)
     # An untrained preset has no tokenizer. Its prompt is encoded as bytes, and its output is shown as ids.
     untrained = given.lower() in (*PRESETS, *LANGUAGE_PRESETS)
-    tokenizer = None
-    if isinstance(source, LanguageSource) and options.tokenizer is None:
+    tokenizer: Tokenizer | None = None
+    own_tokens: list[int] | None = None
+    has_vocabulary = isinstance(model, GgufModel) and model.has_vocabulary and options.tokenizer is None
+    if isinstance(model, GgufModel) and read_text:
+        read = read_text(model.path, (DEFAULT_PROMPT if text is None else text) if has_vocabulary else None)
+        if has_vocabulary and read:
+            own_tokens, tokenizer = read[0], Pieces(read[1])
+        elif has_vocabulary:  # Each run will say why llama.cpp cannot run.
+            text = None
+    if has_vocabulary:
+        pass
+    elif isinstance(source, LanguageSource) and options.tokenizer is None:
         tokenizer = _language(given).load_tokenizer(source, model.vocab)
     elif options.tokenizer is not None or not untrained:
         tokenizer = choose_tokenizer(options.tokenizer, model, downloaded)
@@ -125,12 +173,13 @@ def make_workload(
             "Or use --prompt-tokens N for random tokens."
         )
     else:
-        prompt = encoder.encode(text)
+        prompt = encoder.encode(text) if own_tokens is None else own_tokens
     if not 0 < len(prompt) <= MOST_TOKENS:
         raise InputError(f"The prompt is {len(prompt):,} tokens long. Give 1 to {MOST_TOKENS:,} tokens.")
-    if isinstance(model, LanguageModel) and model.context and len(prompt) + options.tokens > model.context:
+    context = model.context if isinstance(model, (LanguageModel, GgufModel)) else None
+    if context and len(prompt) + options.tokens > context:
         raise InputError(
-            f"{given} reads at most {model.context:,} tokens, but the prompt has {len(prompt):,} and "
+            f"{given} reads at most {context:,} tokens, but the prompt has {len(prompt):,} and "
             f"--tokens is {options.tokens:,}. Shorten the prompt, or lower --tokens."
         )
     return Workload(source, model, _info(source, model, name), tuple(prompt), text, tokenizer)
@@ -141,6 +190,7 @@ def _info(source: ModelSource, model: Model, path: str) -> ModelInfo:
     sizes = (model.layers, model.width, model.vocab, model.parameters)
     preset = isinstance(source, Shape) or is_preset(source) or model.name in LANGUAGE_PRESETS
     architecture = type(model.module).__name__ if isinstance(model, LanguageModel) else None
+    architecture = model.version if isinstance(model, GgufModel) else architecture
     digest = fingerprint(model)
     warn_of_zeros(model)
     return ModelInfo(name, model.version, *sizes, digest, preset, architecture)

@@ -3,6 +3,7 @@
 import re
 import warnings
 
+from harness.workloads.gguf_model import GgufModel
 from harness.workloads.language_model import LanguageModel
 from reference import Model, largest_weight
 
@@ -19,7 +20,9 @@ _ZERO_BEFORE_TRAINING = re.compile(
 def warn_of_zeros(model: Model) -> None:
     """Uses what was noted while the fingerprint was computed, and so reads no weights."""
     weights = [name for name in model.tensors if _WEIGHT.fullmatch(name)]
-    if isinstance(model, LanguageModel):  # Some scale their norms by 1 + weight.
+    if isinstance(model, GgufModel) and model.rwkv:
+        return warn_of_zeros(model.rwkv)
+    if isinstance(model, (LanguageModel, GgufModel)):  # Some scale their norms by 1 + weight.
         weights = [name for name, tensor in model.tensors.items() if len(tensor.shape) > 1]
     zero = [name for name in weights if largest_weight(model, name) == 0]
     kinds = dict.fromkeys(map(_kind, zero))

@@ -8,9 +8,9 @@ from typing import Any
 
 from reference.errors import InputError, reading
 from reference.loading.files import Contents, read_file
+from reference.loading.gguf_files import parts_of
 from reference.loading.refusals import (
     FETCH_AGAIN,
-    GGUF,
     LORA,
     SIGNATURE_BYTES,
     failed_download,
@@ -38,6 +38,7 @@ def choose_weights(place: object, names: Collection[str]) -> str:
     files = sorted(name for name in names if name.endswith(SUFFIXES) and not name.startswith("."))
     # A converted copy is often kept beside its original.
     files = [name for name in files if not name.endswith(".st")] or files
+    files = files or sorted({parts_of(name)[0] for name in names if name.endswith(".gguf")})
     if shard := next(filter(_is_shard, sorted(names)), None):
         raise InputError(f"{place} has the shard {shard}, but no index of shards. Download the whole model.")
     if len(files) == 1:
@@ -48,11 +49,9 @@ def choose_weights(place: object, names: Collection[str]) -> str:
             f"{place} has {len(files)} checkpoints: {', '.join(files[:_MOST_LISTED])}{more}. "
             f"Name one, as in {place}/{files[0]}."
         )
-    if any(name.endswith(".gguf") for name in names):
-        raise InputError(f"{place} holds only {GGUF}")
     raise InputError(
-        f"{place} is a folder or repository with no .pth, .safetensors, .st or pytorch_model.bin in it. "
-        "Give the checkpoint, or the folder that holds it."
+        f"{place} is a folder or repository with no .pth, .safetensors, .st, .gguf or pytorch_model.bin in "
+        "it. Give the checkpoint, or the folder that holds it."
     )
 
 

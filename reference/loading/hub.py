@@ -11,6 +11,7 @@ from reference.errors import InputError, suggestion
 from reference.loading import folders
 from reference.loading.config import is_rwkv, read_config
 from reference.loading.folders import CONFIG, INDEX_SUFFIX, STANDARD_WEIGHTS, SUFFIXES, choose_weights
+from reference.loading.gguf_files import parts_of
 
 TOKENIZER_FILES = {"own": "tokenizer.json", "20b": "20B_tokenizer.json", "world": "rwkv_vocab_v20230424.txt"}
 
@@ -63,9 +64,9 @@ def fetch_model(repo: str, file: str | None, check_config: CheckConfig = read_co
         if beside + tokenizer in names:
             _download(repo, beside + tokenizer)
     path = _download(repo, weights)
-    if name.endswith(INDEX_SUFFIX):
-        for shard in folders.shards_of(path):
-            _download(repo, beside + shard)
+    for part in folders.shards_of(path) if name.endswith(INDEX_SUFFIX) else parts_of(name):
+        if part != name:
+            _download(repo, beside + part)
     return path.parent if standard and file is None else path
 
 
@@ -138,7 +139,7 @@ def _cached(repo: str, file: str | None) -> Path | None:
             elif any((snapshot / name).is_file() for name in STANDARD_WEIGHTS):
                 return snapshot
             else:
-                paths = (path for path in snapshot.rglob("*") if path.suffix in SUFFIXES)
+                paths = (path for path in snapshot.rglob("*") if path.suffix in (*SUFFIXES, ".gguf"))
                 names = [path.relative_to(snapshot).as_posix() for path in paths]
                 names = [choose_weights(repo, names)] if names else []
             if path := next((snapshot / name for name in names if (snapshot / name).is_file()), None):

@@ -10,6 +10,8 @@ from reference.loading import config as configs
 from reference.loading.assembly import assemble
 from reference.loading.files import read_file
 from reference.loading.folders import CONFIG, STANDARD_WEIGHTS, read_weights, weights_in
+from reference.loading.gguf_files import is_gguf, read_gguf
+from reference.loading.gguf_rwkv import rwkv_from_gguf
 from reference.loading.layouts import BLINKDL, TRANSFORMERS, translate
 from reference.loading.presets import PRESETS, make_tensors
 from reference.loading.sources import TRAINED, is_preset, locate
@@ -34,6 +36,8 @@ def load(source: str | os.PathLike[str], *, group_norm_eps: float | None = None,
 
 def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
     weights = weights_in(path) if path.is_dir() else path
+    if is_gguf(weights):
+        return rwkv_from_gguf(read_gguf(weights), group_norm_eps)
     standard = weights.name in STANDARD_WEIGHTS
     # Read the config first: it gives a clearer error for another architecture or for quantised weights.
     config = _config_beside(weights) if standard and path.is_dir() else None

@@ -7,7 +7,6 @@ from reference.errors import InputError
 
 FETCH_AGAIN = "Download or copy it again, and compare its size with the original's."
 UNCONVERTED = "Give the .pth or .safetensors file that it was made from."
-GGUF = f"GGUF, llama.cpp's format, which Crosscheck does not read. {UNCONVERTED}"
 LORA = (
     "a LoRA adapter, whose changes are not in the model's own weights. "
     "Merge it into its base model and give the result, or give the base model."
@@ -25,7 +24,6 @@ _FAILED_DOWNLOADS = {
     "the file. Check the address and your access, and download it again (with curl, use -fL).",
 }
 _OTHER_FORMATS = {
-    rb"GGUF": GGUF,
     rb"fmgg|lmgg|tjgg": f"in the ggml format of rwkv.cpp, which Crosscheck does not read. {UNCONVERTED}",
     rb"\x1f\x8b|7z\xbc\xaf|Rar!|\xfd7zXZ|\x28\xb5\x2f\xfd": "a compressed archive. Unpack it first.",
     rb"\0{64}": f"blank at the start, as an unfinished download is. {FETCH_AGAIN}",
@@ -57,8 +55,8 @@ def not_a_checkpoint(name: object, start: bytes) -> InputError:
     if what := failed_download(start) or next(formats, None):
         return InputError(f"{name} is {what}")
     return InputError(
-        f"{name} is not a checkpoint: it starts with {start[:9]!r}. Give an RWKV .pth or .safetensors file, "
-        "or a model's folder."
+        f"{name} is not a checkpoint: it starts with {start[:9]!r}. Give a .pth, .safetensors or .gguf "
+        "file, or a model's folder."
     )
 
 

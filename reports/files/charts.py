@@ -78,7 +78,7 @@ def _line(style: int, run: Run, x: Sequence[int], y: Series, non_finite_from: in
 
 
 def _by_depth(style: int, run: Run, layers: Sequence[Series]) -> Line:
-    may_lack = run.coverage or (run.model and run.model.architecture)
+    may_lack = run.coverage or (run.model and not words.is_rwkv(run))
     if may_lack and all(value is None for series in layers for value in series):
         return Line(style, (), (), ())
     return _line(style, run, range(len(layers)), tuple(peak(run, series) for series in layers))
@@ -87,7 +87,7 @@ def _by_depth(style: int, run: Run, layers: Sequence[Series]) -> Line:
 def _sites_in_fp16(run: Run) -> list[tuple[int | None, Site]]:
     """Those that fp16 has to hold, with their layers. RWKV-5 and 6 also read their state out in fp32."""
     assert run.layers
-    if run.model and run.model.architecture:
+    if run.model and not words.is_rwkv(run):
         in_16_bits = run.dtype in ("fp16", "bf16")
         kept = {module.name for module in run.modules if in_16_bits and module.dtype == "fp32"}
         return [(site.layer, site) for site in run.layers.sites if site.name not in kept]

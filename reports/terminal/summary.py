@@ -32,7 +32,8 @@ def print_devices(console: Console, environment: Environment, devices: Sequence[
         extensions = device.extensions and f"Extensions: {' '.join(device.extensions)}"
         details = Text("\n").join(plain(part) for part in (hardware, device.reason, extensions) if part)
         available = plain("yes", "green") if device.available else plain("no", "yellow")
-        table.add_row(plain(device.device + (":0" if device.index == 0 else "")), available, details)
+        name = device.device + (":0" if device.index == 0 else "")
+        table.add_row(plain(f"{name} ({device.engine})" if device.engine else name), available, details)
     console.print(machine(environment), table)
 
 

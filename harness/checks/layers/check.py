@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.layers.findings import site_findings
+from harness.checks.layers.nodes import NodeCheck
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.runs import FIRST, LayerCheck
 from harness.checks.layers.tracing import TraceJudge, window_size
@@ -12,11 +13,13 @@ from harness.checks.layers.window import gather
 from harness.checks.logits.judge import LogitVerdict
 from harness.core import Finding, status_of
 from harness.numerics import OutOfTolerance, Shortcut
-from harness.workloads import LanguageModel
+from harness.workloads import GgufModel, LanguageModel
 from reference import Array
 
 
 def check_layers(context: CheckContext) -> CheckResult:
+    if isinstance(context.model, GgufModel):
+        return NodeCheck(context, context.model).run()
     if not isinstance(context.model, LanguageModel):
         return _RwkvCheck(context).run()
     from harness.checks.layers.language import LanguageCheck  # It imports torch.

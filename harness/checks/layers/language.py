@@ -8,12 +8,12 @@ import numpy as np
 
 from harness.backends import ForwardOutput, LanguageInference, joined
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks
-from harness.checks.layers.drift import divergence, relative
 from harness.checks.layers.findings import makes_logits_wrong
+from harness.checks.layers.logit_drift import LogitDrift
 from harness.checks.layers.module_drift import ModuleDrift
 from harness.checks.layers.module_ops import ModuleOps
 from harness.checks.layers.runs import FIRST, LayerCheck
-from harness.checks.layers.series import Worst, bucket_size, figure
+from harness.checks.layers.series import bucket_size, figure
 from harness.checks.layers.tracing import TRACE_BYTES
 from harness.checks.logits.base import distances
 from harness.checks.logits.judge import LogitJudge, LogitVerdict
@@ -44,14 +44,15 @@ class LanguageCheck(LayerCheck):
         self.model, self.engine = model, cast(LanguageInference, context.engine)
         per_token = 4 * (model.layers * _OUTPUTS_PER_LAYER * model.width + 16 * model.vocab)
         self.window_size = int(np.clip(TRACE_BYTES // per_token, 8, LONGEST_CALL))
-        self.ops = ModuleOps(model, self.positions, len(context.prompt))
+        self.ops = ModuleOps(
+            lambda call: model.layer_of(call.module or ""), self.positions, len(context.prompt)
+        )
         self.drift = ModuleDrift(model, self.positions)
         reference = LanguageLogits(model, context.arithmetic, self.drift.comparing)
         self.logits = LogitJudge(model, context.arithmetic, reference)
-        self.logit_drift, self.divergence = Worst(self.positions), Worst(self.positions)
+        self.logit_drift = LogitDrift(self.positions)
         self.tokens: list[int] = []
         self.modules: tuple[Module, ...] = ()
-        self.top_tokens_agreeing = 0
         self.too_large = beyond_range(model.module.named_parameters(), context.arithmetic.dtype)
 
     def prefill(self) -> list[Sequence[int]]:
@@ -83,11 +84,7 @@ class LanguageCheck(LayerCheck):
         exact, _ = self.logits.advance(self.tokens[start:], shortcuts)
         self.drift.calls = []
         self.logits.record(FIRST, distances(actual, exact))
-        self.logit_drift.add(start, relative(actual, exact))
-        self.divergence.add(start, divergence(actual.astype(np.float64), exact))
-        self.top_tokens_agreeing += int(
-            ((actual.argmax(-1) == exact.argmax(-1)) & np.isfinite(actual).all(-1)).sum()
-        )
+        self.logit_drift.add(start, actual, exact)
         return exact
 
     def findings(self) -> list[Finding]:
@@ -159,9 +156,9 @@ class LanguageCheck(LayerCheck):
             own_error_limit=OWN_ERROR_LIMIT,
             untraced_drift_ratio=figure(untraced.ratio),
             repeat_identical=self.first_difference is None,
-            top_token_agreement=self.top_tokens_agreeing / self.positions,
-            logit_drift=self.logit_drift.series(),
-            kl_divergence=self.divergence.series(),
+            top_token_agreement=self.logit_drift.top_token_agreement,
+            logit_drift=self.logit_drift.drift.series(),
+            kl_divergence=self.logit_drift.divergence.series(),
             layers=tuple(
                 Layer(
                     ops.by_layer[layer, False].series(),

@@ -1,7 +1,7 @@
-"""Gathers the verdicts on a language model's ops by layer and position, and makes findings of errors."""
+"""Gathers the verdicts on a model's ops or nodes by layer and position, and makes findings of errors."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,6 @@ from harness.checks.layers.series import Worst, figure
 from harness.core import Finding, OpResult, OpStatus, Reason, counted, first_few
 from harness.numerics import OWN_ERROR_LIMIT
 from harness.ops import NOT_BACKEND_ERRORS, REASONS
-from harness.workloads import LanguageModel
 
 
 @dataclass
@@ -21,12 +20,20 @@ class _Cause:
     first: ModuleOp
     tokens: range
     """In prefill, an op's result may not show which token is the first wrong one."""
+    in_prefill: bool
     modules: dict[str | None, None] = field(default_factory=dict)
 
 
 class ModuleOps:
-    def __init__(self, model: LanguageModel, positions: int, prompt_length: int) -> None:
-        self._model, self._prompt_length = model, prompt_length
+    def __init__(
+        self,
+        layer_of: Callable[[ModuleOp], int | None],
+        positions: int,
+        prompt_length: int,
+        noun: str = "module",
+    ) -> None:
+        """`noun` is what a place is called."""
+        self._layer_of, self._prompt_length, self._noun = layer_of, prompt_length, noun
         self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
         """By layer, and by whether the op writes the cache."""
         self._counts: Counter[tuple[str, str, OpStatus, Reason | None]] = Counter()
@@ -48,14 +55,15 @@ class ModuleOps:
             elif errors is None and measured.own_error is not None:
                 errors = np.full(length, measured.own_error)
             if errors is not None:
-                self.by_layer[self._model.layer_of(call.module or ""), call.in_cache].add(start, errors)
+                self.by_layer[self._layer_of(call), call.in_cache].add(start, errors)
             if not wrong or (not is_wrong and self.has_error):
                 continue
             if wrong.cause == "fp16_range":
                 self.overflows.append(start + length)
             else:
                 cause = self._causes.setdefault(
-                    (verdict.op if is_wrong else "", wrong.code), _Cause(call, tokens)
+                    (verdict.op if is_wrong else "", wrong.code),
+                    _Cause(call, tokens, length > 1 or start < self._prompt_length),
                 )
                 cause.modules[call.module] = None
 
@@ -85,23 +93,23 @@ class ModuleOps:
         call, tokens, wrong = cause.first, cause.tokens, cause.first.verdict.wrong
         assert wrong
         when = f"token {tokens[0]}" if len(tokens) == 1 else f"tokens {tokens[0]} to {tokens[-1]}"
-        message = f"{', '.join(filter(None, (call.module, when)))}: {call.verdict.headline}. {wrong.detail}"
+        message = f"{', '.join(filter(None, (call.label or call.module, when)))}: {call.verdict.headline}. {wrong.detail}"
         is_error = wrong.code not in NOT_BACKEND_ERRORS
         if is_first and not self.overflows:
             message += " Its inputs were correct."
         elif is_error:
             message += " This is a separate error: the op was checked on the inputs that it really had."
         if others := tuple(name for name in cause.modules if name and name != call.module):
-            message += f" Also seen in {counted(len(others), 'other module')}: {first_few(others)}."
+            message += f" Also seen in {counted(len(others), f'other {self._noun}')}: {first_few(others)}."
         return Finding(
             wrong.kind,
             "error" if is_error or wrong.cause == "inner_overflow" else "warning",
             message,
-            layer=self._model.layer_of(call.module or ""),
+            layer=self._layer_of(call),
             site=call.module,
             position=tokens[0],
             op=call.verdict.op,
-            phase="prefill" if tokens[0] < self._prompt_length else "decode",
+            phase="prefill" if cause.in_prefill else "decode",
             own_error=wrong.own_error and figure(wrong.own_error),
             code=wrong.code,
             location=call.line,

@@ -26,9 +26,10 @@ class LayerCheck(ABC):
     logits: LogitJudge
     window_size: int
 
-    def __init__(self, context: CheckContext) -> None:
-        self.context = context
-        self.positions = len(context.prompt) + context.tokens
+    def __init__(self, context: CheckContext, last_call: Sequence[int] = ()) -> None:
+        """`last_call` holds more tokens, to be read at once after the generated ones."""
+        self.context, self._last_call = context, last_call
+        self.positions = len(context.prompt) + context.tokens + len(last_call)
         self.first_difference: int | None = None
         self.positions_checked = self.work_done = 0
         self.failure: EngineFailure | None = None
@@ -72,7 +73,7 @@ class LayerCheck(ABC):
         """Returns None once the engine has failed. The calls before that are still checked."""
         if self.failure:
             return None
-        part = "prefill" if position < len(self.context.prompt) else "decode"
+        part = "prefill" if position < len(self.context.prompt) or len(tokens) > 1 else "decode"
         self.context.progress(f"{run} {part} at token {position}", self.work_done / (4 * self.positions))
         self.work_done += len(tokens)
         try:
@@ -85,9 +86,11 @@ class LayerCheck(ABC):
         context, prefill = self.context, self.prefill()
         rng = np.random.default_rng([context.seed, 1])
         position, logits = 0, np.zeros(1, np.float32)
-        for number in range(len(prefill) + context.tokens):
+        for number in range(len(prefill) + context.tokens + bool(self._last_call)):
             if number < len(prefill):
                 tokens = prefill[number]
+            elif number == len(prefill) + context.tokens:
+                tokens = self._last_call
             else:
                 # Sampled on the host, so that a broken sampler cannot affect this check.
                 tokens = [int((np.nan_to_num(logits) + rng.gumbel(size=len(logits))).argmax())]

@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from harness.backends import joined
-from harness.checks.base import ForwardCall
+from harness.backends import GgmlInference, joined
+from harness.checks.base import CheckContext, ForwardCall
 from harness.checks.logits.base import ReferenceLogits, distances
+from harness.checks.logits.ggml import GgufLogits
 from harness.checks.logits.rwkv import RwkvLogits
 from harness.core import Finding
 from harness.numerics import SIMULATIONS, Arithmetic, Shortcut, layer_of, thresholds
-from harness.workloads import LanguageModel
+from harness.workloads import GgufModel, LanguageModel
 from reference import Array, Floats, Model, forward
 
 WIDER_RANGE = "This is a limit of the dtype, not a bug in the backend. Use bf16 or fp32."
@@ -40,6 +42,12 @@ class LogitJudge:
         self._simulated: list[Array] = []
         self._spreads: list[Array] = []
         self._distances: dict[str, list[Array]] = defaultdict(list)
+
+    @staticmethod
+    def of(context: CheckContext) -> "LogitJudge":
+        model, engine = context.model, cast(GgmlInference, context.engine)
+        reference = GgufLogits(model, engine) if isinstance(model, GgufModel) else None
+        return LogitJudge(model, context.arithmetic, reference)
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> tuple[Array, Array]:
         """Returns the reference's logits, and for each position the tolerance of a single logit."""

@@ -39,7 +39,7 @@ class _Generator:
         self.context, self.sampling = context, sampling
         self.name = "sampled" if sampling else "greedy"
         self.title = f"{self.name.capitalize()} generation"
-        self.judge = LogitJudge(context.model, context.arithmetic)
+        self.judge = LogitJudge.of(context)
         self.plausibility = Plausibility()
         self.seeds = np.random.default_rng([context.seed, 2])
         self.generated: list[int] = []
@@ -169,7 +169,7 @@ class _Generator:
     def generation(self) -> Generation:
         context, decode, expected = self.context, self.context.decode, self.expected
         if decode and expected != self.generated:
-            expected = written_by_reference(context.model, context.prompt, expected, context.tokens)
+            expected = written_by_reference(context, expected)
         return Generation(
             sampling=self.sampling,
             tokens=tuple(self.generated),

@@ -1,21 +1,26 @@
 """Prepares a generated text and the reference's text, for a report to show side by side."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
-from harness.checks.base import LONGEST_CALL, chunks
-from harness.workloads import LanguageModel
-from reference import Array, Model, forward
+from harness.backends import GgmlInference
+from harness.checks.base import LONGEST_CALL, CheckContext, chunks
+from harness.checks.logits.ggml import GgufSequence
+from harness.workloads import GgufModel, LanguageModel
+from reference import Array, forward
 
 _MOST_TOKENS = 256
 _MOST_WEIGHT_READS = 4e9
 """The reference reads all weights for each token that it writes, so a large model's text is cut short."""
+_DEQUANTISING_COST = 8
 _LONGEST_CHARACTER = 4
 
 
-def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], tokens: int) -> list[int]:
+def written_by_reference(context: CheckContext, start: list[int]) -> list[int]:
     """Generates greedily after `start`, the tokens that the reference has already picked."""
-    wanted = min(tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // model.parameters))
-    written, pending, read = list(start), [*prompt, *start], _reader(model)
+    reads = context.model.parameters * (_DEQUANTISING_COST if isinstance(context.model, GgufModel) else 1)
+    wanted = min(context.tokens, _MOST_TOKENS, len(start) + int(_MOST_WEIGHT_READS // reads))
+    written, pending, read = list(start), [*context.prompt, *start], _reader(context)
     while len(written) < wanted:
         for chunk in chunks(pending, LONGEST_CALL):
             logits = read(chunk)
@@ -24,8 +29,10 @@ def written_by_reference(model: Model, prompt: Sequence[int], start: list[int], 
     return written
 
 
-def _reader(model: Model) -> Callable[[Sequence[int]], Array]:
+def _reader(context: CheckContext) -> Callable[[Sequence[int]], Array]:
     """Each call goes on from the one before, and returns the logits."""
+    if isinstance(model := context.model, GgufModel):
+        return GgufSequence(model, cast(GgmlInference, context.engine)).read
     if isinstance(model, LanguageModel):
         from harness.checks.logits.language import Pass  # It imports torch.
         from harness.modules import Fp64Model

@@ -1,0 +1,102 @@
+"""The logits of a GGUF model in fp64, and how far ggml's arithmetic moves them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from harness.backends import GgmlInference
+from harness.checks.logits.base import distances
+from harness.checks.logits.steps import ExactSteps
+from harness.core import EngineFailure, first_few
+from harness.numerics import Shortcut, usual_arithmetic
+from harness.ops.ggml import GraphPasses, Node, NodeTensor
+from harness.workloads import GgufModel
+from reference import Array, State, run
+
+Observer = Callable[[Node, Array], None]
+"""Takes each node, and its result in fp64."""
+
+_stream_numbers = itertools.count()
+
+
+class GgufSequence:
+    """One sequence of tokens. With a `draw`, rounding is simulated too.
+
+    RWKV has Crosscheck's own reference. Any other model is what llama.cpp's graph computes in fp64.
+    """
+
+    def __init__(self, model: GgufModel, engine: GgmlInference, draw: int | None = None) -> None:
+        self._model, self._engine, self._stream = model, engine, f"reference {next(_stream_numbers)}"
+        self._simulates = draw is not None
+        self.passes = GraphPasses(
+            model.weights, self._on_cpu, engine.kernels() if self._simulates else (), draw or 0
+        )
+        self._state: State | None = None
+        self.left_to_cpu: set[str] = set()
+
+    def _on_cpu(self, node: Node) -> NodeTensor:
+        self.left_to_cpu.add(f"ggml.{node.op}")
+        return self._engine.run_on_cpu(node)
+
+    def _graph(self, tokens: Sequence[int], observe: Observer | None) -> list[Array]:
+        results = self.passes.run(self._engine.graph(self._stream, tokens), observe)
+        if results[0].size != len(tokens) * self._model.vocab:
+            raise EngineFailure.unsupported(
+                "could not be checked: the model's graph does not end in its logits."
+            )
+        return [y.reshape(len(tokens), -1) for y in results]
+
+    def _own_reference(self, tokens: Sequence[int]) -> Array | None:
+        if not (rwkv := self._model.rwkv):
+            return None
+        arithmetic = replace(usual_arithmetic(rwkv.version, "fp32"), rescale_every=self._model.rescale_every)
+        logits, self._state = run(ExactSteps(rwkv, arithmetic), tokens, self._state)
+        return logits
+
+    def read(self, tokens: Sequence[int]) -> Array:
+        logits = self._own_reference(tokens)
+        return self._graph(tokens, None)[0] if logits is None else logits
+
+    def simulate(self, tokens: Sequence[int], observe: Observer | None = None) -> tuple[Array, Array]:
+        """Returns the logits, and the `distances` of the simulation."""
+        (exact, simulated), own = self._graph(tokens, observe), self._own_reference(tokens)
+        return exact if own is None else own, distances(simulated, exact)
+
+
+class GgufLogits:
+    def __init__(self, model: GgufModel, engine: GgmlInference, observer: Observer | None = None) -> None:
+        self._model, self._engine, self._observer = model, engine, observer
+        self._sequence = GgufSequence(model, engine, 0)
+        self._sequences: list[list[Sequence[int]]] = [[]]
+        """The windows of each."""
+        self.overflow: tuple[int, str] | None = None
+
+    def restart(self) -> None:
+        """The next window begins a new sequence."""
+        self._sequence = GgufSequence(self._model, self._engine, 0)
+        self._sequences.append([])
+
+    def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> tuple[Array, Array, Array]:
+        start = sum(len(window) for windows in self._sequences for window in windows)
+        self._sequences[-1].append(tokens)
+        exact, simulated = self._sequence.simulate(tokens, self._observer)
+        if not self.overflow and (site := self._sequence.passes.overflow):
+            self.overflow = (start, site)
+        return exact, exact.std(-1), simulated
+
+    def simulate_again(self, draw: int) -> Array:
+        parts = []
+        for windows in self._sequences:
+            sequence = GgufSequence(self._model, self._engine, draw)
+            parts += [sequence.simulate(window)[1] for window in windows]
+        return np.concatenate(parts)
+
+    def notes(self) -> list[str]:
+        ops = sorted(self._sequence.left_to_cpu)
+        return (
+            [f"The reference's logits rely on llama.cpp's own CPU kernels for {first_few(ops)}."]
+            if ops
+            else []
+        )
