@@ -11,7 +11,7 @@ INSTALL_TORCH := $(BIN)/pip install torch==2.13.0 || $(BIN)/pip install --upgrad
 endif
 TORCH_STAMP := $(VENV)/.torch-$(or $(TORCH),default)
 
-.PHONY: run test test-slow lint intel-opencl actionlint
+.PHONY: run test test-slow lint intel-opencl actionlint llama-cpp
 
 run: $(VENV)/.installed
 	$(BIN)/crosscheck run $(ARGS)
@@ -41,6 +41,11 @@ intel-opencl: .venv/intel/lib/libintelocl.so
 actionlint: .venv/actionlint/bin/actionlint
 .venv/actionlint/bin/actionlint:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/actionlint" --channel conda-forge actionlint shellcheck
+
+# For the tests of the llama.cpp backend (1.2 GB), with a Vulkan driver that runs on the CPU.
+llama-cpp: .venv/llama.cpp/bin/llama-cli
+.venv/llama.cpp/bin/llama-cli:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge "llama.cpp=9222=cpu*" mesa-lavapipe
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Crosscheck needs Python 3.10 or newer. Name one, as in: make run PYTHON=python3.12")'

@@ -57,6 +57,7 @@ Reason = Literal[
     "internal_error",
     "device_error",
     "unknown_node",
+    "nan_input",
     "unknown_arithmetic",
 ]
 """Why a call was not checked."""

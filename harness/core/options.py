@@ -50,8 +50,8 @@ class RunOptions:
     device: tuple[str, ...] = _option(
         (),
         "D",
-        "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; for llama.cpp also vulkan[:N] and metal "
-        "(default: all present)",
+        "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; for llama.cpp also vulkan[:N] and "
+        "metal (default: all present)",
     )
     simulate_as: str | None = _option(
         None, "D", "mps or cuda: give the simulated device, sim, that device's ops, flags and errors"

@@ -57,6 +57,7 @@ REASONS: dict[Reason, str] = {
     "internal_error": "the check failed with an error in Crosscheck",
     "device_error": "the device raised an error",
     "unknown_node": "Crosscheck has no reference for this ggml op",
+    "nan_input": "its inputs held NaN, and ggml does not specify its result then",
     "unknown_arithmetic": "its kernel may requantise an operand in a way that Crosscheck does not model",
 }
 """Each completes "Not checked, because …"."""

@@ -36,7 +36,7 @@ def as_gguf(workload: Workload, dtype: str) -> Iterator[GgufModel]:
             write_gguf(workload.model, path := Path(folder, "model.gguf"), dtype)
         except OSError as error:
             raise EngineFailure.unsupported(
-                f"got no GGUF file: {error.strerror or error}. Free some space, or set TMPDIR to another folder."
+                f"got no GGUF file: {error.strerror or error}. Free some space, or set another TMPDIR."
             ) from error
         model = load_model(GgufSource(path), 0)
         assert isinstance(model, GgufModel)
@@ -47,6 +47,6 @@ def eps_note(model: Model) -> tuple[str, ...]:
     if model.group_norm_eps == GROUP_NORM_EPS:
         return ()
     return (
-        f"This model's GroupNorm eps is {model.group_norm_eps:g}, but llama.cpp always uses {GROUP_NORM_EPS:g}. "
-        "The effect of that is counted in the cost of quantising.",
+        f"This model's GroupNorm eps is {model.group_norm_eps:g}, but llama.cpp always uses "
+        f"{GROUP_NORM_EPS:g}. The effect of that is counted in the cost of quantising.",
     )

@@ -314,8 +314,8 @@ def _check_language_model(workload: Workload, backends: tuple[Backend, ...], mod
     name, others = workload.info.name, [backend for backend in backends if not backend.runs_language_models]
     if others and others[0].runs_gguf:
         raise InputError(
-            f"llama.cpp needs {name} as a GGUF file, and Crosscheck writes those only for RWKV. Convert it with "
-            "llama.cpp's convert_hf_to_gguf.py, or check it in torch, in a run of its own."
+            f"llama.cpp needs {name} as a GGUF file, and Crosscheck writes those only for RWKV. Convert "
+            "it with llama.cpp's convert_hf_to_gguf.py, or check it in torch, in a run of its own."
         )
     if others and (named or len(others) == len(backends)):
         raise InputError(

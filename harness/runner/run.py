@@ -48,7 +48,7 @@ from harness.ops import OpVerdict
 from harness.runner.gguf import as_gguf, eps_note
 from harness.runner.request import OPS, Request, require_ops
 from harness.workloads import GgufSource, LanguageModel, Workload
-from reference import Model
+from reference import InputError, Model
 
 SWEPT_OPS = "OpInfo"
 """The one row of a sweep that could not start."""
@@ -217,7 +217,10 @@ class _Runner:
         model: Model
         if backend_named(self.candidate.engine).runs_gguf:
             model = gguf = stack.enter_context(as_gguf(workload, self.candidate.dtype))
-            arithmetic, notes = host.load(GgufSource(gguf.path), seed), eps_note(original)
+            try:
+                arithmetic, notes = host.load(GgufSource(gguf.path), seed), eps_note(original)
+            except InputError as error:  # A user's own file was tried before any run.
+                raise EngineFailure.unsupported(f"cannot run this model: {error}") from error
             is_changed = gguf is not original and (notes or gguf.dtype != "fp32")
             quantised = gguf.rwkv if is_changed else None
             self.update(truth=self.run.truth if gguf.rwkv else "its ggml graph in NumPy fp64")

@@ -39,7 +39,7 @@ class GgufModel(Model):
         return self.tensors  # type: ignore[return-value]
 
     def reads_per_token(self) -> tuple[int, int]:
-        """How many weights one token is multiplied by, and their bytes. An embedding counts only if it is tied."""
+        """How many weights one token is multiplied by, and their bytes. Only a tied embedding counts."""
         read = {name: x for name, x in self.weights.items() if len(x.shape) > 1 and "_embd" not in name}
         read.setdefault("output.weight", self.weights["token_embd.weight"])
         shares = {name: self.active_experts if "_exps" in name else 1 for name in read}

@@ -51,7 +51,7 @@ ModelSource = str | Shape | LanguageSource | GgufSource
 """What a worker loads a model from, without the network. For a download, this is its path in the cache."""
 
 ReadText = Callable[[Path, str | None], tuple[list[int], dict[int, bytes]] | None]
-"""Lets llama.cpp load a GGUF file. Returns a text's tokens and every token's bytes, or None if it cannot run."""
+"""Lets llama.cpp load a GGUF file. Returns a text's tokens and each token's bytes. None if it cannot run."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def read_gguf(path: Path) -> GgufFile:
 def _read_part(path: Path) -> GgufFile:
     import gguf
 
-    class Reader(gguf.GGUFReader):
+    class Reader(gguf.GGUFReader):  # type: ignore[misc]
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
             """The package's own is several times slower, and does not notice the end of the file."""
             if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):

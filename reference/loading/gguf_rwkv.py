@@ -152,8 +152,8 @@ def write_gguf(model: Model, path: Path, dtype: str, pieces: Mapping[int, bytes]
     architecture, wanted = f"rwkv{model.version}", GGUF_TYPES[dtype]
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"embedding_length": "width", "feed_forward_length": "ffn", "vocab_size": "vocab"}
-    for key, size in (sizes | {"wkv.head_size": "head"} | _METADATA_SIZES[model.version]).items():
-        writer.add_uint32(f"{architecture}.{key}", model.sizes.get(size, 1))
+    for key, axis in (sizes | {"wkv.head_size": "head"} | _METADATA_SIZES[model.version]).items():
+        writer.add_uint32(f"{architecture}.{key}", model.sizes.get(axis, 1))
     writer.add_block_count(model.layers)
     writer.add_context_length(1 << 20)
     writer.add_head_count(0)

@@ -38,8 +38,8 @@ def library_path(given: str | None) -> Path:
         if path := find_library(folder if folder.is_dir() else folder.parent) or _near(folder):
             return path
         raise InputError(
-            f"There is no libllama in {given}. Give --llama-cpp an install's prefix, or the folder that holds "
-            "that library. A static build has none: build it with -DBUILD_SHARED_LIBS=ON."
+            f"There is no libllama in {given}. Give --llama-cpp an install's prefix, or the folder that "
+            "holds that library. A static build has none: build it with -DBUILD_SHARED_LIBS=ON."
         )
     if not (program := shutil.which("llama-cli")):
         raise EngineFailure.unavailable(
@@ -48,8 +48,8 @@ def library_path(given: str | None) -> Path:
     if path := _near(Path(program).resolve()):
         return path
     raise EngineFailure.unsupported(
-        "cannot be checked: there is no libllama beside llama-cli, so it may be a static build. Build it with "
-        "-DBUILD_SHARED_LIBS=ON, or name the folder of that library with --llama-cpp DIR."
+        "cannot be checked: there is no libllama beside llama-cli, so it may be a static build. Build it "
+        "with -DBUILD_SHARED_LIBS=ON, or name the folder of that library with --llama-cpp DIR."
     )
 
 
@@ -139,7 +139,7 @@ class Build:
 
 
 def _vulkan_driver(device_name: str) -> str | None:
-    """ggml does not log the driver's version, so Vulkan is asked. The offsets are fixed by its specification."""
+    """ggml does not log the driver's version, so Vulkan is asked. Its specification fixes the offsets."""
     with contextlib.suppress(OSError, AttributeError):
         vulkan = ctypes.CDLL(
             {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")

@@ -55,7 +55,7 @@ class _Product:
         self._weight = Operand(type_name, (width, count, 1, 1), strides, data.reshape(-1), buffer)
 
     def seconds(self, tokens: int, copies: int) -> float:
-        """The best time. It is infinite if the device lacks the op or the memory, or if the result is wrong."""
+        """The best time. Infinite if the device lacks the op or the memory, or the result is wrong."""
         width, count = self._weight.ne[:2]
         x = np.random.default_rng(0).integers(-1, 2, (tokens, width)).astype(np.float32)
         sources, best = [self._weight, _floats(x)], np.inf

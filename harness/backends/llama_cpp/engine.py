@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -125,7 +124,7 @@ class LlamaCppEngine:
         return tuple(dict.fromkeys((self._build.devices["cpu"].kernels, self._device.kernels)))
 
     def run_on_cpu(self, node: Node) -> NodeTensor:
-        sources = [x and operand_of(x)._replace(buffer="") for x in node.sources]
+        sources = [operand_of(x)._replace(buffer="") if x else None for x in node.sources]
         nodes = SingleNodes(
             self._build.ggml, "CPU", node.ggml_op, node.params, sources, operand_of(node.result)
         )
@@ -160,8 +159,8 @@ class LlamaCppEngine:
     def explain(self, error: Exception) -> EngineFailure:
         if isinstance(error, UnreadableBuild):
             return EngineFailure.unsupported(
-                f"cannot be checked with this build of {NAME}: {error}. Use a build from b5649 (June 2025) on "
-                "that llama-cli runs with. If yours is newer, upgrade Crosscheck."
+                f"cannot be checked with this build of {NAME}: {error}. "
+                "Use a working build, b5649 (June 2025) or later. If yours is later, upgrade Crosscheck."
             )
         if isinstance(error, MemoryError):
             return EngineFailure.out_of_memory()
@@ -173,5 +172,4 @@ class LlamaCppEngine:
 
 
 def operand_of(x: NodeTensor) -> Operand:
-    data: Any = x.data
-    return Operand(x.type, x.shape[::-1], x.strides[::-1], data, x.buffer if x.kind == "weight" else "")
+    return Operand(x.type, x.shape[::-1], x.strides[::-1], x.data, x.buffer if x.kind == "weight" else "")

@@ -83,7 +83,7 @@ class Library:
         return self._functions[name]
 
     def __call__(self, signature: str, *args: Any) -> Any:
-        """`signature` is as in "i ggml_name pp": the result's letter or "-", the name, the arguments' letters."""
+        """`signature` has the result's letter or "-", the name, and the arguments' letters: "i name pp"."""
         returns, name, *takes = signature.split()
         result = self.function(name, None if returns == "-" else returns, *"".join(takes))(*args)
         return result.decode(errors="replace") if isinstance(result, bytes) else result

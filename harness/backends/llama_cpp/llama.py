@@ -82,10 +82,7 @@ def prove_layouts(ggml: Library) -> None:
     one = ggml.function("llama_batch_get_one", _Batch, "p", "i")(64, 3)
     made = ggml.function("llama_batch_init", _Batch, "i", "i", "i")(3, 0, 1)
     filled = [bool(getattr(made, name)) for name in ("token", "embd", "pos", "n_seq_id", "seq_id", "logits")]
-    if (
-        (one.n_tokens, one.token) != (3, 64)
-        or filled != [True, False, True, True, True, True]
-    ):
+    if (one.n_tokens, one.token) != (3, 64) or filled != [True, False, True, True, True, True]:
         raise _unknown("llama_batch")
     ggml.function("llama_batch_free", None, _Batch)(made)
     ggml.function("llama_memory_clear", None, "p", "b")

@@ -131,7 +131,7 @@ class Recorder(_Observer):
 
     def _has_changed(self, x: NodeTensor) -> bool:
         size, checksum = self._checksums.get(x.owner_id, (None, None))
-        return x.data is not None and x.data.size == size and zlib.crc32(x.data) != checksum
+        return x.data is not None and x.data.size == size and zlib.crc32(x.data.data) != checksum
 
     def _after(self, address: int) -> None:
         data, owner = self._ggml.read(address), self._result.owner_id

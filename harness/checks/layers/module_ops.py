@@ -93,7 +93,8 @@ class ModuleOps:
         call, tokens, wrong = cause.first, cause.tokens, cause.first.verdict.wrong
         assert wrong
         when = f"token {tokens[0]}" if len(tokens) == 1 else f"tokens {tokens[0]} to {tokens[-1]}"
-        message = f"{', '.join(filter(None, (call.label or call.module, when)))}: {call.verdict.headline}. {wrong.detail}"
+        place = ", ".join(filter(None, (call.label or call.module, when)))
+        message = f"{place}: {call.verdict.headline}. {wrong.detail}"
         is_error = wrong.code not in NOT_BACKEND_ERRORS
         if is_first and not self.overflows:
             message += " Its inputs were correct."

@@ -34,9 +34,8 @@ class NodeTally:
             self._fallbacks[verdict.op][name] = None
 
     def _arithmetic(self, op: str) -> str:
-        return " and ".join(
-            dict.fromkeys(text for key, text in SHORTCUT_PHRASES.items() if key in self._shortcuts[op])
-        )
+        phrases = (text for shortcut, text in SHORTCUT_PHRASES.items() if shortcut in self._shortcuts[op])
+        return ", ".join(dict.fromkeys(phrases))
 
     def results(self) -> tuple[OpResult, ...]:
         def detail(op: str, status: OpStatus, reason: Reason | None) -> str | None:
@@ -52,14 +51,10 @@ class NodeTally:
         )
 
     def notes(self) -> tuple[str, ...]:
-        used = [f"{op} with {self._arithmetic(op)}" for op in sorted(self._shortcuts) if self._shortcuts[op]]
-        notes = (
-            [
-                f"On {self._backend} in {self._dtype}, ggml computes {'; '.join(used)}. That is its normal arithmetic."
-            ]
-            if used
-            else []
-        )
+        notes = []
+        if used := [f"{op}: {self._arithmetic(op)}" for op in sorted(self._shortcuts) if self._shortcuts[op]]:
+            where = f"{self._backend} in {self._dtype}"
+            notes.append(f"This is ggml's normal arithmetic on {where}, and no error. {'. '.join(used)}.")
         if self._inputs:
             notes.append("llama.cpp looks up the embeddings on the CPU, whatever the device.")
         return tuple(notes)
@@ -67,8 +62,8 @@ class NodeTally:
     def coverage(self) -> str | None:
         if not self._fell_back:
             return None
-        total = sum(self._counts.values())
-        return f"{self._fell_back:,} of {total:,} nodes fell back to the CPU. They say nothing of {self._backend}."
+        share = f"{self._fell_back:,} of {sum(self._counts.values()):,}"
+        return f"{share} nodes fell back to the CPU. They say nothing of {self._backend}."
 
     def findings(self) -> list[Finding]:
         return [

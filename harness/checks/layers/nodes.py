@@ -30,8 +30,8 @@ from harness.ops.ggml import CheckedNode, Node, NodeChecker
 from harness.workloads import GgufModel
 from reference import Array, Floats
 
-LARGE_BATCH = 67
-"""Backends switch to other kernels at up to 64 tokens. This is no model's size, so it shows the token axis."""
+LARGE_BATCH = 72
+"""Backends switch to other kernels at up to 64 tokens. This also leaves their last tile partly empty."""
 _LAYER = re.compile(r"^blk\.(\d+)\.|^cache_\w+_l(\d+)|^[\w.]+-(\d+)\b")
 _LAYER_OUTPUT = re.compile(r"l_out-(\d+)")
 _BETWEEN_NODES = (
@@ -106,7 +106,7 @@ class NodeCheck(LayerCheck):
         return output
 
     def _read(self, path: Path, tokens: int) -> _Entry | None:
-        """Checks the nodes of one call, except those that wait for `_flush`. Returns one that never finished."""
+        """Checks one call's nodes, except those that wait for `_flush`. Returns one that never finished."""
         entries: list[_Entry] = []
         self.pending.append((positions := range(self.traced, self.traced + tokens), entries))
         self.traced, layer, is_input = positions.stop, None, True
@@ -149,8 +149,8 @@ class NodeCheck(LayerCheck):
         verdict, node = entry.checked.verdict, entry.node
         if node and node.changed_input and not (self.changed_input or self.ops.has_error):
             message = (
-                f"{entry.label}, token {positions[0]}: its input {node.changed_input} changed after it was computed. "
-                "An earlier node wrote outside its own result, or two tensors share their memory."
+                f"{entry.label}, token {positions[0]}: its input {node.changed_input} changed after it "
+                "was computed. An earlier node wrote outside its own result, or two tensors share their memory."
             )
             self.changed_input = Finding(
                 "mismatch", "error", message, entry.layer, entry.name, positions[0], code="stray_write"
@@ -194,6 +194,7 @@ class NodeCheck(LayerCheck):
     def advance(self, shortcuts: frozenset[Shortcut]) -> Array:
         actual = joined([call.output for call in self.calls]).logits
         exact, _ = self.logits.advance([token for call in self.calls for token in call.tokens], shortcuts)
+        exact = self.logits.aligned(exact, actual)
         self.layer_outputs.clear()
         self.logits.record(FIRST, distances(actual, exact))
         self.logit_drift.add(self.positions_checked, actual, exact)

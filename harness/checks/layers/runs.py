@@ -112,10 +112,11 @@ class LayerCheck(ABC):
         exact = self.advance(untraced.shortcuts | repeated.shortcuts)
         self.positions_checked += length
         first, second = untraced.logits, repeated.logits
-        self.logits.record(_UNTRACED, distances(first, exact, untraced.hidden))
-        self.logits.record(_REPEAT, distances(second, exact, repeated.hidden))
+        self.logits.record(_UNTRACED, distances(first, self.logits.aligned(exact, first), untraced.hidden))
+        self.logits.record(_REPEAT, distances(second, self.logits.aligned(exact, second), repeated.hidden))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)
-        self.logits.record(_BETWEEN, np.where(differs[:, None], distances(first, second), 0.0))
+        between = distances(first, self.logits.aligned(second, first))
+        self.logits.record(_BETWEEN, np.where(differs[:, None], between, 0.0))
         if self.first_difference is None and differs.any():
             self.first_difference = start + int(differs.argmax())
 

@@ -23,6 +23,13 @@ class ReferenceLogits(Protocol):
         """The `distances` of another simulation of all the windows."""
 
 
+@np.errstate(all="ignore")
+def shifted(exact: Array | Floats, logits: Array | Floats) -> Array:
+    """Adds to each position the constant that brings it nearest to `logits`. No probability changes."""
+    shifts = logits.mean(-1, np.float64, keepdims=True) - exact.mean(-1, np.float64, keepdims=True)
+    return np.add(exact, np.where(np.isfinite(shifts), shifts, 0))
+
+
 def distances(logits: Array | Floats, exact: Array | Floats, hidden: Sequence[int] = ()) -> Array:
     """For each position, the RMS and the largest difference. Both are infinite if a value is not finite."""
     with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.backends import GgmlInference
-from harness.checks.logits.base import distances
+from harness.checks.logits.base import distances, shifted
 from harness.checks.logits.steps import ExactSteps
 from harness.core import EngineFailure, first_few
 from harness.numerics import Shortcut, usual_arithmetic
@@ -62,7 +62,7 @@ class GgufSequence:
     def simulate(self, tokens: Sequence[int], observe: Observer | None = None) -> tuple[Array, Array]:
         """Returns the logits, and the `distances` of the simulation."""
         (exact, simulated), own = self._graph(tokens, observe), self._own_reference(tokens)
-        return exact if own is None else own, distances(simulated, exact)
+        return exact if own is None else own, distances(simulated, shifted(exact, simulated))
 
 
 class GgufLogits:

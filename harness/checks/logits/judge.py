@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from harness.backends import GgmlInference, joined
 from harness.checks.base import CheckContext, ForwardCall
-from harness.checks.logits.base import ReferenceLogits, distances
+from harness.checks.logits.base import ReferenceLogits, distances, shifted
 from harness.checks.logits.ggml import GgufLogits
 from harness.checks.logits.rwkv import RwkvLogits
 from harness.core import Finding
@@ -38,6 +38,7 @@ class LogitJudge:
     ) -> None:
         self._arithmetic = arithmetic
         self.reference = reference or _reference_of(model, arithmetic)
+        self._ignores_shifts = isinstance(model, GgufModel)
         self._draws, self._flushes = 1, False
         self._simulated: list[Array] = []
         self._spreads: list[Array] = []
@@ -57,6 +58,10 @@ class LogitJudge:
         self._spreads.append(spreads)
         return exact, thresholds.DRIFT_LIMIT * _pooled(simulated)[:, 1]
 
+    def aligned(self, exact: Any, logits: Floats) -> Array:
+        """What to compare these logits with. In a quantised model, most of the noise is in their mean."""
+        return shifted(exact, logits) if self._ignores_shifts else exact
+
     def record(self, name: str, errors: Array) -> None:
         """Takes the `distances` of the latest window."""
         self._distances[name].append(errors)
@@ -65,6 +70,7 @@ class LogitJudge:
         """Advances and records, for a single run. Returns its logits, and then what `advance` returns."""
         output = joined([call.output for call in calls])
         exact, tolerance = self.advance([token for call in calls for token in call.tokens], output.shortcuts)
+        exact = self.aligned(exact, output.logits)
         self.record(name, distances(output.logits, exact, output.hidden))
         return output.logits, exact, tolerance
 

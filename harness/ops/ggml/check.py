@@ -6,18 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.core import FP16
+from harness.core import FP16, Reason
 from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.ops.calls import check_call
 from harness.ops.ggml.calls import NodeCall, calls_of
 from harness.ops.ggml.node import Node
 from harness.ops.ggml.shortcuts import PRODUCTS, Choices, choices_for, may_requantise
 from harness.ops.measured import Measured
-from harness.ops.recorded import HostTensor, RecordedCall, Untouched
+from harness.ops.recorded import HostTensor, RecordedCall, Untouched, Values
 from harness.ops.verdicts import NOT_BACKEND_ERRORS, OpError, OpVerdict, why_not_checked
 from reference.loading import GgufTensor
 
 _IN_FP16: frozenset[Shortcut] = frozenset(("fp16 activations", "fp16 operands", "16-bit sums"))
+_NEAR_OVERFLOW = FP16.largest / 4
+"""Beside a value this large, a partial sum may overflow."""
+_CLEARLY_RIGHT = OWN_ERROR_LIMIT / 2
+"""Above this own error, a kernel probably takes a further shortcut, so that is tried too."""
+_SHORTCUT_SHARE = 0.1
+"""No shortcut moves a result by this share of a typical one."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,8 @@ class NodeChecker:
         """Equal for products that can be checked as one, so that their weights are dequantised only once."""
         if node.op not in PRODUCTS or (weight := node.source(0)).kind != "weight":
             return None
-        axis = _token_axis(node)
-        others = [x.shape[:axis] + x.shape[axis + 1 :] for x in (node.source(1), node.result)]
-        return weight.owner, weight.offset, weight.shape, *others, node.kernels, *choices_for(node)
+        shapes = (weight.shape, node.source(1).shape, node.result.shape)
+        return weight.owner, weight.offset, shapes, node.kernels, *choices_for(node)
 
     def check_batch(self, nodes: Sequence[Node]) -> list[CheckedNode]:
         axis = _token_axis(nodes[0])
@@ -61,23 +66,36 @@ class NodeChecker:
         verdict = OpVerdict(f"ggml.{node.op}", node.kernels.backend, self._dtype)
         # A kernel of one shape keeps its arithmetic, and a wrong guess costs more than a right one.
         key = (node.op, node.kernels, choices[-1], *(x and (x.type, x.shape) for x in node.sources))
-        failures = []
+        tried: list[CheckedNode] = []
         try:
-            calls = calls_of(node, [x and x.with_weights(self._weights).host() for x in node.sources])
+            calls = calls_of(
+                node, [x.with_weights(self._weights).host() if x else None for x in node.sources]
+            )
             for choice in dict.fromkeys([self._last_choice.get(key, choices[0]), *choices]):
-                error, measured = _first_error(node, calls, choice, tokens)
-                if not error or error.code in NOT_BACKEND_ERRORS:
-                    self._last_choice[key] = choice
-                    if error and error.code == "cheaper_arithmetic":
-                        error, choice = None, choice | {"fp16 flushing"}
-                    return CheckedNode(replace(verdict, wrong=error, measured=measured), choice)
-                failures.append((error, measured))
+                tried.append(_check_calls(node, calls, choice, replace(verdict, measured=Measured(tokens))))
+                if _distance(tried[-1]) <= _CLEARLY_RIGHT:
+                    break
         except Exception as error:
             return CheckedNode(replace(verdict, not_checked=why_not_checked(error)))
-        if may_requantise(node):
-            return CheckedNode(replace(verdict, not_checked="unknown_arithmetic"))
-        wrong, measured = min(reversed(failures), key=lambda failure: failure[0].own_error or np.inf)
-        return CheckedNode(replace(verdict, wrong=_explained(wrong, node, choices[-1]), measured=measured))
+        best = min(reversed(tried), key=_distance)
+        if not (wrong := best.verdict.wrong) or wrong.code in NOT_BACKEND_ERRORS:
+            self._last_choice[key] = best.shortcuts & choices[-1]
+            return best
+        if may_requantise(node) or any(np.isnan(x).any() for x in _activations(node)):
+            reason: Reason = "unknown_arithmetic" if may_requantise(node) else "nan_input"
+            return CheckedNode(replace(verdict, not_checked=reason))
+        return CheckedNode(replace(best.verdict, wrong=_explained(wrong, node, choices[-1])))
+
+
+def _distance(checked: CheckedNode) -> float:
+    wrong = checked.verdict.wrong
+    if wrong and wrong.code not in NOT_BACKEND_ERRORS:
+        return wrong.own_error or np.inf
+    return min(checked.verdict.measured.own_error or 0.0, OWN_ERROR_LIMIT)
+
+
+def _activations(node: Node) -> list[Values]:
+    return [x.host().values() for x in node.sources if x and x.data is not None]
 
 
 def _token_axis(node: Node) -> int:
@@ -96,12 +114,12 @@ def _joined(nodes: Sequence[Node]) -> Node:
     return replace(first, sources=(first.sources[0], *sources), result=result)
 
 
-def _first_error(
-    node: Node, calls: Sequence[NodeCall], choice: frozenset[Shortcut], tokens: int
-) -> tuple[OpError | None, Measured]:
-    """A warning is returned only if there is no error."""
-    result, warning = node.result.host(), None
-    measured = Measured(tokens if calls[0].index is None else None)
+def _check_calls(
+    node: Node, calls: Sequence[NodeCall], choice: frozenset[Shortcut], blank: OpVerdict
+) -> CheckedNode:
+    """A warning is kept only if there is no error."""
+    result, warning, used = node.result.host(), None, choice
+    measured = blank.measured if calls[0].index is None else Measured()
     for call in calls:
         got, source, untouched = result.raw, "result", []
         if call.index is not None:
@@ -114,27 +132,28 @@ def _first_error(
             before = replace(node.result, data=node.before).host()
             after = result.holding(np.where(written, before.raw, result.raw))
             untouched = [Untouched(before, replace(after, source="result"), is_input=False)]
-        results = {0: HostTensor(got.reshape(call.shape or got.shape), result.dtype, source)}
-        recorded = RecordedCall(call.op, call.args, results, choice, untouched=untouched, measured=measured)
+        part = HostTensor(got.reshape(call.shape or got.shape), result.dtype, source)
+        recorded = RecordedCall(call.op, call.args, {0: part}, choice, untouched=untouched, measured=measured)
         for error in check_call(recorded, reference=call.reference):
             if error.code not in NOT_BACKEND_ERRORS:
-                return error, measured
-            warning = warning or error
-    return warning, measured
+                return CheckedNode(replace(blank, wrong=error, measured=measured), choice)
+            if error.code == "cheaper_arithmetic":
+                used |= {"fp16 flushing"}
+            else:
+                warning = warning or error
+    return CheckedNode(replace(blank, wrong=warning, measured=measured), used)
 
 
 def _explained(error: OpError, node: Node, shortcuts: frozenset[Shortcut]) -> OpError:
-    if (check := error.script_check) and error.own_error:
+    got, check = np.abs(node.result.host().values()), error.script_check
+    if check and error.own_error and shortcuts:
         # A repro must also pass where a correct kernel takes other shortcuts than this one did.
         half_of_the_error = check.tolerance * error.own_error / OWN_ERROR_LIMIT / 2
-        error = replace(error, script_check=replace(check, tolerance=max(check.tolerance, half_of_the_error)))
-    if shortcuts & _IN_FP16 and not (np.abs(node.result.host().values()) < FP16.largest).all():
-        inputs = (x.host().values() for x in node.sources[:3] if x and x.data is not None)
-        needed = max(
-            np.abs(x[np.isfinite(x)]).max(initial=0)
-            for x in (*inputs, np.array(check.expected if check else ()))
-        )
-        if needed > FP16.largest / OWN_ERROR_LIMIT:
+        tolerance = max(check.tolerance, float(np.fmin(half_of_the_error, _SHORTCUT_SHARE * np.median(got))))
+        error = replace(error, script_check=replace(check, tolerance=tolerance))
+    if shortcuts & _IN_FP16 and not (got < FP16.largest).all():
+        values = (*_activations(node), np.array(check.expected if check else ()))
+        if (needed := max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in values)) > _NEAR_OVERFLOW:
             cause = f"This kernel computes in fp16, which ends at 65,504, and this node needs {needed:,.0f}."
             return replace(error, detail=f"{error.detail} {cause}")
     return error

@@ -35,8 +35,8 @@ class GraphPasses:
         kernels: Sequence[Kernels],
         draw: int,
     ) -> None:
-        """`run_on_cpu` is for nodes that have no reference. Rounding is simulated only if there are `kernels`,
-        and is then the worst of theirs, since any node may be left to the CPU."""
+        """`run_on_cpu` is for nodes that have no reference. Rounding is simulated only with `kernels`, and
+        is then the worst of theirs, since any node may be left to the CPU."""
         self._weights, self._run_on_cpu, self._kernels, self._draw = weights, run_on_cpu, kernels, draw
         self._passes = (_EXACT, _SIMULATED) if kernels else (_EXACT,)
         self._memory: dict[int, Values] = {}
@@ -78,7 +78,7 @@ class GraphPasses:
                 return x.with_weights(self._weights).host()
             return HostTensor(self._view(x, which), "fp32" if x.dtype in FORMATS else x.dtype)
 
-        return [x and read(x) for x in node.sources]
+        return [read(x) if x else None for x in node.sources]
 
     def _run_node(self, node: Node, rng: np.random.Generator) -> list[Values]:
         inputs = [self._inputs(node, which) for which in self._passes]
@@ -140,14 +140,10 @@ class GraphPasses:
                 return x.with_weights(self._weights)
             return x.holding(values.astype(x.dtype.replace("fp", "float")))
 
-        sources = tuple(
-            x and values and stored(x, values.raw) for x, values in zip(node.sources, inputs, strict=True)
-        )
-        return (
-            self._run_on_cpu(replace(node, sources=sources, result=stored(node.result, before)))
-            .host()
-            .values()
-        )
+        pairs = zip(node.sources, inputs, strict=True)
+        sources = tuple(stored(x, values.raw) if x and values else None for x, values in pairs)
+        result = self._run_on_cpu(replace(node, sources=sources, result=stored(node.result, before)))
+        return result.host().values()
 
 
 def _times(call: NodeCall, left: Values) -> Values:

@@ -132,7 +132,7 @@ PRODUCT = Reference(_product, _error, cuts=_cuts, prepare=_prepare)
 
 
 def in_groups(left: HostTensor, right: HostTensor) -> tuple[HostTensor, HostTensor]:
-    """ggml uses each matrix of `right` for several neighbouring ones of `left`, as grouped attention needs."""
+    """ggml uses each matrix of `right` for several neighbouring ones of `left`, as in grouped attention."""
     outer, inner = right.shape[:2]
     shape = (outer, left.shape[0] // outer, inner, left.shape[1] // inner, *left.shape[2:])
     return replace(left, raw=left.raw.reshape(shape)), right[:, None, :, None]
