@@ -149,8 +149,8 @@ class NodeCheck(LayerCheck):
         verdict, node = entry.checked.verdict, entry.node
         if node and node.changed_input and not (self.changed_input or self.ops.has_error):
             message = (
-                f"{entry.label}, token {positions[0]}: its input {node.changed_input} changed after it "
-                "was computed. An earlier node wrote outside its own result, or two tensors share their memory."
+                f"{entry.label}, token {positions[0]}: its input {node.changed_input} changed after "
+                "it was computed. An earlier node wrote outside its own result, or two tensors overlap."
             )
             self.changed_input = Finding(
                 "mismatch", "error", message, entry.layer, entry.name, positions[0], code="stray_write"

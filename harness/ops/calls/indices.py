@@ -41,7 +41,7 @@ def check_indices(tile: Tile, key: Key, part: Part) -> Iterator[OpError]:
     if error := out_of_range(part.got, x.shape[axis]):
         yield error
         return
-    if call.op in ("sort", "topk") and (error := repeated(part.got, axis)):
+    if call.op in ("sort", "argsort", "topk") and (error := repeated(part.got, axis)):
         yield error
     shape = list(x.shape)
     shape[axis] = -1

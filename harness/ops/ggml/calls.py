@@ -89,6 +89,9 @@ def _sorted(self: Values, descending: bool) -> Values:
     return np.argsort(-self if descending else self, -1, kind="stable")
 
 
+_ARGSORT = Reference(_sorted, exact=True, picks=lambda args: (args["self"], 3))
+
+
 def _l2_norm(x: Values, eps: float) -> Values:
     return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), eps)
 
@@ -155,7 +158,7 @@ _OPS: dict[str, _Calls] = {
     "L2_NORM": _plain(_l2_norm, "f"),
     "MUL_MAT": _mul_mat,
     "MUL_MAT_ID": _mul_mat_id,
-    "ARGSORT": _plain(_sorted, "i", exact=True, picks=lambda args: (args["self"], 3)),
+    "ARGSORT": _one(_ARGSORT, lambda node, x: {"self": x, "descending": node.unpack("i")[0]}, "argsort"),
     "ROPE": _one(attention.ROPE, attention.rope_arguments),
     "SOFT_MAX": _one(attention.SOFT_MAX, attention.soft_max_arguments),
     "FLASH_ATTN_EXT": _one(attention.FLASH_ATTN_EXT, attention.flash_arguments),

@@ -302,7 +302,10 @@ def test_damaged_folders(tmp_path, file, contents, message):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [(["a.pth", "b.pth"], r"has 2 checkpoints: a\.pth, b\.pth\. Name one"), (["q4.gguf"], "holds only GGUF")],
+    [
+        (["a.pth", "b.pth"], r"has 2 checkpoints: a\.pth, b\.pth\. Name one"),
+        (["q4.gguf", "q8.gguf"], "has 2 checkpoints"),
+    ],
 )
 def test_folders_without_one_model(tmp_path, files, message):
     for file in files:

@@ -194,7 +194,7 @@ def test_a_file_that_the_rwkv_package_converted(tmp_path, strategy):
         (b"Entry not found", "a server's error"),
         (b'{"error":"Invalid credentials"}', "a server's error"),
         (b'<?xml version="1.0"?><Error><Code>AccessDenied', "a server's error"),
-        (b"GGUF\x03\0\0\0{\0\0\0", "is GGUF"),
+        (b"GGUF\x03\0\0\0{\0\0\0", "cut off or damaged"),
         ((0x67676D66).to_bytes(4, "little") + b"e\0\0\0", "rwkv.cpp"),
         (gzip.compress(b"weights", mtime=0), "compressed archive"),
         (bytes(100), "unfinished download"),
