@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from ggml_builds import require_build
 from helpers import ROOT, crosscheck
 from language import preset
 
@@ -16,6 +18,7 @@ import reference
 import reports
 from crosscheck._parser import make_parser
 from harness.core import results
+from reference.loading import write_gguf
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -91,15 +94,19 @@ def test_every_flag_is_documented():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_the_commands_run(page, tmp_path):
+def test_the_commands_run(page, tmp_path, monkeypatch):
     tensors = reference.load("rwkv7-text").tensors
     weights = {name: torch.tensor(tensor.read()) for name, tensor in tensors.items()}
     torch.save(weights, tmp_path / "MODEL.pth")
     preset().save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")  # So nothing is downloaded.
+    write_gguf(reference.load("rwkv7-text"), tmp_path / "MODEL.gguf", "q8_0")
+    if re.search(r"MODEL\.gguf|llama\.cpp", " ".join(commands(page))):
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{require_build() / 'bin'}")
     (tmp_path / "repro/1").mkdir(parents=True)
     for name in ("my_script.py", "generate.py", "repro/1/repro.py"):
         (tmp_path / name).write_text("import torch\ntorch.ones(2, 2) @ torch.ones(2, 2)\n")
     absent = {"mps": not torch.backends.mps.is_available(), "cuda": not torch.cuda.is_available()}
+    absent["metal"] = sys.platform != "darwin"
 
     for line in commands(page):
         program, *arguments = shlex.split(line, comments=True)
@@ -110,7 +117,7 @@ def test_the_commands_run(page, tmp_path):
             assert program == "crosscheck", line
             done = crosscheck(*arguments, cwd=tmp_path)
         output = line + done.stdout + done.stderr
-        if any(absent[device] for device in re.findall("mps|cuda", line.partition("#")[0])):
+        if any(absent[device] for device in re.findall("mps|cuda|metal", line.partition("#")[0])):
             assert done.returncode == (1 if program == "pytest" else 3), output
             assert "is unavailable" in done.stdout, output
         else:

@@ -37,6 +37,7 @@ FAULTS = {
     "a gate and its value swapped": Fault("gemma", "swap-inputs GEGLU ffn_geglu-1", 1, "ffn_geglu-1"),
     "the wrong expert": Fault("qwen3moe", "next-index MUL_MAT_ID ffn_moe_up-1 2 8", 1, "ffn_moe_up-1"),
     "experts sorted the wrong way": Fault("qwen3moe", "set-parameter ARGSORT * 0 0", 0, "ffn_moe_argsort-0"),
+    "a delta net forgets its state": Fault("qwen35", "zero-input GATED_DELTA_NET * 5", 0),
     "RWKV-6 forgets its state": Fault("6", "zero-input RWKV_WKV6 * 5", 0),
     "RWKV-7 forgets its state": Fault("7", "zero-input RWKV_WKV7 * 6", 0),
 }

@@ -33,9 +33,9 @@ def quantised(rng, type_name, shape, spread):
 
 
 def write_transformer(
-    path, architecture="llama", types=("F32",), width=64, head=32, layers=2, experts=0, settings=(), edit=None
+    path, architecture="llama", types=("F32",), width=64, head=32, layers=2, experts=0, settings=()
 ):
-    """The matrices take each of `types` in turn. `edit(name, values)` may change an fp32 tensor in place."""
+    """The matrices take each of `types` in turn."""
     rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, architecture)
     heads, ffn, kinds = 4, 2 * width, iter(types * 1000)
     attention = heads * head
@@ -61,8 +61,6 @@ def write_transformer(
     writer.add_tokenizer_model("no_vocab")
 
     def add(name, values, type_name="F32"):
-        if edit and type_name == "F32":
-            edit(name, values)
         writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType[type_name])
 
     def matrix(name, *shape, gain=1.0, type_name=None):
@@ -72,23 +70,40 @@ def write_transformer(
     def vector(name, length, low=0.7, high=1.3):
         add(name, rng.uniform(low, high, length).astype(np.float32))
 
-    is_gemma = architecture.startswith("gemma")
-    matrix("token_embd", VOCAB, width, gain=2 if is_gemma else width**0.5)
-    vector("output_norm.weight", width)
-    if not is_gemma:
-        matrix("output", VOCAB, width, gain=3)
-    for block in (f"blk.{layer}" for layer in range(layers)):
-        norms = ["attn_norm", "ffn_norm"]
-        norms += ["post_attention_norm", "post_ffw_norm"] if architecture in ("gemma2", "gemma3") else []
-        for name in norms:
-            vector(f"{block}.{name}.weight", width)
-        for name, rows in {"q": attention, "k": attention // 2, "v": attention // 2}.items():
+    def delta_net(block):
+        """With the sizes of `_DELTA_NET`."""
+        for name, rows in {"attn_qkv": 256, "attn_gate": 128, "ssm_beta": 4, "ssm_alpha": 4}.items():
+            matrix(f"{block}.{name}", rows, width)
+        matrix(f"{block}.ssm_conv1d", 256, 4, type_name="F32")
+        matrix(f"{block}.ssm_out", width, 128, gain=0.5)
+        vector(f"{block}.ssm_dt.bias", 4)
+        vector(f"{block}.ssm_a", 4, -0.5, -0.01)
+        vector(f"{block}.ssm_norm.weight", 32)
+
+    def self_attention(block):
+        for name, rows in {
+            "q": attention * (1 + is_hybrid),
+            "k": attention // 2,
+            "v": attention // 2,
+        }.items():
             matrix(f"{block}.attn_{name}", rows, width)
             if architecture.startswith("qwen2"):
                 vector(f"{block}.attn_{name}.bias", rows, -0.5, 0.5)
             if architecture.startswith(("qwen3", "gemma3")) and name != "v":
                 vector(f"{block}.attn_{name}_norm.weight", head)
         matrix(f"{block}.attn_output", width, attention, gain=0.5)
+
+    is_gemma, is_hybrid = architecture.startswith("gemma"), architecture == "qwen35"
+    matrix("token_embd", VOCAB, width, gain=2 if is_gemma else width**0.5)
+    vector("output_norm.weight", width)
+    if not is_gemma:
+        matrix("output", VOCAB, width, gain=3)
+    for block in (f"blk.{layer}" for layer in range(layers)):
+        norms = ["attn_norm", "post_attention_norm" if is_hybrid else "ffn_norm"]
+        norms += ["post_attention_norm", "post_ffw_norm"] if architecture in ("gemma2", "gemma3") else []
+        for name in norms:
+            vector(f"{block}.{name}.weight", width)
+        (delta_net if is_hybrid and block == "blk.0" else self_attention)(block)
         if experts:
             matrix(f"{block}.ffn_gate_inp", experts, width, gain=2, type_name="F32")
         each, ending = ((experts,), "_exps") if experts else ((), "")
@@ -139,6 +154,11 @@ def _saved(writer, path):
 
 
 _YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
+_DELTA_NET = {
+    **{"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 32, "ssm.time_step_rank": 4},
+    **{"ssm.group_count": 2, "full_attention_interval": 2},
+    **{"rope.dimension_sections": [3, 3, 2, 0], "rope.dimension_count": 16},
+}
 _WIDE = {"width": 256, "head": 64, "layers": 1}
 FAMILIES = {
     "llama": {"types": ("F16", "F32", "BF16"), "settings": _YARN},
@@ -154,6 +174,7 @@ FAMILIES = {
     },
     "qwen3": {"architecture": "qwen3", "types": ("Q8_0",)},
     "qwen3moe": {"architecture": "qwen3moe", "types": ("Q8_0", "Q4_0"), "experts": 8},
+    "qwen35": {"architecture": "qwen35", "types": ("F16",), "settings": _DELTA_NET},
     "gemma": {"architecture": "gemma", "types": ("F16",)},
     "gemma2": {"architecture": "gemma2", "settings": {"attn_logit_softcapping": 5.0}},
     "gemma3": {"architecture": "gemma3", "types": ("Q8_0",), "layers": 6},

@@ -166,6 +166,7 @@ _OPS: dict[str, _Calls] = {
     "SWIGLU_OAI": _one(functions.SWIGLU_OAI, _clamped_swiglu),
     "RWKV_WKV6": _plain(recurrences.wkv6),
     "RWKV_WKV7": _plain(recurrences.wkv7),
+    "GATED_DELTA_NET": _plain(recurrences.gated_delta_net),
     "SSM_CONV": _plain(recurrences.short_convolution),
 }
 

@@ -37,6 +37,17 @@ def wkv7(r: Values, w: Values, k: Values, v: Values, a: Values, b: Values, state
     return _joined(outputs, state)
 
 
+def gated_delta_net(q: Values, k: Values, v: Values, gate: Values, beta: Values, state: Values) -> Values:
+    """The state is S[head, value, key]. The heads of `v` take those of `q` and `k` in turn."""
+    state, outputs, heads = _by_head(state, v), [], np.arange(v.shape[2])
+    q, k = (x[0].take(heads, 1, mode="wrap")[:, :, None] for x in (q, k))
+    for qt, kt, vt, gt, bt in zip(q, k, v[0], gate[0], beta[0], strict=True):
+        state = state * np.exp(gt)[:, None]
+        state = state + ((vt - (state * kt).sum(-1)) * bt)[:, :, None] * kt
+        outputs.append((state * qt).sum(-1) / np.sqrt(v.shape[-1]))
+    return _joined(outputs, state)
+
+
 def short_convolution(x: Values, weight: Values) -> Values:
     """`x` has the axes (1, sequence, channel, token), and starts with the tokens before this call."""
     windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[-1], -1)

@@ -1,9 +1,11 @@
 """The llama.cpp backend on a real build. Faults are planted beneath it, by ggml_faults.c."""
 
+import json
 import os
 import subprocess
 import sys
 
+import ggml_ops
 import gguf
 import pytest
 from ggml_builds import FAULTS, build_fault_library, is_named, on_lavapipe, require_build
@@ -51,6 +53,13 @@ def test_every_node_of_every_family_is_checked_and_right(build, tmp_path):
         ), name
     ops = {row["op"].removeprefix("ggml.") for result in results for row in result["ops"]}
     assert {"FLASH_ATTN_EXT", "MUL_MAT_ID", "ARGSORT", "SOFT_MAX", "GEGLU", "RWKV_WKV6", "RWKV_WKV7"} <= ops
+
+
+def test_the_ops_that_no_family_has(build):
+    output = subprocess.check_output([sys.executable, ggml_ops.__file__, build], text=True)
+    verdicts = {op: answers for op, *answers in map(json.loads, output.splitlines())}
+    assert len(verdicts) > 20
+    assert verdicts == {op: ["right", "wrong_values"] for op in verdicts}
 
 
 def test_each_fault_is_named_at_its_node_and_nowhere_else(build, planting, tmp_path):

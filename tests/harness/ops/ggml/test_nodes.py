@@ -1,11 +1,11 @@
 """Nodes made in NumPy, with the arithmetic of backends that these tests cannot run."""
 
 import struct
-from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
+from ggml_ops import tensor
 from gguf_models import quantised
 
 from harness.core import BF16
@@ -16,16 +16,6 @@ from reference.loading import GgufTensor, dequantise
 CPU, ARM = Kernels("cpu", fp16=False), Kernels("cpu")
 VULKAN, METAL, CUDA, OPENCL = map(Kernels, ("vulkan", "metal", "cuda", "opencl"))
 WIDTH, ROWS = 1024, 96
-_TYPES = {"float32": "F32", "float16": "F16", "int32": "I32", "int64": "I64"}
-
-
-def tensor(values, type_name=None, **fields):
-    values = values.astype(np.float32) if values.dtype == np.float64 else values
-    values = values.reshape((1,) * (4 - values.ndim) + values.shape)
-    blank = NodeTensor(
-        "x", type_name or _TYPES[values.dtype.name], (0,), (), "activation", "x", 0, 0, 0, "CPU"
-    )
-    return replace(blank, **fields).holding(values)
 
 
 def checked(op, sources, result, kernels=CPU, params=b"", weights=(), **fields):
