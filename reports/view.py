@@ -219,7 +219,8 @@ class ResultsView:
             return ""
         checks = {name: None for row in rows for name, status in row.run.checks.items() if status == "pass"}
         limits = [f"{row.run.mode} mode" for row in rows if backend_named(row.run.engine).runs_model]
-        if tokens := max((row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in rows):
+        lengths = [(row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in rows]
+        if tokens := max(lengths + [row.run.layers.positions for row in rows if row.run.layers]):
             limits.append(f"up to {tokens:,} tokens")
         limits += [version for row in rows for version in words.versions(row.environment)]
         detail = f" ({', '.join(dict.fromkeys(limits))})" if limits else ""

@@ -120,7 +120,7 @@ class GgmlInference(Inference, Protocol):
         """The nodes that would give these tokens' logits. None is run, and the device has no part in it."""
 
     def kernels(self) -> tuple[Kernels, ...]:
-        """Those of the CPU, and then those of the device, if that is not the CPU."""
+        """The device's, after the CPU's if that gets any node in which it may take a shortcut."""
 
     def run_on_cpu(self, node: Node) -> NodeTensor: ...
 

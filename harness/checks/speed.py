@@ -81,7 +81,8 @@ class _Timer:
             return
         if isinstance(context.model, GgufModel):
             (self.weights, self.bytes), self.head = context.model.reads_per_token(), 0
-            self.longest_stream = None if context.model.rwkv else math.inf
+            if not context.model.rwkv:
+                self._limit_streams(context.model.context)
             return
         read = {name: tensor.size for name, tensor in context.model.tensors.items() if name != "emb.weight"}
         self.weights, self.head = sum(read.values()), read["head.weight"]
@@ -91,11 +92,14 @@ class _Timer:
             for name, size in read.items()
         )
 
+    def _limit_streams(self, context_length: int | None) -> None:
+        self.longest_stream = context_length or math.inf
+        self.prefill_tokens = int(min(self.prefill_tokens, max(1, self.longest_stream - DECODE_TOKENS)))
+
     def _count_reads(self, model: LanguageModel) -> None:
         from harness.checks.logits.language import reads_per_token  # It imports torch.
 
-        self.longest_stream = model.context or math.inf
-        self.prefill_tokens = int(min(self.prefill_tokens, max(1, self.longest_stream - DECODE_TOKENS)))
+        self._limit_streams(model.context)
         (self.weights, cached), self.head = reads_per_token(model), 0
         # A sliding window holds at least as many tokens as this.
         cached *= 1 if model.recurrent else min(self.prefill_tokens, SHORTEST_PREFILL)

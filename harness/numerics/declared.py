@@ -20,6 +20,7 @@ Shortcut = Literal[
     "Q8_0 activations",
     "Q8_K activations",
     "Q8_1 activations",
+    "unrounded block sums",
     "fp16 operands",
     "fp16 scales",
     "fp16 lookup table",

@@ -61,6 +61,11 @@ its tolerance, and the worst element of the worst simulation counts, so a few ar
 DRIFT_LIMIT = 4.0
 """A multiple of the simulated drift. The margin is for backends that round inside norms and activations."""
 
+SUSPICIOUS_DRIFT = 2.0
+FEWEST_POSITIONS = 8
+"""In llama.cpp, an untraced run's median drift is also compared with the traced run's, over at least this
+many positions. Fusion changes only rounding, so they are about equal. Beyond `DRIFT_LIMIT` it is an error."""
+
 SIMULATIONS = 8
 """Where the model is sensitive, one simulation can drift unusually little by chance. So a run fails only if
 it is beyond the limit for the worst of this many."""

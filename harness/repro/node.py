@@ -27,10 +27,12 @@ _IN_A_CHILD = f"""if sys.argv[3:]:
 try:
     child = subprocess.run([sys.executable, __file__, build, device, "child"], timeout={HANG_SECONDS:g})
     observed = f"exit status {{child.returncode}}"
+    if child.returncode == 2:
+        sys.exit(2)
 except subprocess.TimeoutExpired:
     observed = "a hang"
 expected = "exit status 0"
-wrong = observed not in (expected, "exit status 1")  # Python exits with 1 if the node cannot be set up."""
+wrong = observed != expected"""
 _KEPT_ROWS = 256
 """Of a weight. Fewer would take some backends to other kernels."""
 

@@ -119,7 +119,8 @@ def build_request(
 
     text = read_prompt(options)
     if backend and not backend.built_in and OPS in checks:
-        raise InputError(f"The {backend.name} engine has no op probes. Run them without --engine.")
+        others = "--engine, --llama-cpp or a GGUF file" if runs_gguf else "--engine"
+        raise InputError(f"The {backend.name} engine has no op probes. Run them without {others}.")
     sources = _unique(options.model or (() if checks == (OPS,) else backends[0].default_models))
     if pool:
         pool.head_start(backends[0].name)

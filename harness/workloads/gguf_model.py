@@ -49,7 +49,7 @@ class GgufModel(Model):
 
 def gguf_model(file: GgufFile) -> GgufModel:
     embedding = file.tensors.get("token_embd.weight")
-    if not embedding or len(embedding.shape) != 2 or file.setting("attention.causal") is False:
+    if not embedding or len(embedding.shape) != 2 or not file.setting("attention.causal", True):
         raise InputError(
             f"{file.path} holds {file.architecture}, which is not a model that generates text. "
             "Give the language model's own GGUF file."
@@ -62,9 +62,9 @@ def gguf_model(file: GgufFile) -> GgufModel:
         *(str(file.path), file.architecture, layers, width, vocab, GROUP_NORM_EPS, {}, file.tensors),
         path=file.path,
         dtype=_dtype_of(file),
-        context=file.setting("context_length"),
+        context=file.setting("context_length", 0) or None,
         has_vocabulary=file.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab"),
-        active_experts=file.setting("expert_used_count", 1) / (file.setting("expert_count") or 1) or 1.0,
+        active_experts=file.setting("expert_used_count", 1) / (file.setting("expert_count", 1) or 1) or 1.0,
         rwkv=rwkv_from_gguf(file) if is_rwkv_gguf(file) else None,
         rescale_every=rescale_every(file),
     )
@@ -76,7 +76,7 @@ def _dtype_of(file: GgufFile) -> str:
 
     try:
         name = gguf.LlamaFileType(file.metadata["general.file_type"]).name.split("_", 1)[1]
-    except (KeyError, ValueError, IndexError):
-        types = {x.type for x in file.tensors.values()}
+    except (KeyError, ValueError, IndexError, TypeError):
+        types = sorted({x.type for x in file.tensors.values()})
         name = max(types, key=lambda kind: sum(x.size for x in file.tensors.values() if x.type == kind))
     return _DTYPES.get(name.lower(), name.lower())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from reference.errors import InputError, reading
 from reference.loading.refusals import FETCH_AGAIN, LORA
 from reference.tensors import Floats, Tensor
 
+_Value = TypeVar("_Value")
 _MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _UPGRADE = "Upgrade it: pip install --upgrade gguf"
@@ -61,8 +62,10 @@ class GgufFile:
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
-    def setting(self, key: str, default: Any = None) -> Any:
-        return self.metadata.get(f"{self.architecture}.{key}", default)
+    def setting(self, key: str, default: _Value) -> _Value:
+        """One of another type counts as absent. llama.cpp says what is wrong with it."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, type(default)) else default
 
 
 def is_gguf(path: Path) -> bool:
@@ -85,9 +88,9 @@ def read_gguf(path: Path) -> GgufFile:
         )
     parts = [_read_part(part) for part in paths]
     metadata = parts[0].metadata
-    if metadata.get("split.count", 0) > len(paths):
+    if isinstance(count := metadata.get("split.count"), int) and count > len(paths):
         raise InputError(
-            f"{path} is one of {metadata['split.count']} parts of a model. Keep them in one folder, with "
+            f"{path} is one of {count} parts of a model. Keep them in one folder, with "
             "their original names, which end as in -00001-of-00003.gguf."
         )
     if metadata.get("general.type") == "adapter":

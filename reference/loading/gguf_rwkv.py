@@ -68,7 +68,7 @@ def is_rwkv_gguf(file: GgufFile) -> bool:
 
 def rescale_every(file: GgufFile) -> int:
     """llama.cpp halves RWKV-6's residual stream after this many blocks. The file's weights allow for that."""
-    return int(file.setting("rescale_every_n_layers", 0)) if file.architecture == "rwkv6" else 0
+    return max(0, file.setting("rescale_every_n_layers", 0)) if file.architecture == "rwkv6" else 0
 
 
 class _Scaled(Tensor):
@@ -87,7 +87,7 @@ def rwkv_from_gguf(file: GgufFile, group_norm_eps: float | None = None) -> Model
         )
     version, every = _VERSIONS[file.architecture], rescale_every(file)
     layers = {match[1] for name in file.tensors if (match := re.match(r"blk\.(\d+)\.", name))}
-    head, (start, letters) = int(file.setting("wkv.head_size", 0)), _MIXES[version]
+    head, (start, letters) = file.setting("wkv.head_size", 0), _MIXES[version]
     tensors: dict[str, Tensor] = {}
     for name in full_layout(version, len(layers)):
         layer = int(name.split(".")[1]) if name.startswith("blocks.") else 0

@@ -1,8 +1,6 @@
 """Finds the user's build of llama.cpp, and says what it is and which devices it has."""
 
-import contextlib
 import ctypes
-import ctypes.util
 import os
 import re
 import shutil
@@ -13,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.backends.llama_cpp.ggml import CPU, Library, find_library
+from harness.backends.llama_cpp.vulkan import driver_of
 from harness.core import Device, EngineFailure, command_output, expanded
 from harness.ops.ggml import Kernels
 from reference import InputError
@@ -72,6 +71,7 @@ class Build:
         os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # An abort would start a debugger.
         self.ggml = Library(path)
         self.log: list[str] = []
+        self._printed: set[str] = set()
         self._logger = _LOG(self._record)
         self.ggml("- llama_log_set pp", self._logger, None)
         self.devices = {found.device.device: found for found in self._devices()}
@@ -83,10 +83,6 @@ class Build:
         if self.log[-1] not in self._printed:
             self._printed.add(self.log[-1])
             sys.stderr.write(self.log[-1])
-
-    @cached_property
-    def _printed(self) -> set[str]:
-        return set()
 
     @cached_property
     def version(self) -> str:
@@ -114,17 +110,15 @@ class Build:
             counts[backend] += 1
             is_cpu = ggml("i ggml_backend_dev_type p", handle) == CPU
             features = self._features(index) if backend == "vulkan" else ""
-            kernels = Kernels(
-                backend, "fp16: 0" not in features, "int dot: 0 | matrix cores: none" not in features
-            )
+            kernels = Kernels(backend, "fp16: 0" not in features, "int dot: 0" not in features)
             if is_cpu:
-                kernels = Kernels(backend, fp16="FP16_VA = 1" in ggml("s llama_print_system_info"))
+                on_arm = "FP16_VA = 1" in (info := ggml("s llama_print_system_info"))
+                kernels = Kernels(backend, fp16=on_arm or ("AVX512 = 1" in info and _has_avx512_fp16()))
             device = Device(
                 f"{backend}:{index}" if index else backend,
                 True,
                 description,
-                ", ".join(filter(None, (_vulkan_driver(description) if features else None, features)))
-                or None,
+                ", ".join(filter(None, (driver_of(description), features))) if features else None,
                 platform=f"{NAME} {self.version}",
                 type="CPU" if is_cpu or _SOFTWARE_DRIVERS.search(description) else "GPU",
                 engine=NAME,
@@ -138,28 +132,7 @@ class Build:
         return line[1] if line else ""
 
 
-def _vulkan_driver(device_name: str) -> str | None:
-    """ggml does not log the driver's version, so Vulkan is asked. Its specification fixes the offsets."""
-    with contextlib.suppress(OSError, AttributeError):
-        vulkan = ctypes.CDLL(
-            {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
-        )
-        application, creation = (ctypes.c_uint64 * 6)(), (ctypes.c_uint64 * 8)(1)
-        application[5], creation[3] = (1 << 22 | 2 << 12) << 32, ctypes.addressof(application)  # Version 1.2.
-        instance, count, devices = ctypes.c_void_p(), ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
-        if vulkan.vkCreateInstance(creation, None, ctypes.byref(instance)):
-            return None
-        vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), devices)
-        drivers = {}
-        for device in devices[: count.value]:
-            driver = (ctypes.c_uint64 * 128)(1000196000)
-            properties = (ctypes.c_uint64 * 256)(1000059001, ctypes.addressof(driver))
-            vulkan.vkGetPhysicalDeviceProperties2(ctypes.c_void_p(device), properties)
-            name, maker, version = (
-                ctypes.string_at(ctypes.addressof(struct) + offset).decode(errors="replace")
-                for struct, offset in ((properties, 36), (driver, 20), (driver, 276))
-            )
-            drivers[name.strip()] = f"{maker} {version}"
-        vulkan.vkDestroyInstance(instance, None)
-        return drivers.get(device_name)
-    return None
+def _has_avx512_fp16() -> bool:
+    """A native build then sums in fp16, and ggml's system info does not say so."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "avx512_fp16" in cpuinfo.read_text()

@@ -18,7 +18,7 @@ from harness.backends.llama_cpp.llama import MOST_TOKENS, Context, LlamaModel, p
 from harness.backends.llama_cpp.tracing import GraphReader, Recorder
 from harness.core import FP32, Device, EngineFailure, Sampling, Setting, first_sentence
 from harness.numerics import Arithmetic, TokenIds
-from harness.ops.ggml import Kernels, Node, NodeTensor
+from harness.ops.ggml import Kernels, Node, NodeTensor, choices_for
 from harness.workloads import GgufModel
 from reference import InputError, Model, suggestion
 
@@ -121,7 +121,19 @@ class LlamaCppEngine:
         return self._reader.read(self._graphs[stream], tokens)
 
     def kernels(self) -> tuple[Kernels, ...]:
-        return tuple(dict.fromkeys((self._build.devices["cpu"].kernels, self._device.kernels)))
+        return self._kernels
+
+    @functools.cached_property
+    def _kernels(self) -> tuple[Kernels, ...]:
+        own = self._device.kernels
+        if own.backend == "cpu":
+            return (own,)
+        # A device may take an op in decode and leave it to the CPU in prefill.
+        with contextlib.closing(Context(self._model, MOST_TOKENS, self._reader.callback)) as context:
+            nodes = [
+                node for count in (MOST_TOKENS // 2, 1) for node in self._reader.read(context, [0] * count)
+            ]
+        return (*{node.kernels for node in nodes if node.kernels != own and choices_for(node)[-1]}, own)
 
     def run_on_cpu(self, node: Node) -> NodeTensor:
         sources = [operand_of(x)._replace(buffer="") if x else None for x in node.sources]

@@ -18,8 +18,18 @@ CPU = 0
 """In `ggml_backend_dev_type`."""
 WEIGHTS, COMPUTE = 1, 2
 """In `ggml_backend_buffer_usage`."""
-_FOLDERS = ("", "lib", "lib64", "bin", "build/bin", "build/bin/Release", "lib/*", "lib/*/llama")
-_FILES = ("libllama.so", "libllama.dylib", "llama.dll", "libllama.so.*", "libllama.*.dylib")
+_FOLDERS = (
+    "",
+    "lib",
+    "lib64",
+    "bin",
+    "build/bin",
+    "build/bin/Release",
+    "lib/*",
+    "lib/*/llama",
+    "Library/bin",
+)
+_FILES = ("libllama.so", "libllama.dylib", "*llama.dll", "libllama.so.*", "libllama.*.dylib")
 _TYPES = {"p": c_void_p, "i": c_int, "l": c_int64, "z": c_size_t, "f": c_float, "b": c_bool, "s": c_char_p}
 
 
@@ -58,10 +68,12 @@ def find_library(folder: Path) -> Path | None:
 
 class Library:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, on_windows = path, sys.platform == "win32"
+        if on_windows:  # A backend's own libraries are looked for there.
+            os.environ["PATH"] = f"{path.parent}{os.pathsep}{os.environ.get('PATH', '')}"
         try:
             # Elsewhere, a library's handle also finds the functions of the libraries that it needs.
-            others = ("ggml.dll", "ggml-base.dll") if sys.platform == "win32" else ()
+            others = [path.name.replace("llama", name) for name in ("ggml", "ggml-base") if on_windows]
             self._handles = [ctypes.CDLL(str(file)) for file in (path, *map(path.with_name, others))]
         except OSError as error:
             raise UnreadableBuild(f"it cannot be loaded ({error})") from error
@@ -134,8 +146,11 @@ class Library:
 
     def number_of(self, kind: str, name: str) -> int:
         """Of an `op` or a `type`. The numbers of ops change between builds."""
-        numbers = (n for n in range(256) if (self(f"s ggml_{kind}_name i", n) or "").upper() == name)
-        return next(numbers)
+        # ggml does not check that an op's number exists. But every op has a function of its name.
+        for number in range(256) if kind != "op" or self.has(f"ggml_{name.lower()}") else ():
+            if (self(f"s ggml_{kind}_name i", number) or "").upper() == name:
+                return number
+        raise LookupError(f"This build has no {kind} {name}.")
 
 
 class Operand(NamedTuple):

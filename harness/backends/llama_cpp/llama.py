@@ -136,6 +136,8 @@ class Context:
 
     def __init__(self, model: LlamaModel, length: int, callback: Any = None) -> None:
         self._ggml, self._vocab = model.ggml, model.vocab
+        self.cache_checksums: dict[int, int] = {}
+        """While it is traced: the CRC of each tensor of its cache, after the last write."""
         create = self._ggml.function("llama_init_from_model", "p", "p", _Params)
         self.handle = create(model.handle, _context_params(self._ggml, length, callback))
         if not self.handle:
@@ -144,7 +146,11 @@ class Context:
         if told != [MOST_TOKENS, threads()]:
             raise _unknown("llama_context_params")
 
+    def close(self) -> None:
+        self._ggml("- llama_free p", self.handle)
+
     def clear(self) -> None:
+        self.cache_checksums.clear()
         self._ggml("- llama_memory_clear pb", self._ggml("p llama_get_memory p", self.handle), True)
 
     def decode(self, tokens: Sequence[int]) -> Floats:

@@ -21,6 +21,11 @@ _SOURCES_READ = {"CPY": 1, "SET_ROWS": 2}
 """These also list their destination as a source."""
 
 
+def runs_on_cpu(buffer: str) -> bool:
+    """A node runs where its result lives. The name decides: older builds call Metal's buffers host memory."""
+    return buffer.startswith("CPU") or buffer.endswith("_Host")
+
+
 class _Observer:
     """ggml asks about each node before it runs. If the answer is yes, it reports again once that has run."""
 
@@ -88,12 +93,9 @@ class _Observer:
         while addresses and not addresses[-1]:
             addresses.pop()
         sources = tuple(self._described(source) if source else None for source in addresses)
-        # A node runs where its result lives.
-        kernels = self._cpu if ggml("b ggml_backend_buffer_is_host p", tensor.buffer) else self._device
-        function = ggml("s ggml_op_desc p", address)
-        return Node(
-            function, op, bytes(tensor.op_params), sources, self._described(address), kernels
-        ), addresses
+        result, function = self._described(address), ggml("s ggml_op_desc p", address)
+        kernels = self._cpu if runs_on_cpu(result.buffer) else self._device
+        return Node(function, op, bytes(tensor.op_params), sources, result, kernels), addresses
 
 
 class Recorder(_Observer):
@@ -124,6 +126,8 @@ class Recorder(_Observer):
             for x, place in zip(node.sources, addresses, strict=True)
         )
         changed = next((x.owner for x in sources if x and self._has_changed(x)), None)
+        if (expected := self._context.cache_checksums.get(owner := node.result.owner_id)) is not None:
+            changed = node.result.owner if zlib.crc32(self._ggml.read(owner)) != expected else changed
         before = self._ggml.read(address) if op == "SET_ROWS" else None
         self._save(replace(node, sources=sources, before=before, changed_input=changed))
         self._result = node.result
@@ -138,6 +142,8 @@ class Recorder(_Observer):
         self._checksums.pop(owner, None)
         if owner == address:
             self._checksums[owner] = (data.size, zlib.crc32(data))
+        elif self._result.kind == "cache":
+            self._context.cache_checksums[owner] = zlib.crc32(self._ggml.read(owner))
         self._save(data)
 
 

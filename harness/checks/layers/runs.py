@@ -15,9 +15,9 @@ from harness.core import EngineFailure, Finding, errors_first, status_of
 from harness.numerics import Shortcut
 from reference import Array
 
-FIRST, _UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
+FIRST, UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
 _RACE = "Two runs on the same tokens differ by more than rounding. Look for a race or stale memory."
-_HIDDEN = "The error disappears when the steps are recorded. Look for a bug in fusion, views or timing."
+HIDDEN = "The error disappears when the steps are recorded. Look for a bug in fusion, views or timing."
 
 
 class LayerCheck(ABC):
@@ -64,7 +64,7 @@ class LayerCheck(ABC):
             return CheckResult(status_of(findings, decided=False), tuple(findings), self.failure)
 
         traced_correct = not any(map(makes_logits_wrong, findings))
-        untraced = self.logits.judge(_UNTRACED, thorough=traced_correct)
+        untraced = self.logits.judge(UNTRACED, thorough=traced_correct)
         if traced_correct:
             findings = list(errors_first(self._untraced_findings(untraced) + findings))
         return self.result(tuple(findings), untraced)
@@ -112,7 +112,7 @@ class LayerCheck(ABC):
         exact = self.advance(untraced.shortcuts | repeated.shortcuts)
         self.positions_checked += length
         first, second = untraced.logits, repeated.logits
-        self.logits.record(_UNTRACED, distances(first, self.logits.aligned(exact, first), untraced.hidden))
+        self.logits.record(UNTRACED, distances(first, self.logits.aligned(exact, first), untraced.hidden))
         self.logits.record(_REPEAT, distances(second, self.logits.aligned(exact, second), repeated.hidden))
         differs = ~((first == second) | (np.isnan(first) & np.isnan(second))).all(-1)
         between = distances(first, self.logits.aligned(second, first))
@@ -131,7 +131,7 @@ class LayerCheck(ABC):
             if verdict.correct is False and (finding := verdict.finding):
                 if self.logits.judge(_BETWEEN).correct is False:
                     return [replace(finding, kind="nondeterministic", message=f"{finding.message} {_RACE}")]
-                return [replace(finding, message=f"{finding.message} {_HIDDEN}")]
+                return [replace(finding, message=f"{finding.message} {HIDDEN}")]
 
         findings = [untraced.finding] if untraced.finding else []
         if (position := self.first_difference) is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.backends import GgmlInference
+from harness.checks.base import LONGEST_CALL, chunks
 from harness.checks.logits.base import distances, shifted
 from harness.checks.logits.steps import ExactSteps
 from harness.core import EngineFailure, first_few
@@ -29,10 +30,8 @@ class GgufSequence:
 
     def __init__(self, model: GgufModel, engine: GgmlInference, draw: int | None = None) -> None:
         self._model, self._engine, self._stream = model, engine, f"reference {next(_stream_numbers)}"
-        self._simulates = draw is not None
-        self.passes = GraphPasses(
-            model.weights, self._on_cpu, engine.kernels() if self._simulates else (), draw or 0
-        )
+        kernels = () if draw is None else engine.kernels()
+        self.passes = GraphPasses(model.weights, self._on_cpu, kernels, draw or 0)
         self._state: State | None = None
         self.left_to_cpu: set[str] = set()
 
@@ -41,7 +40,9 @@ class GgufSequence:
         return self._engine.run_on_cpu(node)
 
     def _graph(self, tokens: Sequence[int], observe: Observer | None) -> list[Array]:
-        results = self.passes.run(self._engine.graph(self._stream, tokens), observe)
+        graphs = (self._engine.graph(self._stream, part) for part in chunks(tokens, LONGEST_CALL))
+        parts = [[y.ravel() for y in self.passes.run(nodes, observe)] for nodes in graphs]
+        results = [np.concatenate(ys) for ys in zip(*parts, strict=True)]
         if results[0].size != len(tokens) * self._model.vocab:
             raise EngineFailure.unsupported(
                 "could not be checked: the model's graph does not end in its logits."

@@ -18,6 +18,7 @@ from harness.workloads import GgufModel, LanguageModel
 from reference import Array, Floats, Model, forward
 
 WIDER_RANGE = "This is a limit of the dtype, not a bug in the backend. Use bf16 or fp32."
+_WIDER_CACHE = "This is not a bug in the backend. In llama.cpp, try --cache-type-k bf16 --cache-type-v bf16."
 FLUSH_ADVICE = "This backend flushes fp16 subnormals to zero. If small values matter, use bf16 or fp32."
 
 
@@ -38,7 +39,7 @@ class LogitJudge:
     ) -> None:
         self._arithmetic = arithmetic
         self.reference = reference or _reference_of(model, arithmetic)
-        self._ignores_shifts = isinstance(model, GgufModel)
+        self._is_gguf = isinstance(model, GgufModel)
         self._draws, self._flushes = 1, False
         self._simulated: list[Array] = []
         self._spreads: list[Array] = []
@@ -60,11 +61,14 @@ class LogitJudge:
 
     def aligned(self, exact: Any, logits: Floats) -> Array:
         """What to compare these logits with. In a quantised model, most of the noise is in their mean."""
-        return shifted(exact, logits) if self._ignores_shifts else exact
+        return shifted(exact, logits) if self._is_gguf else exact
 
     def record(self, name: str, errors: Array) -> None:
         """Takes the `distances` of the latest window."""
         self._distances[name].append(errors)
+
+    def recorded(self, name: str) -> Array:
+        return np.concatenate(self._distances[name])
 
     def add_calls(self, name: str, calls: Sequence[ForwardCall]) -> tuple[Floats, Array, Array]:
         """Advances and records, for a single run. Returns its logits, and then what `advance` returns."""
@@ -76,7 +80,7 @@ class LogitJudge:
 
     def judge(self, name: str, thorough: bool = True) -> LogitVerdict:
         """`name` starts the finding's message. `thorough` runs more simulations before a narrow failure."""
-        errors, simulated = np.concatenate(self._distances[name]), np.concatenate(self._simulated)
+        errors, simulated = self.recorded(name), np.concatenate(self._simulated)
         ratios, limit = _ratios(errors, simulated), thresholds.DRIFT_LIMIT
         while thorough and self._draws < SIMULATIONS and limit < ratios.max() < thresholds.CERTAIN_DRIFT:
             simulated = np.maximum(simulated, self.reference.simulate_again(self._draws))
@@ -101,7 +105,8 @@ class LogitJudge:
         dtype, overflow = self._arithmetic.dtype.name, self.reference.overflow
         if overflow and overflow[0] <= position:
             token, site = overflow
-            text = f"{site}, token {token}: the correct value is too large for {dtype}. {WIDER_RANGE}"
+            dtype, advice = ("fp16", _WIDER_CACHE) if self._is_gguf else (dtype, WIDER_RANGE)
+            text = f"{site}, token {token}: the correct value is too large for {dtype}. {advice}"
             return Finding("overflow", "error", text, layer_of(site), site, token, code="reference_overflow")
         if not np.isfinite(ratios[position]).all():
             text = f"{name}, token {position}: the logits hold NaN or infinity, but the reference's do not."

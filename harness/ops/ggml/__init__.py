@@ -3,4 +3,4 @@
 from harness.ops.ggml.check import CheckedNode, NodeChecker
 from harness.ops.ggml.graph import GraphPasses
 from harness.ops.ggml.node import Kernels, Node, NodeTensor
-from harness.ops.ggml.shortcuts import SHORTCUT_PHRASES
+from harness.ops.ggml.shortcuts import SHORTCUT_PHRASES, choices_for

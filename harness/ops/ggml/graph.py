@@ -36,7 +36,7 @@ class GraphPasses:
         draw: int,
     ) -> None:
         """`run_on_cpu` is for nodes that have no reference. Rounding is simulated only with `kernels`, and
-        is then the worst of theirs, since any node may be left to the CPU."""
+        is then the worst of theirs."""
         self._weights, self._run_on_cpu, self._kernels, self._draw = weights, run_on_cpu, kernels, draw
         self._passes = (_EXACT, _SIMULATED) if kernels else (_EXACT,)
         self._memory: dict[int, Values] = {}

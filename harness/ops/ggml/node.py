@@ -128,7 +128,7 @@ class Node:
     before: NDArray[np.uint8] | None = None
     """What the result held earlier, if the node writes only a part of it."""
     changed_input: str | None = None
-    """The name of a source that no longer holds what the node that computed it wrote."""
+    """The name of a source, or of the cache that it writes to, if that has changed since a node wrote it."""
 
     @property
     def name(self) -> str:

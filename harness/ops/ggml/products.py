@@ -17,8 +17,6 @@ from harness.ops.references import Cut, Reference, Tile
 from reference.loading import block_of
 
 _BLOCK = 32
-_WITH_OFFSET = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
-"""Their blocks hold unsigned levels. A kernel adds the offset times the sum of the block's activations."""
 LARGEST_LEVELS = {"Q4_0": 15, "Q4_1": 15, "Q4_K": 15 * 63}
 """What a block's scale is multiplied by at most, for the types whose scale Metal divides by 16 in fp16."""
 _TIE = 8 * A
@@ -79,12 +77,12 @@ def fp16_sum_error(terms: Values, y: Values, spread: Values) -> Values:
     return numerics.rounded_sum_error(r, np.maximum(terms, 1), y, spread, lambda: 0.0)
 
 
-def _q8_1_error(x: Values, w: Values, has_offset: bool) -> Values:
-    """CUDA multiplies the offset by the sum of the unrounded activations, so the two do not cancel."""
+def _q8_1_error(x: Values, w: Values, unrounded_sums: bool) -> Values:
+    """CUDA multiplies a block's offset by the sum of the unrounded activations, which adds more error."""
     half_step = np.abs(_blocks(x)).max(-1, keepdims=True) / 254
     lost = np.minimum(np.abs(_blocks(x)), half_step).reshape(x.shape)
     error = _spread(lost, w)
-    if has_offset:
+    if unrounded_sums:
         sums = _blocks(_in_8_bits(x, _BLOCK, 1.0) - x).sum(-1)
         offsets = np.abs(_blocks(w)).max(-1)
         error += _spread(sums, offsets) + np.abs(_product(sums, offsets)) / 2
@@ -118,7 +116,7 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
     if "16-bit sums" in shortcuts:
         error += fp16_sum_error(np.count_nonzero(x, axis=-1)[..., None], y, spread)
     if "Q8_1 activations" in shortcuts:
-        error += _q8_1_error(x, w, type_name in _WITH_OFFSET)
+        error += _q8_1_error(x, w, "unrounded block sums" in shortcuts)
     return error
 
 
@@ -139,8 +137,8 @@ def in_groups(left: HostTensor, right: HostTensor) -> tuple[HostTensor, HostTens
 
 
 def simulated_activations(x: Values, shortcuts: frozenset[Shortcut]) -> Values:
-    if "Q8_1 activations" in shortcuts:  # With an offset, the error is up to three times the rounding's.
-        return x + 3 * (_in_8_bits(x, _BLOCK, 1.0) - x)
+    if "Q8_1 activations" in shortcuts:  # An offset is up to three times a typical weight.
+        return x + (3 if "unrounded block sums" in shortcuts else 1) * (_in_8_bits(x, _BLOCK, 1.0) - x)
     return rounded_activations(x, shortcuts)
 
 

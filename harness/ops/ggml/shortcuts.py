@@ -15,6 +15,7 @@ SHORTCUT_PHRASES: dict[Shortcut, str] = {
     "Q8_0 activations": "activations rounded to 8 bits in blocks of 32",
     "Q8_K activations": "activations rounded to 8 bits in blocks of 256",
     "Q8_1 activations": "activations rounded to 8 bits in blocks of 32",
+    "unrounded block sums": "the weights' offsets applied to unrounded activations",
     "fp16 operands": "operands rounded to fp16",
     "bf16 products": "operands rounded to bf16",
     "fp16 scales": "the weights' scales divided in fp16",
@@ -28,6 +29,8 @@ SHORTCUT_PHRASES: dict[Shortcut, str] = {
 PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _WITH_TABLE = ("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK")
 _WITH_ESTIMATES = ("ROPE", "TANH", "GELU", "GEGLU")
+_WITH_OFFSET = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
+"""Their blocks hold unsigned levels. A kernel adds the offset times the sum of the block's activations."""
 _VULKAN_VECTORS = 4
 """Up to this many tokens, Vulkan uses its matrix-vector kernels on every device."""
 _FP32_SUMS, _BF16_SUMS = 10, 15
@@ -42,7 +45,7 @@ def choices_for(node: Node) -> Choices:
     if node.op in PRODUCTS:
         steps = _cpu_product(node) if on_cpu else _gpu_product(node)
     elif node.op == "FLASH_ATTN_EXT":
-        if node.kernels.backend in ("metal", "opencl"):
+        if node.kernels.backend == "opencl":
             steps = ["fp16 operands"]
         elif node.kernels.backend != "vulkan" or node.kernels.fp16:
             steps = ["fp16 operands", "16-bit sums"]
@@ -89,6 +92,7 @@ def _gpu_product(node: Node) -> list[Shortcut]:
         "16-bit sums": in_16_bits and not wide_sums and not is_bf16,
         "fp16 scales": kernels.backend == "metal" and is_matrix and weight.type in LARGEST_LEVELS,
         "Q8_1 activations": eight_bit,
+        "unrounded block sums": eight_bit and kernels.backend != "vulkan" and weight.type in _WITH_OFFSET,
     }
     return [shortcut for shortcut, is_used in steps.items() if is_used]
 

@@ -13,6 +13,7 @@ from ggml_runs import checked
 from gguf_models import FAMILIES, write_mamba, write_model, write_transformer
 from helpers import crosscheck, saved
 
+from harness.backends.llama_cpp.tracing import runs_on_cpu
 from harness.core import RunOptions
 from harness.runner import build_request, export_model
 from reference import InputError
@@ -37,8 +38,8 @@ def run(build, folder, *arguments, variables=(), device="cpu"):
     return done, saved(folder / "out")["runs"] if done.returncode != 2 else []
 
 
-def repro_status(folder, finding, variables=()):
-    script = [sys.executable, folder / "out" / finding["repro"]]
+def repro_status(folder, finding, variables=(), *arguments):
+    script = [sys.executable, folder / "out" / finding["repro"], *arguments]
     return subprocess.run(script, env=os.environ | dict(variables), capture_output=True).returncode
 
 
@@ -70,15 +71,20 @@ def test_each_fault_is_named_at_its_node_and_nowhere_else(build, planting, tmp_p
 
 def test_errors_that_no_node_shows(build, planting, tmp_path):
     path = write_model(tmp_path, "qwen3")
-    cases = [f"{path}=fused-gain MUL_MAT ffn_up-1 0 1.5", f"{path}=stray-write RMS_NORM norm-1 0"]
-    fused, overwritten = (result["findings"][0] for result in checked(build, "cpu", cases, planting))
+    faults = ["fused-gain MUL_MAT ffn_up-1 0 1.5", "fused-gain MUL_MAT result_output 0 1.025"]
+    faults += ["stray-write RMS_NORM norm-1 0", "stray-write FLASH_ATTN_EXT __fattn__-1 2"]
+    results = checked(build, "cpu", [f"{path}={fault}" for fault in faults], planting)
+    fused, slightly, overwritten, cache = (result["findings"][0] for result in results)
     assert fused["message"].startswith("Untraced run")
+    assert "times as far as the traced run" in slightly["message"]
+    assert "cache_v_l1 changed" in cache["message"]
     assert (overwritten["code"], overwritten["layer"]) == ("stray_write", 1)
     assert "l_out-0 changed" in overwritten["message"]
 
 
 def test_a_checkpoint_passes_and_the_cost_of_quantising_is_kept_apart(build, tmp_path):
     arguments = ("--engine", "llama.cpp", "--model", "rwkv7-text", "--model", "rwkv4-tiny", "--dtype", "q4_0")
+    arguments += ("--prompt-tokens", "64")  # The timed calls then add up to more than one call may hold.
     done, (result, refused) = run(build, tmp_path, *arguments)
     assert (done.returncode, result["checks"]) == (0, dict.fromkeys(("layers", "tokens", "speed"), "pass"))
     assert 0.001 < result["quantisation"]["kl_divergence"] < 0.1
@@ -116,11 +122,24 @@ def test_a_repro_runs_the_one_node_again(build, planting, tmp_path, fault, verdi
     assert (done.returncode, result["verdict"]) == (1, verdict)
     assert (finding["op"], finding["site"], finding["layer"]) == (f"ggml.{fault.split()[1]}", "Qcur-0", 0)
     assert (repro_status(tmp_path, finding, planted), repro_status(tmp_path, finding)) == (1, 0)
+    assert repro_status(tmp_path, finding, (), "nowhere") == 2
     issue = (tmp_path / "out" / finding["repro"]).with_name("issue.md").read_text()
     assert "llama.cpp: b" in issue
     assert str(build) not in issue
     assert "the planted abort" in issue if verdict == "crash" else "(64, 256, 1, 1)" in issue
     assert "That is the node <code>Qcur-0</code>" in (tmp_path / "out/index.html").read_text()
+
+
+def test_no_check_goes_beyond_the_models_context(build, tmp_path):
+    (result,) = checked(
+        build, "cpu", [write_transformer(tmp_path / "m.gguf", settings={"context_length": 40})]
+    )
+    assert (result["status"], result["layers"]["positions"]) == ("pass", 40)
+
+
+def test_a_node_runs_where_its_result_lives():
+    buffers = ("CPU", "Vulkan_Host", "CUDA_Host", "Metal", "MTL0", "Vulkan0", "CUDA0", "OpenCL")
+    assert list(filter(runs_on_cpu, buffers)) == ["CPU", "Vulkan_Host", "CUDA_Host"]
 
 
 def test_an_architecture_that_the_build_lacks(build, tmp_path):

@@ -115,6 +115,12 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path):
     assert refused > 50
 
 
+@pytest.mark.parametrize("key", ["rwkv7.expert_count", "split.count", "rwkv7.attention.layer_norm_epsilon"])
+def test_metadata_of_the_wrong_type_is_left_for_llama_cpp_to_refuse(tmp_path, key):
+    path = rewritten(written(tmp_path)[1], tmp_path / "odd.gguf", settings={key: "two"})
+    assert load_model(GgufSource(path), 0).layers == 2
+
+
 def test_what_is_not_rwkv(tmp_path):
     with pytest.raises(InputError, match=r"architecture llama.*crosscheck run --model"):
         reference.load(write_transformer(tmp_path / "llama.gguf"))

@@ -64,7 +64,8 @@ ARITHMETIC = {
     "Q8_K activations": lambda x, w, raw: in_8_bits(x, 256) @ w.T,
     "fp16 operands": lambda x, w, raw: half(x) @ half(w).T,
     "16-bit sums": fp16_sums,
-    "Q8_1 activations": cuda_q4_0,
+    "Q8_1 activations": lambda x, w, raw: in_8_bits(x) @ w.T,
+    "unrounded block sums": cuda_q4_0,
     "fp16 scales": metal_q4_k,
 }
 
@@ -91,7 +92,8 @@ ALLOWED = [
     ("16-bit sums", "Q8_0", VULKAN, 16, 0.1),
     ("fp16 operands", "F32", METAL, 16, 0.01),
     ("fp16 scales", "Q4_K", METAL, 16, 0.2),
-    ("Q8_1 activations", "Q4_0", CUDA, 1, 0.2),
+    ("Q8_1 activations", "Q4_0", VULKAN, 1, 0.1),
+    ("unrounded block sums", "Q4_0", CUDA, 16, 0.2),
     ("16-bit sums", "F16", CUDA, 1, 0.1),
     ("16-bit sums", "Q4_0", OPENCL, 16, 0.2),
 ]
