@@ -33,7 +33,8 @@ def faults(build: Path, device: str, folder: Path) -> None:
     results = checked(build, device, cases, build_fault_library(folder, build))
     for (name, fault), result in zip(FAULTS.items(), results, strict=True):
         first = next(iter(result["findings"]), None)
-        print(f"{name}: {'named' if first and is_named(fault, first) else f'MISSED: {first}'}")
+        outcome = "named" if first and is_named(fault, first) else f"MISSED: {first}"
+        print(f"{name}: {'unsupported' if result['status'] == 'unsupported' else outcome}")
 
 
 def gains(build: Path, device: str, folder: Path, *types: str) -> None:

@@ -17,6 +17,7 @@ from harness.checks.base import CheckContext
 from harness.checks.layers.check import check_layers
 from harness.core import Sampling
 from harness.workloads import GgufSource, load_model
+from reference import InputError
 
 
 def checked(build, device, cases, variables=()):
@@ -32,7 +33,11 @@ def main(build, device, *cases):
         engine, model = LLAMA_CPP_BACKEND.make_engine(), load_model(GgufSource(Path(path)), 0)
         found = engine.start(Candidate(device, model.dtype, llama_cpp=build))
         assert found.available, found.reason
-        prompt, arithmetic = tuple(range(3, 115, 7)), engine.load(model)
+        try:
+            prompt, arithmetic = tuple(range(3, 115, 7)), engine.load(model)
+        except InputError:  # The build is older than the architecture.
+            print(json.dumps({"status": "unsupported", "layers": None, "findings": []}))
+            continue
         context = CheckContext(engine, model, arithmetic, prompt, 2, 0, Sampling(), None, lambda *_: None)
         print(
             json.dumps(
