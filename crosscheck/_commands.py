@@ -99,7 +99,13 @@ def devices(parsed: Namespace) -> int:
 def watch(parsed: Namespace) -> int:
     with _results_folder(parsed.out) as folder:
         results, out, status = watch_script(
-            parsed.script, parsed.arguments, _run_options(parsed), parsed.simulate, folder, parsed.is_module
+            parsed.script,
+            parsed.arguments,
+            _run_options(parsed),
+            parsed.simulate,
+            folder,
+            parsed.is_module,
+            parsed.time_budget,
         )
         try:
             save_or_rescue(results, out)

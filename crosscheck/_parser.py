@@ -107,6 +107,13 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON")
     watch.add_argument("--strict", action="store_true", help="exit with status 3 if any call was not checked")
     watch.add_argument(
+        "--time-budget",
+        metavar="SHARE",
+        type=float,
+        help="for a long job: check the first calls of each kind, then random ones in this share of the "
+        "script's own time, such as 0.1 (default: check every call)",
+    )
+    watch.add_argument(
         "-m",
         dest="is_module",
         action="store_true",

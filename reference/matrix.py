@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +38,7 @@ class Matrix:
 
     def for_each_tile(self, work: Callable[[slice, Array], object]) -> None:
         """Calls `work` with each tile's range of outputs and its rows."""
-        blas, threads, pool = _threads(os.getpid())
+        _, threads, pool = _threads(os.getpid())
         size = self.outputs * self.inputs
         threads = threads if size >= _SMALLEST_THREADED else 1
         tiles = min(-(-size // TILE_ELEMENTS), -(-self.outputs // _FEWEST_ROWS))
@@ -50,11 +51,15 @@ class Matrix:
                     stop = min(start + step, self.outputs)
                     work(slice(start, stop), self.rows(start, stop))
 
-        with _one_at_a_time, blas.limit(limits=1):
+        with _one_at_a_time, one_blas_thread():
             futures = [pool.submit(take_tiles) for _ in range(threads - 1)]
             take_tiles()
             for future in futures:
                 future.result()
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    return _threads(os.getpid())[0].limit(limits=1)
 
 
 @functools.cache

@@ -110,10 +110,12 @@ class RunView:
         lines += [
             f"Not followed: {child}{f' ({n:,} processes)' if n > 1 else ''}." for child, n in children.items()
         ]
+        if run.sample:
+            lines.append(f"{run.sample} An error in another call would not show.")
         if run.verdict == "pass":
             if run.checks_left_out:
                 lines.append(f"Not checked: {', '.join(run.checks_left_out)}. The other checks passed.")
-            if run.calls_left_out:
+            if run.calls_left_out and not run.sample:
                 lines.append(f"Op calls not checked: {run.calls_left_out:,}. This covers only the others.")
             if run.coverage:
                 lines.append(run.coverage)
@@ -222,6 +224,8 @@ class ResultsView:
         lengths = [(row.run.prompt_tokens or 0) + (row.run.tokens or 0) for row in rows]
         if tokens := max(lengths + [row.run.layers.positions for row in rows if row.run.layers]):
             limits.append(f"up to {tokens:,} tokens")
+        if any(row.run.layers and row.run.layers.untraced_positions for row in rows):
+            limits.append("short untraced runs")
         limits += [version for row in rows for version in words.versions(row.environment)]
         detail = f" ({', '.join(dict.fromkeys(limits))})" if limits else ""
         return f"Checks run: {', '.join(checks)}{detail}. Other inputs and versions were not checked."

@@ -57,6 +57,7 @@ class CheckContext:
     """Those of this device and torch. There are none if a fault is planted."""
     strict: bool = False
     """Whether a known bug is an error."""
+    full: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from harness.workloads import GgufModel, LanguageModel
 REPEATS = 3
 SHORTEST_PREFILL = 24
 DECODE_TOKENS = 8
+_FULL_ROUNDS, _FULL_SECONDS = 12, 3.0
+"""`--full` adds rounds of timings until it reaches either limit. Only the model's calls count as seconds."""
 _GROWTH_CALLS = (2, 8)
 _GROWTH_CALL_SIZES = {"prefill": 2, "decode": 1}
 _TITLE = "Timed run"
@@ -76,6 +78,7 @@ class _Timer:
         self.streams: list[list[ForwardCall]] = [[]]
         self.prefill_tokens = int(np.clip(len(context.prompt), SHORTEST_PREFILL, LONGEST_CALL))
         self.longest_stream: float | None = None
+        self.best = Ceilings(0.0, 0.0)
         if isinstance(context.model, LanguageModel):
             self._count_reads(context.model)
             return
@@ -107,7 +110,8 @@ class _Timer:
 
     def _time(self, calls: int, size: int) -> ForwardOutput:
         length = sum(len(call.tokens) for call in self.streams[-1])
-        if length and self.longest_stream and (calls == 1 or length + calls * size > self.longest_stream):
+        is_prefill = calls == 1 and size == self.prefill_tokens
+        if length and self.longest_stream and (is_prefill or length + calls * size > self.longest_stream):
             self.streams.append([])
         tokens = self.rng.integers(self.context.model.vocab, size=calls * size).tolist()
         output = self.context.engine.time(f"timed {len(self.streams)}", chunks(tokens, size))
@@ -119,7 +123,6 @@ class _Timer:
         context.progress("warm-up", 0.0)
         self._time(1, self.prefill_tokens)
         self._time(3, 1)
-        best = Ceilings(0.0, 0.0)
         for _ in range(thresholds.SPEED_ATTEMPTS):
             prefill, decode = [], []
             for repeat in range(REPEATS):
@@ -129,12 +132,40 @@ class _Timer:
                 decode.append(self._time(DECODE_TOKENS, 1))
             suspicions = self._lack_of_growth() + _early_synchronize(decode)
             context.progress("measuring the device's maximum speed", 0.6)
-            best = Ceilings(*map(max, astuple(best), astuple(context.engine.ceilings(self.bytes))))
-            speed = self._speed(prefill, decode, best)
+            self._measure_ceilings()
+            speed = self._speed(prefill, decode)
             suspicions += _above_ceilings(speed)
             if not suspicions:
                 break
+        if context.full and not suspicions:
+            more_prefills, more_decodes = self._more_rounds()
+            speed = replace(
+                self._speed(prefill, decode),
+                prefill_range=_range(prefill + more_prefills),
+                decode_range=_range(decode + more_decodes),
+                full=True,
+            )
         return speed, suspicions
+
+    def _measure_ceilings(self) -> None:
+        self.best = Ceilings(*map(max, astuple(self.best), astuple(self.context.engine.ceilings(self.bytes))))
+
+    def _more_rounds(self) -> tuple[list[ForwardOutput], list[ForwardOutput]]:
+        """A ceiling is the best of many short timings, so a history compares it with the best single call.
+
+        They take turns, so that other jobs on the machine disturb both alike.
+        """
+        prefill, decode = [], []
+        for _ in range(_FULL_ROUNDS):
+            self.context.progress("timed prefill", 0.6)
+            prefill.append(self._time(1, self.prefill_tokens))
+            self.context.progress("timed decode", 0.6)
+            decode += [self._time(1, 1) for _ in range(DECODE_TOKENS)]
+            self.context.progress("measuring the device's maximum speed", 0.6)
+            self._measure_ceilings()
+            if sum(call.seconds for call in prefill + decode) > _FULL_SECONDS:
+                break
+        return prefill, decode
 
     def _lack_of_growth(self) -> list[str]:
         """Uses more calls, not longer ones, since on a GPU a longer call can really take no more time."""
@@ -150,17 +181,17 @@ class _Timer:
                 )
         return suspicions
 
-    def _speed(self, prefills: list[ForwardOutput], decodes: list[ForwardOutput], best: Ceilings) -> Speed:
+    def _speed(self, prefills: list[ForwardOutput], decodes: list[ForwardOutput]) -> Speed:
         prefill, decode = ([_rate(call, call.seconds) for call in calls] for calls in (prefills, decodes))
         per_token = self.weights - self.head * len(prefills[0].hidden) / self.prefill_tokens
         return Speed(
             prefill_tok_s=statistics.median(prefill),
             decode_tok_s=statistics.median(decode),
             valid=False,
-            prefill_range=(min(prefill), max(prefill)),
-            decode_range=(min(decode), max(decode)),
-            prefill_ceiling_tok_s=best.operations_per_second / (2 * per_token) or None,
-            decode_ceiling_tok_s=best.bytes_per_second / self.bytes or None,
+            prefill_range=_range(prefills),
+            decode_range=_range(decodes),
+            prefill_ceiling_tok_s=self.best.operations_per_second / (2 * per_token) or None,
+            decode_ceiling_tok_s=self.best.bytes_per_second / self.bytes or None,
             prefill_tokens=self.prefill_tokens,
             decode_tokens=DECODE_TOKENS,
             repeats=REPEATS,
@@ -171,6 +202,11 @@ class _Timer:
 
 def _rate(output: ForwardOutput, seconds: float) -> float:
     return len(output.logits) / max(seconds, 1e-9)
+
+
+def _range(outputs: list[ForwardOutput]) -> tuple[float, float]:
+    rates = [_rate(call, call.seconds) for call in outputs]
+    return min(rates), max(rates)
 
 
 def _unsynchronised(outputs: list[ForwardOutput]) -> float | None:

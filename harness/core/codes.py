@@ -59,6 +59,8 @@ Reason = Literal[
     "unknown_node",
     "nan_input",
     "unknown_arithmetic",
+    "not_sampled",
+    "weight_changed",
 ]
 """Why a call was not checked."""
 

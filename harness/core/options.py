@@ -117,6 +117,7 @@ class RunOptions:
         "DIR",
         "the build of llama.cpp: its prefix, or the folder of libllama (default: beside llama-cli)",
     )
+    full: bool = _switch("repeat every token in the untraced runs, and time more calls, as the nightly does")
 
     @property
     def sampling(self) -> Sampling:

@@ -107,6 +107,8 @@ class Speed:
     repeats: int | None = None
     prefill_unsynchronised_tok_s: float | None = None
     decode_unsynchronised_tok_s: float | None = None
+    full: bool = False
+    """Whether the ranges and the ceilings also cover the further timings of `--full`."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,8 @@ class LayerReport:
     sites: tuple[Site, ...]
     logits_omitted: bool = False
     """Whether the engine gave no logits at some positions."""
+    untraced_positions: int | None = None
+    """How many of the first positions the untraced runs covered, if not all."""
 
 
 @dataclass(frozen=True)
@@ -316,6 +320,17 @@ class Run:
     def calls_left_out(self) -> int:
         """The op calls that `watch` saw and could not check."""
         return sum(result.cases for result in self.ops if result.status == "unchecked")
+
+    @property
+    def sample(self) -> str | None:
+        """Says what share of the op calls was checked, if `watch` had a time budget and left some out."""
+        if not any(result.reason == "not_sampled" for result in self.ops):
+            return None
+        calls = sum(result.cases for result in self.ops)
+        checked = calls - self.calls_left_out
+        # Rounded down, so that it never says 100%.
+        share = f"{1000 * checked // calls / 10:g}%" if 1000 * checked >= calls else "under 0.1%"
+        return f"Only a sample was checked: {checked:,} of {calls:,} op calls ({share})."
 
     @property
     def partly_checked(self) -> bool:

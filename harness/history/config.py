@@ -13,6 +13,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_DEFAULTS: dict[str, Any] = {"full": True}
 _PATHS = ("model", "prompt_file", "tokenizer", "known_bugs", "llama_cpp")
 _ALTERNATIVES = (({"strategy"}, {"device", "dtype"}), ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}))
 """Options that set the same thing and cannot be combined. Overriding one of them removes the others."""
@@ -21,7 +22,7 @@ _ALTERNATIVES = (({"strategy"}, {"device", "dtype"}), ({"prompt"}, {"prompt_file
 def matrices(file: Path | None, given: dict[str, Any]) -> list[RunOptions]:
     """The options that were `given` override a `[[matrix]]` table, which overrides the top of the file."""
     if file is None:
-        return [RunOptions(**given)]
+        return [RunOptions(**_DEFAULTS | given)]
     try:
         top = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -31,7 +32,8 @@ def matrices(file: Path | None, given: dict[str, Any]) -> list[RunOptions]:
     tables = top.pop("matrix", [{}])
     if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InputError(f"In {file}, each matrix must be a table that starts with the line [[matrix]].")
-    return [RunOptions(**_merged(_options(top, file), _options(table, file), given)) for table in tables]
+    shared = _DEFAULTS | _options(top, file)
+    return [RunOptions(**_merged(shared, _options(table, file), given)) for table in tables]
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:

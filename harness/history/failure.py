@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from harness.core import Run
 
 
-def _recorded(run: Run) -> tuple[float, float]:
-    """How many steps and logits the engine recorded."""
+def _recorded(run: Run) -> tuple[float, ...]:
+    """How many steps and logits the engine recorded, and how many positions ran untraced."""
+    untraced = (run.layers and run.layers.untraced_positions) or math.inf
     if not run.coverage:
-        return math.inf, math.inf
+        return math.inf, math.inf, untraced
     steps = run.layers.steps_judged + run.layers.steps_not_judged if run.layers else 0
-    return steps, run.logits_shown or 0
+    return steps, run.logits_shown or 0, untraced
 
 
 @dataclass
@@ -19,7 +20,7 @@ class OpenFailure:
     since: int
     checks: set[str] = field(default_factory=set)
     ops: set[tuple[str, str]] = field(default_factory=set)
-    recorded: set[tuple[float, float]] = field(default_factory=set)
+    recorded: set[tuple[float, ...]] = field(default_factory=set)
 
     def add(self, run: Run) -> None:
         self.checks |= {name for name, status in run.checks.items() if status == "fail"}
@@ -37,7 +38,9 @@ class OpenFailure:
         checked = {(result.op, result.dtype) for result in run.ops if result.status != "unchecked"}
         if ops := sorted(self.ops - checked):
             return f"{' in '.join(ops[0])} was wrong before, and was not checked in this run."
-        steps, logits = _recorded(run)
-        if any(steps < old_steps or logits < old_logits for old_steps, old_logits in self.recorded):
+        steps, logits, untraced = _recorded(run)
+        if any(steps < old_steps or logits < old_logits for old_steps, old_logits, _ in self.recorded):
             return "This run recorded fewer steps or logits than the run that failed."
+        if "layers" in self.checks and any(untraced < old for *_, old in self.recorded):
+            return "Its untraced runs were shorter than those of the run that failed. Add --full."
         return None

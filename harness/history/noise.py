@@ -35,6 +35,10 @@ SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_conf
 """Clocks and temperature move a speed by a tenth or more. Another job on the machine can halve it for a
 whole night, which a baseline of idle nights cannot show. So a smaller change must last to be flagged."""
 
+BEST_SHARE = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
+
+BEYOND_LOAD = 4.0
+
 OWN_ERROR = Rule(least_nights=3, least_factor=1.5, sudden_factor=1.5, nights_to_confirm=1)
 DRIFT = Rule(least_nights=3, least_factor=2.0, sudden_factor=2.0, nights_to_confirm=1)
 """Load does not change an error, and the same kernels repeat it exactly. Summing in another order rounds

@@ -1,20 +1,17 @@
 """Follows one configuration from night to night, and records what changed."""
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from harness.backends import backend_named
-from harness.core import FAILING, Environment, Finding, Run, counted, first_few, is_virtual, peak
-from harness.history import noise
+from harness.core import FAILING, Environment, Finding, Run, counted, first_few
 from harness.history.failure import OpenFailure
 from harness.history.identity import WORK_FIELDS, RunAndEnvironment
 from harness.history.records import Caution, Change, Event, Failure, Night, NightStatus, Point
+from harness.history.trends import Trends
 
-_SPEEDS = ("Prefill", "Decode")
-_RULES = {**dict.fromkeys(_SPEEDS, noise.SPEED), "Own error": noise.OWN_ERROR, "Drift": noise.DRIFT}
 _MOST_NAMED = 8
 _OP_STATES = {"right": "correct", "fallback": "on the CPU", "unsupported": "unsupported", "wrong": "wrong"}
 _NOT_CONFIRMED = "This was failing, and is not known to be fixed."
@@ -41,19 +38,6 @@ def _facts(run: Run, host: Environment) -> dict[str, object]:
     }
 
 
-def _samples(night: int, run: Run, host: Environment) -> Iterator[tuple[str, noise.Sample]]:
-    figures: dict[str, tuple[float | None, Sequence[float] | None]] = {}
-    if run.speed and run.speed.valid and not run.simulated and not is_virtual(run, host):
-        figures["Prefill"] = (run.speed.prefill_tok_s, run.speed.prefill_range)
-        figures["Decode"] = (run.speed.decode_tok_s, run.speed.decode_range)
-    if run.layers:
-        figures["Own error"] = (run.layers.own_error, None)
-        figures["Drift"] = (peak(run, run.layers.logit_drift), None)
-    for name, (value, repeats) in figures.items():
-        if value and all(0 < number < math.inf for number in (value, *(repeats or ()))):
-            yield name, noise.Sample(night, value, min(repeats or [value]), max(repeats or [value]))
-
-
 def _passes(run: Run) -> set[str]:
     checks = {f"the {name} check" for name, status in run.checks.items() if status == "pass"}
     return checks | {f"{result.op} in {result.dtype}" for result in run.ops if result.status == "right"}
@@ -66,10 +50,6 @@ def _op_states(run: Run) -> dict[str, str]:
         for result in (result for result in run.ops if result.status == status):
             states[f"{result.op} in {result.dtype}"] = "a known bug" if result.known_bug else words
     return states
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _findings(events: Sequence[Event], run: Run) -> Iterator[Finding]:
@@ -99,7 +79,7 @@ class Tracker:
         self._facts: dict[str, object] = {}
         self._facts_when_present: dict[str, object] = {}
         self._changed: dict[int, tuple[str, ...]] = {}
-        self._levels: dict[Hashable, noise.Level] = {}
+        self._trends = Trends()
 
     def observe(self, night: int, run: Run, host: Environment, place: tuple[int, int] | None) -> None:
         state, message = self._status(run)
@@ -219,25 +199,8 @@ class Tracker:
             yield self._event("ops_changed", " ".join(parts), night)
 
     def _shifts(self, night: int, run: Run, host: Environment) -> Iterator[Event]:
-        """Compares nights with the same hardware and settings. Versions may differ, to show their effect."""
-        hardware = (host.chip, host.cpu_count, host.process_arch, run.device_name, run.platform)
-        setup = (hardware, frozenset(run.settings.items()), frozenset(host.variables.items()))
-        for name, sample in _samples(night, run, host):
-            shift = self._levels.setdefault((name, setup), noise.Level(_RULES[name])).add(sample)
-            if not shift or (name not in _SPEEDS and shift.now < shift.before):
-                continue
-            message = (
-                f"{name} went from {_figure(shift.before)} to {_figure(shift.now)}"
-                f"{' tokens/s' if name in _SPEEDS else ''}. The noise over {shift.nights} comparable nights "
-                f"explains a factor of {shift.noise:.2f} at most."
-            )
-            if not shift.confirmed:
-                yield self._event("unconfirmed", f"{message} It becomes a warning if it lasts.", shift.since)
-            elif name in _SPEEDS and shift.now >= shift.before:
-                message += " The outputs were correct, but check that no work is being skipped."
-                yield self._event("faster", message, shift.since)
-            else:
-                yield self._event("slower" if name in _SPEEDS else "error_grew", message, shift.since)
+        for kind, message, since in self._trends.add(night, run, host, self._changed):
+            yield self._event(kind, message, since)
 
 
 def _text(value: object) -> str:

@@ -5,7 +5,6 @@ import sys
 import sysconfig
 import traceback
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -15,6 +14,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 _HIDDEN = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(__file__).parents[2] / "crosscheck")
+_KEY = "crosscheck callsite"
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -29,22 +29,30 @@ class Callsite:
 
     @staticmethod
     def here() -> "Callsite":
-        return Callsite._of(traceback.walk_stack(sys._getframe()))
+        return Callsite._from(sys._getframe(1))
+
+    @staticmethod
+    def _from(frame: FrameType | None) -> "Callsite":
+        """What is outside a module's call stays the same during it, so it is kept in that call's frame."""
+        lines: list[tuple[str, int]] = []
+        while frame:
+            if module := _called_module(frame):
+                variables = frame.f_locals
+                if not (outer := variables.get(_KEY)):
+                    outer = Callsite._from(frame.f_back)
+                    outer = variables[_KEY] = Callsite(outer.lines, (module, *outer.modules))
+                return Callsite((*lines, *outer.lines), outer.modules)
+            if _owner(file := frame.f_code.co_filename):
+                lines.append((file, frame.f_lineno))
+            frame = frame.f_back
+        return Callsite(tuple(lines), ())
 
     @staticmethod
     def of_exception(error: BaseException) -> "Callsite":
-        return Callsite._of(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-    @staticmethod
-    def _of(frames: Iterable[tuple[FrameType, int]]) -> "Callsite":
-        lines, modules = [], []
-        for frame, line in frames:
-            if frame.f_code.co_name == "_call_impl":
-                if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
-                    modules.append(weakref.ref(module))
-            elif _owner(frame.f_code.co_filename):
-                lines.append((frame.f_code.co_filename, line))
-        return Callsite(tuple(lines), tuple(modules))
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+        modules = filter(None, (_called_module(frame) for frame, _ in frames))
+        return Callsite(tuple(line for line in lines if _owner(line[0])), tuple(modules))
 
     def own_and_library_line(self) -> tuple[str | None, str | None]:
         """The innermost line of the user's own code, and the innermost line of a library that it called."""
@@ -71,6 +79,14 @@ class Callsite:
 
     def module_path(self) -> str | None:
         """The innermost module's path in the outermost one that contains it, such as `h.3.mlp.c_fc`."""
+        key = tuple(map(id, self.modules))
+        if not (known := _module_paths.get(key)):
+            if len(_module_paths) >= _KEPT_PATHS:
+                _module_paths.clear()
+            known = _module_paths[key] = self._find_path(), self.modules
+        return known[0]
+
+    def _find_path(self) -> str | None:
         running = self._running()
         for outer in reversed(running):
             if (name := path_in(outer, running[0])) is not None:
@@ -78,8 +94,19 @@ class Callsite:
         return None
 
 
+def _called_module(frame: FrameType) -> "weakref.ref[torch.nn.Module] | None":
+    if frame.f_code.co_name == "_call_impl" and isinstance(
+        module := frame.f_locals.get("self"), torch.nn.Module
+    ):
+        return weakref.ref(module)
+    return None
+
+
+_KEPT_PATHS = 1 << 15
+_module_paths: dict[tuple[int, ...], tuple[str | None, object]] = {}
+"""A path is asked for at every op. Each entry keeps its weak references, so that their ids are not reused."""
 _paths = WeakIdKeyDictionary()
-"""For each outer module, the path of each module in it. A path is asked for at every op."""
+"""For each outer module, the path of each module in it."""
 
 
 def path_in(outer: torch.nn.Module, module: torch.nn.Module) -> str | None:

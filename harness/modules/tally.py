@@ -26,11 +26,18 @@ class ModuleTally:
     def __init__(self) -> None:
         self._totals: dict[str, _Totals] = {}
 
+    def meet(self, callsite: Callsite) -> _Totals | None:
+        """Gives the call's module its place in the order, ahead of the verdict."""
+        if (name := callsite.module_path()) is None:
+            return None
+        if name not in self._totals and len(self._totals) < _MOST_MODULES:
+            self._totals[name] = _Totals(type(callsite.module).__name__)
+        return self._totals.get(name)
+
     def add(self, verdict: OpVerdict, callsite: Callsite) -> None:
-        name, measured, wrong = callsite.module_path(), verdict.measured, verdict.wrong
-        if name is None or (name not in self._totals and len(self._totals) >= _MOST_MODULES):
+        if not (totals := self.meet(callsite)):
             return
-        totals = self._totals.setdefault(name, _Totals(type(callsite.module).__name__))
+        measured, wrong = verdict.measured, verdict.wrong
         totals.calls += 1
         totals.unchecked += bool(verdict.not_checked)
         totals.wrong += bool(wrong and wrong.code not in (*NOT_BACKEND_ERRORS, "unsupported"))
@@ -42,7 +49,7 @@ class ModuleTally:
 
     def modules(self) -> tuple[Module, ...]:
         """In the order in which they first ran an op."""
-        return tuple(_module(name, totals) for name, totals in self._totals.items())
+        return tuple(_module(name, totals) for name, totals in self._totals.items() if totals.calls)
 
 
 def _module(name: str, totals: _Totals) -> Module:

@@ -45,6 +45,8 @@ class Comparison:
     """Own error that is measured against a lower bound is too large. Above this, it is measured again."""
     observe: Callable[[Array], None] = lambda ratios: None
     """Is given each element's own error."""
+    tolerance_at: Callable[[NDArray[np.intp]], Array | None] = lambda elements: None
+    """For the elements that are beyond a lower bound, by flat index, if that is quicker than for all."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,17 @@ def judge(
     `flags` gives the shortcuts that were allowed in each row. `overflowed` says where a weight, or an
     unrecorded step before this one, was beyond the dtype's range.
     """
-    error = np.abs(_rows(step.got - step.exact))
+    error = _rows(step.got - step.exact)
+    np.abs(error, out=error)
     for bound in step.lower_bounds:
-        ratios = _ratios(error, _scale(step, bound))
-        own = np.where(checked, ratios.max(-1), np.nan)
+        ratios = error / _scale(step, bound)
+        if not (worst_of_row := ratios.max(-1)).max() <= step.quick_limit:
+            beyond_bound = np.flatnonzero(~(ratios <= step.quick_limit))
+            if (tolerances := step.tolerance_at(beyond_bound)) is not None:
+                ratios.flat[beyond_bound] = error.flat[beyond_bound] / tolerances
+            ratios[np.isnan(ratios)] = np.inf
+            worst_of_row = ratios.max(-1)
+        own = np.where(checked, worst_of_row, np.nan)
         if not (own > step.quick_limit).any():
             step.observe(ratios)
             return own, []

@@ -27,11 +27,15 @@ class Measured:
     """The largest finite magnitude in the first result, without masks."""
     dtype: str | None = None
     """Of that result."""
+    axis: int | None = None
+    """The axis of tokens, if it is known and need not be told from the shape."""
 
     def add_errors(self, ratios: NDArray[Any], whole: Sequence[int], start: Sequence[int]) -> None:
         """`ratios` are the own errors of the part of a result of shape `whole` that begins at `start`."""
         self.own_error = max(self.own_error or 0.0, float(ratios.max()))
-        if not self.tokens or ratios.ndim != len(whole) or (axis := token_axis(whole, self.tokens)) is None:
+        if not self.tokens or ratios.ndim != len(whole):
+            return
+        if (axis := token_axis(whole, self.tokens) if self.axis is None else self.axis) is None:
             return
         if self.by_token is None:
             self.by_token = np.zeros(self.tokens)

@@ -1,5 +1,6 @@
 """A call as plain data: the inputs with their memory layout, and the ATen ops to run on them."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float
 _RANDOM_OPS = ("multinomial", "rand", "uniform", ".normal", "exponential", "bernoulli")
 
 
+@functools.lru_cache(1024)
 def dtype_name(*dtypes: object) -> str:
     """The short name of the first float dtype, or else of the first dtype. Takes dtypes or their names."""
     names = [str(dtype).removeprefix("torch.") for dtype in dtypes]

@@ -66,6 +66,10 @@ class HostTensor:
 
     def wide(self) -> Values:
         """With floats in fp64. It must not be written to."""
+        if self.raw.dtype == np.float64:
+            return self.raw
+        if self.raw.dtype == np.float32 and self.format:
+            return self.raw.astype(np.float64)
         if self.raw.dtype == np.float16:
             return np.asarray(_fp16_values()[self.raw.view(np.uint16)])
         values = self.values()
@@ -77,7 +81,10 @@ def host_tensors(value: Any) -> Iterator[HostTensor]:
         yield value
     elif isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from host_tensors(item)
+            if isinstance(item, HostTensor):
+                yield item
+            elif isinstance(item, (list, tuple, dict)):
+                yield from host_tensors(item)
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ REASONS: dict[Reason, str] = {
     "unknown_node": "Crosscheck has no reference for this ggml op",
     "nan_input": "its inputs held NaN, and ggml does not specify its result then",
     "unknown_arithmetic": "its kernel may requantise an operand in a way that Crosscheck does not model",
+    "not_sampled": "the time budget allowed only a sample of the calls",
+    "weight_changed": "something other than a torch op changed its weight before it could be checked",
 }
 """Each completes "Not checked, because …"."""
 

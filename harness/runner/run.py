@@ -196,7 +196,7 @@ class _Runner:
             torch = host.torch_version() if library == "torch" and not options.fault else None
             known = [bug for bug in request.probing.known if bug.is_on(run.device, torch)]
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
-            context = replace(context, known_bugs=known, strict=request.probing.strict)
+            context = replace(context, known_bugs=known, strict=request.probing.strict, full=options.full)
             for name in request.model_checks:
                 known_wrong = any(map(makes_logits_wrong, self.run.findings))
                 self.journal.check = name

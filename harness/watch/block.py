@@ -14,16 +14,17 @@ if TYPE_CHECKING:
 
 
 def watch(
-    out: str | os.PathLike[str] | None = None, *, repro: bool = True
+    out: str | os.PathLike[str] | None = None, *, repro: bool = True, time_budget: float | None = None
 ) -> contextlib.AbstractContextManager[Path]:
     """Checks the torch ops in the block, and in threads and processes that it starts. Yields a folder.
 
     When the block ends, `results.json` is written there, with a repro of the root cause unless `repro` is
     false. Read it with `harness.load_results`. A finding does not raise an exception.
+    With `time_budget`, only a sample of the calls is checked, in about that share of the program's own time.
 
     Raises `reference.InputError` if another run is writing to `out`, or if the results cannot be written.
     """
-    return watching_block(out, repro, say=True)
+    return watching_block(out, repro, say=True, time_budget=time_budget)
 
 
 def model_check(*arguments: Any) -> "ModelCheck":
@@ -35,7 +36,11 @@ def model_check(*arguments: Any) -> "ModelCheck":
 
 @contextlib.contextmanager
 def watching_block(
-    out: str | os.PathLike[str] | None, repro: bool, say: bool, then: Callable[[Path], None] | None = None
+    out: str | os.PathLike[str] | None,
+    repro: bool,
+    say: bool,
+    then: Callable[[Path], None] | None = None,
+    time_budget: float | None = None,
 ) -> Iterator[Path]:
     """`say` prints the summary. `then` gets the folder once the results are saved, while it is locked."""
     with contextlib.ExitStack() as stack:
@@ -45,6 +50,7 @@ def watching_block(
             from harness.core import (
                 DEFAULT_REPRO_SECONDS,
                 RESULTS_FILE,
+                check_range,
                 output_folder,
                 save_or_rescue,
                 writing_results,
@@ -53,13 +59,15 @@ def watching_block(
             from harness.watch.finish import finish, prepare, save_last, summary
             from harness.watch.follow import following
             from harness.watch.session import Session
-            from harness.watch.setup import IN_NEW_PROCESS, Setup
+            from harness.watch.setup import IN_NEW_PROCESS, TIME_BUDGETS, Setup
 
+            check_range("time_budget", time_budget, *TIME_BUDGETS)
+            setup = Setup(time_budget=time_budget)
             folder = stack.enter_context(output_folder(out, RESULTS_FILE)).absolute()
             prepare(folder)
             with writing_results():
-                children = stack.enter_context(children_with(IN_NEW_PROCESS, Setup()))
-        session = Session(folder)
+                children = stack.enter_context(children_with(IN_NEW_PROCESS, setup))
+        session = Session(folder, time_budget=time_budget)
         sys.modules["torch._dynamo"].reset()  # Recompile earlier graphs, so that they are checked too.
         complete = False
         try:

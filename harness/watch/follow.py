@@ -45,7 +45,7 @@ def in_new_process(folder: Path, setup: Setup) -> contextlib.ExitStack:
         return stack
     if setup.simulate:
         install_simulated_device(setup.simulate_as)
-    session = Session(folder, setup.fault, setup.outside)
+    session = Session(folder, setup.fault, setup.outside, setup.time_budget)
     _move(session, log)
     if threading.current_thread() is not threading.main_thread():
         log.write("failed", "it first imported torch outside its main thread")

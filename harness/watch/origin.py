@@ -29,8 +29,8 @@ class Origin:
     test: str | None = None
 
     @staticmethod
-    def here(outside: Surroundings, in_child: bool) -> "Origin":
-        new = {name: value for name, value in surroundings().items() if value and value != outside.get(name)}
+    def of(now: Surroundings, outside: Surroundings, in_child: bool) -> "Origin":
+        new = {name: value for name, value in now.items() if value and value != outside.get(name)}
         test = re.sub(r" \((setup|call|teardown)\)$", "", new[_TEST]) if _TEST in new else None
         return Origin(_process_name(new) if in_child else None, test)
 

@@ -1,6 +1,7 @@
 """Counts a watched program's ops and writes its results. Memory use does not grow with the calls."""
 
 import contextlib
+import functools
 import pickle
 import threading
 import time
@@ -55,8 +56,15 @@ _OVERFLOW: tuple[str, Code] = ("in a model", "overflow")
 
 
 class Session:
-    def __init__(self, folder: Path, fault: str | None = None, outside: Surroundings | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        fault: str | None = None,
+        outside: Surroundings | None = None,
+        time_budget: float | None = None,
+    ) -> None:
         self._fault, self._outside = fault, surroundings() if outside is None else outside
+        self._time_budget = time_budget
         self._environment = describe_environment({"torch": str(torch.__version__)}, None)
         self._training, self._guard = Training(), OverflowGuard()
         self.in_child = False
@@ -89,17 +97,43 @@ class Session:
         self.running_call.move_to(folder)
         self._tally = Tally(folder) if folder else None
 
-    def _origin(self) -> Origin:
-        return Origin.here(self._outside, self.in_child)
+    def _origin(self, then: Surroundings | None = None) -> Origin:
+        return Origin.of(then or surroundings(), self._outside, self.in_child)
 
     @contextlib.contextmanager
     def watching(self, beneath: Callable[[], Any] = contextlib.nullcontext) -> Iterator[None]:
         """`beneath` goes to `aten.watching`."""
-        checking = watching(self.record, self.running_call, beneath, between_calls=self._examine_overflow)
+        checking = watching(
+            self.record,
+            self.running_call,
+            beneath,
+            between_calls=self._examine_overflow,
+            defer=None if self.in_child else self._defer,  # A child may be killed at any time.
+            time_budget=self._time_budget,
+        )
         with self._training.counting_steps(), checking:
             yield
 
-    def record(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+    def _note_call(self, is_fp16: bool) -> Place:
+        place = self._training.note_op()
+        if is_fp16 and place.callsite.modules:
+            self._guard.note_op()
+        return place
+
+    def _defer(self, device: str, dtype: str) -> Callable[[OpVerdict, Callable[[], OpCall] | None], None]:
+        with self._lock:
+            place = self._note_call(dtype == "fp16")
+            self._modules[device].meet(place.callsite)
+        return functools.partial(self.record, place=place, then=surroundings())
+
+    def record(
+        self,
+        verdict: OpVerdict,
+        capture_call: Callable[[], OpCall] | None,
+        place: Place | None = None,
+        then: Surroundings | None = None,
+    ) -> None:
+        """`place` and `then` are for a call that is no longer running."""
         wrong = verdict.wrong
         status: OpStatus = "unchecked" if verdict.not_checked else "right"
         if wrong and wrong.code not in NOT_BACKEND_ERRORS:
@@ -108,14 +142,12 @@ class Session:
         with self._lock:
             key = (verdict.device, verdict.op, verdict.dtype, status, verdict.not_checked, overflowed)
             self._counts[key] += 1
-            place = self._training.note_op()
+            place = place or self._note_call("fp16" in (verdict.dtype, verdict.measured.dtype))
             self._modules[verdict.device].add(verdict, place.callsite)
-            if "fp16" in (verdict.dtype, verdict.measured.dtype) and place.callsite.modules:
-                self._guard.note_op()
             if verdict.op in (_UNSCALE, _UPDATE_SCALE):
                 self._scaling = verdict.op == _UNSCALE
                 self._findings.pop((verdict.device, "gradients", "nan_in_fp64_too"), None)
-            is_new = wrong and self._add_finding(verdict, wrong, place, capture_call)
+            is_new = wrong and self._add_finding(verdict, wrong, place, capture_call, then)
             # A child may be killed at any time. Its tally only brings the saved counts up to date.
             is_new = is_new or (self.in_child and self._counts[key] == 1)
             if is_new or time.monotonic() - self._saved > _SAVE_SECONDS:
@@ -140,7 +172,12 @@ class Session:
         return bool(finding and finding.severity == "error")
 
     def _add_finding(
-        self, verdict: OpVerdict, wrong: OpError, place: Place, capture: Callable[[], OpCall] | None
+        self,
+        verdict: OpVerdict,
+        wrong: OpError,
+        place: Place,
+        capture: Callable[[], OpCall] | None,
+        then: Surroundings | None,
     ) -> bool:
         """Returns whether it is new. Backend errors get one finding per op and code, others one per code."""
         in_backend = wrong.code not in NOT_BACKEND_ERRORS
@@ -173,7 +210,9 @@ class Session:
 
         is_error = in_backend and wrong.code != "unsupported" and wrong.cause != "out_of_memory"
         is_error |= wrong.cause == "inner_overflow"
-        finding = _finding(verdict, wrong, code, "error" if is_error else "warning", place, self._origin())
+        finding = _finding(
+            verdict, wrong, code, "error" if is_error else "warning", place, self._origin(then)
+        )
         if wrong.code == "overflow" and not is_error:
             if wrong.cause == "fp16_range":
                 self._overflows[verdict.device] = (self._counts.total(), finding)

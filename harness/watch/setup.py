@@ -13,7 +13,10 @@ class Setup:
     simulate: bool = False
     simulate_as: str | None = None
     outside: Surroundings = field(default_factory=surroundings)
+    time_budget: float | None = None
 
 
 IN_NEW_PROCESS = "harness.watch.follow:in_new_process"
 """By name, since that module imports torch."""
+TIME_BUDGETS = (0, 100)
+"""The range of `time_budget`, which is a share of the program's own time."""

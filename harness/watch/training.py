@@ -4,8 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cachetools
 import torch
@@ -21,14 +20,18 @@ _next_node = getattr(torch._C._autograd, "_get_sequence_nr", lambda: 0)
 """Autograd numbers its nodes as it makes them. Old releases do not tell the number."""
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     callsite: Callsite
     """In a backward pass, that of the forward op."""
     backward: bool
     step: int | None
-    when: str | None
-    """The pass and the step, in words."""
+
+    @property
+    def when(self) -> str | None:
+        """The pass and the step, in words."""
+        if self.backward:
+            return f"in the backward pass of step {self.step}"
+        return f"in step {self.step}" if self.step else None
 
 
 class Training:
@@ -64,6 +67,4 @@ class Training:
             callsite = next(filter(None, map(self._origins.get, numbers)), callsite)
         # Until an optimizer has stepped, backward passes stand in for steps.
         step = max(self._steps.values()) + 1 if self._steps else self._passes or None
-        if node is None:
-            return Place(callsite, False, step, f"in step {step}" if step else None)
-        return Place(callsite, True, step, f"in the backward pass of step {step}")
+        return Place(callsite, node is not None, step)

@@ -114,7 +114,7 @@ def _watched(row: RunView) -> Iterator[Text]:
     yield plain(f"{row.run.device}: ") + styled(row.badge, end=". ") + plain(counts)
     not_checked: Counter[tuple[str, str | None]] = Counter()
     for result in row.run.ops:
-        if result.status == "unchecked":
+        if result.status == "unchecked" and result.reason != "not_sampled":  # A caveat says that once.
             not_checked[result.op, result.detail] += result.cases
         elif result.status == "right" and result.detail:
             yield plain(f"  Correct, but {result.detail}: {result.op} in {result.dtype} × {result.cases:,}.")

@@ -61,6 +61,7 @@ def from_arrays(weights):
 
 def make_context(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, engine=None, **options):
     device, sampling = options.pop("device", "cpu"), options.pop("sampling", Sampling())
+    full = options.pop("full", False)
     if engine is None or isinstance(engine, str):
         engine = (backend_named(engine) if engine else backend_for(device)).make_engine()
     found = engine.start(Candidate(device, dtype, mode, **options))
@@ -70,7 +71,7 @@ def make_context(model, dtype="fp32", mode="eager", prompt=9, tokens=4, seed=0, 
     arithmetic = engine.load(model)
     model = as_quantised(model, arithmetic)
     return CheckContext(
-        engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None
+        engine, model, arithmetic, tuple(prompt), tokens, seed, sampling, None, lambda *_: None, full=full
     )
 
 

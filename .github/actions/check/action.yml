@@ -50,7 +50,7 @@ runs:
       run: |
         status=0
         "$RUNNER_TEMP/venv/bin/crosscheck" run --machine "$MACHINE" --device "$DEVICES" \
-          --checks layers,tokens,speed,ops --out "$RUNNER_TEMP/results" || status=$?
+          --checks layers,tokens,speed,ops --full --out "$RUNNER_TEMP/results" || status=$?
         if [ "$status" = 3 ] && [ "$MAY_BE_ABSENT" = true ]; then
           echo "::warning::Not every device of $MACHINE could be checked."
           status=0

@@ -16,6 +16,9 @@ from harness.numerics import Shortcut
 from reference import Array
 
 FIRST, UNTRACED, _REPEAT, _BETWEEN = "First run", "Untraced run", "Repeated run", "Between the two"
+UNTRACED_TOKENS = 8
+"""Without `--full`, the untraced runs stop after this many generated tokens. By then each kind of call has
+run, also after itself. The tokens check runs untraced to the end."""
 _RACE = "Two runs on the same tokens differ by more than rounding. Look for a race or stale memory."
 HIDDEN = "The error disappears when the steps are recorded. Look for a bug in fusion, views or timing."
 
@@ -30,6 +33,10 @@ class LayerCheck(ABC):
         """`last_call` holds more tokens, to be read at once after the generated ones."""
         self.context, self._last_call = context, last_call
         self.positions = len(context.prompt) + context.tokens + len(last_call)
+        stops_early = context.tokens > UNTRACED_TOKENS and not (context.full or last_call)
+        self.untraced_positions = len(context.prompt) + UNTRACED_TOKENS if stops_early else None
+        self._work = 2 * (self.positions + (self.untraced_positions or self.positions))
+        self._shortcuts = frozenset[Shortcut]()
         self.first_difference: int | None = None
         self.positions_checked = self.work_done = 0
         self.failure: EngineFailure | None = None
@@ -67,14 +74,16 @@ class LayerCheck(ABC):
         untraced = self.logits.judge(UNTRACED, thorough=traced_correct)
         if traced_correct:
             findings = list(errors_first(self._untraced_findings(untraced) + findings))
-        return self.result(tuple(findings), untraced)
+        result = self.result(tuple(findings), untraced)
+        assert result.layers
+        return replace(result, layers=replace(result.layers, untraced_positions=self.untraced_positions))
 
     def _forward(self, run: str, tokens: Sequence[int], position: int) -> ForwardOutput | None:
         """Returns None once the engine has failed. The calls before that are still checked."""
         if self.failure:
             return None
         part = "prefill" if position < len(self.context.prompt) or len(tokens) > 1 else "decode"
-        self.context.progress(f"{run} {part} at token {position}", self.work_done / (4 * self.positions))
+        self.context.progress(f"{run} {part} at token {position}", self.work_done / self._work)
         self.work_done += len(tokens)
         try:
             return self.trace(tokens) if run == "traced" else self.context.engine.forward(run, tokens, False)
@@ -108,9 +117,16 @@ class LayerCheck(ABC):
         runs = [list(self._untraced_calls(run, calls, start)) for run in ("untraced", "repeated")]
         if self.failure:
             return
-        untraced, repeated = map(joined, runs)
-        exact = self.advance(untraced.shortcuts | repeated.shortcuts)
+        self._shortcuts = self._shortcuts.union(*(output.shortcuts for run in runs for output in run))
+        exact = self.advance(self._shortcuts)
         self.positions_checked += length
+        if runs[0]:
+            untraced, repeated = map(joined, runs)
+            self._record_untraced(untraced, repeated, exact[: len(untraced.logits)], start)
+
+    def _record_untraced(
+        self, untraced: ForwardOutput, repeated: ForwardOutput, exact: Array, start: int
+    ) -> None:
         first, second = untraced.logits, repeated.logits
         self.logits.record(UNTRACED, distances(first, self.logits.aligned(exact, first), untraced.hidden))
         self.logits.record(_REPEAT, distances(second, self.logits.aligned(exact, second), repeated.hidden))
@@ -122,6 +138,8 @@ class LayerCheck(ABC):
 
     def _untraced_calls(self, run: str, calls: list[ForwardCall], position: int) -> Iterator[ForwardOutput]:
         for call in calls:
+            if position >= (self.untraced_positions or self.positions):
+                return
             if output := self._forward(run, call.tokens, position):
                 yield output
             position += len(call.tokens)

@@ -143,5 +143,6 @@ def _pooled(simulated: Array) -> Array:
 
 
 def _ratios(errors: Array, simulated: Array) -> Array:
+    """A run may stop before the reference does."""
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(errors / _pooled(simulated), nan=np.inf, posinf=np.inf)
+        return np.nan_to_num(errors / _pooled(simulated)[: len(errors)], nan=np.inf, posinf=np.inf)

@@ -1,5 +1,6 @@
 """Tolerances for the steps that all RWKV versions use."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ Error = Array | float
 
 
 def rss(*terms: Error) -> Array:
-    return np.sqrt(sum(np.square(term) for term in terms))
+    return np.sqrt(functools.reduce(np.add, map(np.square, terms)))
 
 
 def stored(r: Rounding, y: Array, step_error: Error) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,11 @@ def make_node(name: str, op: str, args: Any, kwargs: Any, refer: Callable[[Any],
 
 
 def device_of(tensors: Sequence[Tensor], kwargs: Any) -> str:
-    devices = [tensor.device for tensor in tensors] + [kwargs.get("device") or torch.device("cpu")]
-    return str(next((device for device in devices if device.type != "cpu"), "cpu")).removesuffix(":0")
+    for tensor in tensors:
+        if not tensor.is_cpu or (type(tensor) is not Tensor and tensor.device.type != "cpu"):
+            return str(tensor.device).removesuffix(":0")
+    device = kwargs.get("device")
+    return str(device).removesuffix(":0") if device and device.type != "cpu" else "cpu"
 
 
 def inputs_of(
@@ -57,16 +61,29 @@ def inputs_of(
         end = max(view_end(x.shape, x.stride(), int(x.storage_offset())) for x in aliases.values())
         stored = storage_of(first).nbytes() // first.element_size()
         size = max(end, stored if whole else min(stored, end + _SPARE)) - skipped
-        held_as = _numpy_holds(first.dtype)
-        flat = None if values is None else torch.ones(size, dtype=held_as).numpy()
-        storage = Storage(str(first.dtype), size, on_host[first_number], flat)
+        storage = Storage(str(first.dtype), size, on_host[first_number])
         for number, x in aliases.items():
             offset = int(x.storage_offset()) - skipped
             inputs[number] = Input(storage, tuple(x.shape), x.stride(), offset, x.is_conj())
-            if values is not None:
-                value = values[number].detach().to(held_as).resolve_conj().resolve_neg().numpy()
-                np.copyto(inputs[number].view(), value.conj() if x.is_conj() else value)
-    return tuple(inputs[number] for number in range(len(tensors)))
+    in_order = tuple(inputs[number] for number in range(len(tensors)))
+    return in_order if values is None else _filled(in_order, values)
+
+
+def with_values(call: OpCall, values: Sequence[Tensor]) -> OpCall:
+    return replace(call, inputs=_filled(call.inputs, values))
+
+
+def _filled(inputs: Sequence[Input], values: Sequence[Tensor]) -> tuple[Input, ...]:
+    storages: dict[Storage, Storage] = {}
+    filled = []
+    for x, given in zip(inputs, values, strict=True):
+        held_as = _numpy_holds(getattr(torch, x.storage.dtype.removeprefix("torch.")))
+        if x.storage not in storages:
+            storages[x.storage] = replace(x.storage, values=torch.ones(x.storage.size, dtype=held_as).numpy())
+        filled.append(replace(x, storage=storages[x.storage]))
+        value = given.detach().to(held_as).resolve_conj().resolve_neg().numpy()
+        np.copyto(filled[-1].view(), value.conj() if x.conjugated else value)
+    return tuple(filled)
 
 
 def _numpy_holds(dtype: torch.dtype) -> torch.dtype:

@@ -4,8 +4,9 @@ import contextlib
 import copy
 import functools
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import cachetools
@@ -30,7 +31,15 @@ _KEPT_TRACES = 16
 _CHECKED = "crosscheck"
 """Marks the autograd node of a compiled backward graph."""
 _thread = threading.local()
-_listeners: list[OnVerdict] = []
+
+
+class _Listener(NamedTuple):
+    report: OnVerdict
+    picks: Callable[[Any, Sequence[Any]], bool]
+    spend: Callable[[float], None]
+
+
+_listeners: list[_Listener] = []
 
 
 def is_running() -> bool:
@@ -45,8 +54,15 @@ def autograd_node() -> Any:
 
 
 @contextlib.contextmanager
-def checking_graphs(report: OnVerdict) -> Iterator[None]:
-    """Graphs compiled in this block are checked whenever they are called in this block or a later one."""
+def checking_graphs(
+    report: OnVerdict,
+    picks: Callable[[Any, Sequence[Any]], bool] = lambda graph, args: True,
+    spend: Callable[[float], None] = lambda seconds: None,
+) -> Iterator[None]:
+    """Graphs compiled in this block are checked whenever they are called in this block or a later one.
+
+    `picks` is asked before each call whether to check it, and `spend` is told how long checking takes.
+    """
     compile_graph = OutputGraph.call_user_compiler
 
     def compile_and_wrap(output: Any, graph: Any, *examples: Any) -> Any:
@@ -56,11 +72,11 @@ def checking_graphs(report: OnVerdict) -> Iterator[None]:
 
     compiler = compile_graph if _listeners else compile_and_wrap
     with mock.patch.object(OutputGraph, "call_user_compiler", compiler):
-        _listeners.append(report)
+        _listeners.append(listener := _Listener(report, picks, spend))
         try:
             yield
         finally:
-            _listeners.remove(report)
+            _listeners.remove(listener)
 
 
 def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,7 +92,11 @@ def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*args)
         _thread.running = True
         try:
-            return _call_and_check(compiled, args, trace, _listeners[-1])
+            listener = _listeners[-1]
+            check = _Check([arg for arg in args if isinstance(arg, Tensor)], listener)
+            if not listener.picks(graph, args):
+                check.not_checked = "not_sampled"
+            return _call_and_check(compiled, args, trace, check)
         finally:
             _thread.running = False
 
@@ -86,23 +106,28 @@ def _checked(graph: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
 class _Check:
     """The steps of one check. After one has failed the others are skipped, and the program goes on."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], listener: _Listener) -> None:
+        self.listener = listener
         self.device, self.dtype = capture.device_of(tensors, {}), dtype_name(*(x.dtype for x in tensors))
         self.not_checked: Reason | None = None
         self._device_error: Exception | None = None
 
     def attempt(self, step: Callable[[], Any]) -> Any:
+        if self.not_checked:
+            return None
+        start = time.perf_counter()
         try:
             with _disable_current_modes(), torch.no_grad():
-                return None if self.not_checked else step()
+                return step()
         except Exception as error:
             self.not_checked = why_not_checked(error)
             self._device_error = error.error if isinstance(error, DeviceError) else None
             return None
+        finally:
+            self.listener.spend(time.perf_counter() - start)
 
     def report(
         self,
-        report: OnVerdict,
         traced: TracedGraph,
         tensors: list[Tensor],
         before: list[Tensor],
@@ -115,7 +140,7 @@ class _Check:
         wrong = self.attempt(
             lambda: check_graph(traced, before, [y if y is None else to_cpu(y) for y in got], allowed)
         )
-        report(
+        self.listener.report(
             OpVerdict(GRAPH, self.device, self.dtype, wrong, self.not_checked),
             lambda: OpCall(
                 self.device, capture.inputs_of(tensors, before, self.device), traced.nodes, traced.returned
@@ -126,10 +151,10 @@ class _Check:
 
 
 def _call_and_check(
-    compiled: Callable[..., Any], args: Sequence[Any], trace: Callable[..., TracedGraph], report: OnVerdict
+    compiled: Callable[..., Any], args: Sequence[Any], trace: Callable[..., TracedGraph], check: _Check
 ) -> Any:
     inputs = [arg for arg in args if isinstance(arg, Tensor)]
-    check, sources = _Check(inputs), [(x.grad_fn, x.output_nr) for x in inputs]
+    sources = [(x.grad_fn, x.output_nr) for x in inputs]
     traced = check.attempt(lambda: trace(args))
     tensors = inputs + (traced.constants if traced else [])
     before = check.attempt(lambda: [to_cpu(tensor, copy=True) for tensor in tensors])
@@ -137,15 +162,13 @@ def _call_and_check(
         check.not_checked = "shared_memory"
     outputs = compiled(*args)
     returned = [y for y in outputs if isinstance(y, Tensor)]
-    check.report(report, traced, tensors, before, returned + tensors)
+    check.report(traced, tensors, before, returned + tensors)
 
     # A backend that leaves the backward pass to autograd has no such node. Its ops are checked one by one.
     earlier = {source for source, _ in sources}
     for node in _compiled_nodes(returned, earlier):
         backward = copy.copy(check)
-        _hook_backward(
-            node, backward, functools.partial(trace, args), inputs, sources, before, returned, report
-        )
+        _hook_backward(node, backward, functools.partial(trace, args), inputs, sources, before, returned)
     return outputs
 
 
@@ -167,7 +190,6 @@ def _hook_backward(
     sources: list[tuple[Any, int]],
     before: list[Tensor],
     returned: list[Tensor],
-    report: OnVerdict,
 ) -> None:
     """Compares the gradients that `node` returns with those of the traced graph."""
     outputs = {y.output_nr: number for number, y in enumerate(returned) if y.grad_fn is node}
@@ -201,14 +223,14 @@ def _hook_backward(
         ]
 
     def after(grads: Sequence[Tensor | None], _: Any) -> None:
-        if report not in _listeners:
+        if check.listener not in _listeners:
             return
         got: list[Tensor | None] = [None] * len(leaves)
         for edge, place in edges.items():
             got[place] = check.attempt(lambda: _or_zeros(grads[edge], leaves[place]))  # noqa: B023
         values = check.attempt(lambda: before[: len(inputs)] + given + [to_cpu(x) for x in traced.constants])
         layouts = check.attempt(lambda: inputs + [x.to(check.device) for x in given] + traced.constants)
-        check.report(report, traced, layouts, values, got)
+        check.report(traced, layouts, values, got)
 
     node.metadata[_CHECKED] = True
     node.register_prehook(lambda grads: check.attempt(lambda: copy_gradients(grads)))

@@ -1,8 +1,9 @@
 """Copies tensors to the host, where NumPy can read them."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -16,15 +17,21 @@ from harness.ops.torch_errors import explain_torch_error
 from harness.ops.verdicts import DeviceError, NotChecked
 
 _LARGEST_DENSE = 1 << 26
+_LISTS, _PLAIN = (list, tuple), (Tensor, torch.nn.Parameter)
+_COMMON_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+
+
+def switched_off(what: Literal["TorchDispatch", "Autocast"]) -> contextlib.AbstractContextManager[Any]:
+    guard = getattr(torch._C, f"_Disable{what}")
+    return guard() if hasattr(guard, "__enter__") else _until_deleted(guard)
 
 
 @contextlib.contextmanager
-def switched_off(what: Literal["TorchDispatch", "Autocast"]) -> Iterator[None]:
-    """In torch 2.0 these guards are not context managers. They apply until they are deleted."""
-    guard = getattr(torch._C, f"_Disable{what}")()
+def _until_deleted(make_guard: Callable[[], object]) -> Iterator[None]:
+    """In torch 2.0 these guards are not context managers."""
+    guard = make_guard()
     try:
-        with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
-            yield
+        yield
     finally:
         del guard
 
@@ -33,13 +40,30 @@ def tensors_in(value: Any) -> list[Tensor]:
     """This runs several times for every op, and torch's pytree would make `watch` a third slower."""
     if isinstance(value, Tensor):
         return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return [x for item in items for x in tensors_in(item)]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _LISTS) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
+    return found
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is a plain dense tensor on the CPU, whose memory holds its values as they are."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.dtype in _COMMON_DTYPES
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and tensor.untyped_storage().nbytes() > 0
+    )
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     """A wrapper's memory is that of the tensor inside it."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     return tensor.untyped_storage()
 
@@ -70,6 +94,9 @@ def _read_back(tensor: Tensor) -> Tensor:
 
 
 def to_cpu(tensor: Tensor, copy: bool = False) -> Tensor:
+    if _is_ordinary(tensor):
+        with switched_off("TorchDispatch"):
+            return tensor.detach().clone() if copy else tensor.detach()
     if tensor.is_nested or tensor.is_quantized or (tensor.is_floating_point() and tensor.element_size() == 1):
         raise NotChecked("tensor_type")
     if tensor.layout == torch.strided and tensor.numel() and _is_freed(tensor):
@@ -100,6 +127,8 @@ def largest_value(x: Tensor) -> float:
 def to_host(tensor: Tensor, source: str = "", copy: bool = False) -> HostTensor:
     """Without `copy`, the values of a CPU tensor stay shared with it."""
     host, sparse = to_cpu(tensor, copy), None
+    if _is_ordinary(host):
+        return HostTensor(np.asarray(_Memory(host)), dtype_name(tensor.dtype), source)
     with switched_off("TorchDispatch"):
         if host.layout != torch.strided:
             if host.numel() > _LARGEST_DENSE or host.is_mkldnn:
@@ -125,12 +154,17 @@ class _Memory:
     """Shows NumPy a tensor's memory. After `Tensor.numpy()`, the program could never resize that tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
-        name = "uint16" if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch.")
+        size = tensor.element_size()
         self._tensor = tensor if tensor.numel() else torch.empty(1, dtype=tensor.dtype, device="cpu")
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(tensor.shape),
-            "strides": tuple(step * tensor.element_size() for step in tensor.stride()),
-            "typestr": np.dtype(name).str,
+            "strides": tuple([step * size for step in tensor.stride()]),
+            "typestr": _numpy_type(tensor.dtype),
             "data": (self._tensor.data_ptr(), False),
         }
+
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> str:
+    return np.dtype("uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")).str

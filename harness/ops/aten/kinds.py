@@ -29,6 +29,8 @@ _RECURRENT = ("_cudnn_rnn", "_lstm_mps", "miopen_rnn")
 class OpInfo:
     name: str
     """The same for an op and its in-place variant."""
+    reported_as: str
+    """For example, `aten.add_`."""
     defaults: dict[str, Any]
     """Every argument, in order."""
     outs: tuple[str, ...]
@@ -41,6 +43,8 @@ class OpInfo:
     view: bool
     pointwise: bool
     random: bool
+    composite: bool
+    """Whether torch may run it as simpler ops."""
 
     def named(self, args: Any, kwargs: Any) -> dict[str, Any]:
         return self.defaults | dict(zip(self.defaults, args, strict=False)) | dict(kwargs)
@@ -66,6 +70,7 @@ def info_of(func: Any) -> OpInfo:
     reshapes = torch.Tag.inplace_view in func.tags
     return OpInfo(
         name=name if is_aten else f"{func.namespace}.{name}",
+        reported_as=f"{func.namespace}.{full}",
         defaults={arg.name: arg.default_value for arg in schema.arguments},
         outs=tuple(arg.name for arg in schema.arguments if arg.name in written and arg.kwarg_only),
         written=tuple(written),
@@ -84,6 +89,7 @@ def info_of(func: Any) -> OpInfo:
         and torch.Tag.nondeterministic_seeded in func.tags
         and "attention" not in name
         and not name.startswith(_RECURRENT),
+        composite=_has_kernel(func, _COMPOSITE),
     )
 
 
@@ -95,9 +101,13 @@ def is_decomposed(func: Any, device_type: str) -> bool:
 @functools.cache
 def _is_decomposed(func: Any, backend: str, kind: str) -> bool:
     """`kind` is part of the cache's key, since the simulated device's kernels depend on it."""
+    has = functools.partial(_has_kernel, func)
+    return has(_COMPOSITE) and not has(backend) and not has("CompositeExplicitAutograd")
+
+
+def _has_kernel(func: Any, key: Any) -> bool:
     try:
-        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-        return has(_COMPOSITE) and not has(backend) and not has("CompositeExplicitAutograd")
+        return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
     except RuntimeError:  # Ops such as prim::device are not in the dispatcher.
         return False
 

@@ -13,7 +13,7 @@ _MARGIN = 256
 """The number of elements on each side of a written view that must not change."""
 _LONGEST_SPAN = 1 << 24
 """The gaps in a view are checked up to this many elements from its start."""
-_LARGE = 1 << 20
+_LARGE = 1 << 18
 _BLOCK = 512
 """A large input on the CPU is not copied. Each block of this many 64-bit words gets a checksum instead."""
 
@@ -23,16 +23,16 @@ Later = Callable[[], Untouched]
 
 def read_only(tensor: Tensor, source: str) -> tuple[HostTensor, Later]:
     """Also returns the input's values."""
-    if tensor.device.type == "cpu" and tensor.numel() > _LARGE:
+    if tensor.numel() > _LARGE and tensor.device.type == "cpu":
         shared = to_host(tensor, source)
         if shared.sparse is None and (shared.raw.flags.c_contiguous or shared.raw.flags.f_contiguous):
-            sums = _checksums(shared)
-            return shared, lambda: Untouched(sums, _checksums(shared), is_input=True, start=None)
+            sums = checksums(shared)
+            return shared, lambda: Untouched(sums, checksums(shared), is_input=True, start=None)
     before = to_host(tensor, source, copy=True)
     return before, lambda: Untouched(before, to_host(tensor, source), is_input=True)
 
 
-def _checksums(x: HostTensor) -> HostTensor:
+def checksums(x: HostTensor) -> HostTensor:
     data = x.raw.ravel("K").view(np.uint8)
     end = len(data) - len(data) % (8 * _BLOCK)
     sums = data[:end].view(np.uint64).reshape(-1, _BLOCK).sum(1)

@@ -43,11 +43,14 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*map_aggregate(args, to_meta), **map_aggregate(kwargs, to_meta))
 
 
-def _signature(describe: Callable[[Any], Any]) -> Callable[..., Hashable]:
+def signature_by(describe: Callable[[Any], Hashable]) -> Callable[[Any, Any, Any], Hashable]:
+    """Returns a function that is equal for calls of one op whose arguments are described alike."""
+
+    def described(values: Any) -> Hashable:
+        return tuple([described(x) if isinstance(x, (list, tuple)) else describe(x) for x in values])
+
     def signature(func: Any, args: Any, kwargs: Any) -> Hashable:
-        leaves: list[Any] = [func, torch.get_default_dtype(), *kwargs]
-        map_aggregate([args, kwargs], lambda x: leaves.append(describe(x)))
-        return tuple(leaves)
+        return id(func), torch.get_default_dtype(), described(args), described(kwargs.items())
 
     return signature
 
@@ -58,7 +61,7 @@ def _type_of(x: Any) -> Any:
     return x if isinstance(x, (bool, str, torch.dtype)) else type(x)
 
 
-@cachetools.cached(cachetools.LRUCache(1024), _signature(_type_of), threading.Lock())
+@cachetools.cached(cachetools.LRUCache(1024), signature_by(_type_of), threading.Lock())
 def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
     """Of the results that the op allocates. Empty if the meta device cannot tell."""
     info = info_of(func)
@@ -77,20 +80,17 @@ def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
 
 def _geometry(x: Tensor) -> _Geometry:
     """The strides of axes of size 1 mean nothing, and nor do those of an empty tensor."""
-    if not x.numel():
-        return tuple(x.shape), (), 0
-    return (
-        tuple(x.shape),
-        tuple(step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True)),
-        int(x.storage_offset()),
-    )
+    if 0 in (shape := tuple(x.shape)):
+        return shape, (), 0
+    strides = [step * (size > 1) for size, step in zip(shape, x.stride(), strict=True)]
+    return shape, tuple(strides), int(x.storage_offset())
 
 
 def _layout_of(x: Any) -> Any:
     return (x.dtype, x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x
 
 
-@cachetools.cached(cachetools.LRUCache(1024), _signature(_layout_of), threading.Lock())
+@cachetools.cached(cachetools.LRUCache(1024), signature_by(_layout_of), threading.Lock())
 def _expected_views(func: Any, args: Any, kwargs: Any) -> list[_Geometry]:
     return [_geometry(view) for view in tensors_in(_on_meta(func, args, kwargs))]
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
@@ -15,52 +15,73 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.core import FORMATS
 from harness.ops.aten import capture, graphs
+from harness.ops.aten.checking import first_error, one_at_a_time, verdict_of
 from harness.ops.aten.graphs import OnVerdict
-from harness.ops.aten.host import largest_value, switched_off, tensors_in, to_cpu
+from harness.ops.aten.host import tensors_in, to_cpu
 from harness.ops.aten.kinds import decomposed, info_of, is_decomposed
 from harness.ops.aten.metadata import check_clone, check_view
 from harness.ops.aten.recording import Recording
-from harness.ops.aten.replay import as_tensor
-from harness.ops.calls import DrawPool, check_call
+from harness.ops.aten.repeats import Defer, Repeat, RepeatQueue
+from harness.ops.aten.sampling import CallSampler
+from harness.ops.calls import DrawPool
 from harness.ops.measured import Measured
-from harness.ops.op_call import dtype_name
+from harness.ops.op_call import OpCall, dtype_name
 from harness.ops.pending import PendingCall
-from harness.ops.recorded import RecordedCall
 from harness.ops.torch_errors import explain_torch_error
 from harness.ops.torch_flags import device_kind
 from harness.ops.verdicts import (
     GRAPH,
-    NOT_BACKEND_ERRORS,
     DeviceError,
     NotChecked,
     OpError,
     OpVerdict,
-    why_not_checked,
 )
 
-_one_call = threading.RLock()
-if hasattr(os, "register_at_fork"):  # The thread that holds the lock may not exist in the child.
-    os.register_at_fork(after_in_child=_one_call._at_fork_reinit)  # type: ignore[attr-defined]
+
+@dataclass
+class _Watch:
+    """What the modes of all threads share."""
+
+    on_verdict: OnVerdict
+    pending: PendingCall | None
+    tokens: int | None
+    between_calls: Callable[[], None]
+    queue: RepeatQueue | None
+    sampler: CallSampler | None
+    stopped: bool = False
+    draws: dict[str, DrawPool] = field(default_factory=lambda: defaultdict(DrawPool))
+    failed_devices: set[str] = field(default_factory=set)
+
+    def flush(self) -> None:
+        if self.queue:
+            self.queue.flush()
+
+    def report(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+        if verdict.wrong:  # A call that is still queued may be the root cause.
+            self.flush()
+        self.on_verdict(verdict, capture_call)
+
+    def report_graph(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+        if verdict.not_checked == "device_error":
+            self.failed_devices.add(verdict.device)
+        self.report(verdict, capture_call)
+
+    def picks_graph(self, graph: Any, args: Any) -> bool:
+        self.flush()  # The graph may change a weight.
+        return not self.sampler or self.sampler.picks(graph, args, {})
+
+    def spend(self, seconds: float) -> None:
+        if self.sampler:
+            self.sampler.spend(seconds)
 
 
 class _CheckingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(
-        self,
-        report: OnVerdict,
-        stopped: threading.Event,
-        pending: PendingCall | None,
-        draws: dict[str, DrawPool],
-        failed_devices: set[str],
-        tokens: int | None,
-        between_calls: Callable[[], None],
-    ) -> None:
+    def __init__(self, watch: _Watch) -> None:
         super().__init__()
-        self._failed_devices, self._tokens, self._between_calls = failed_devices, tokens, between_calls
-        self._report, self._stopped, self._pending, self._draws = report, stopped, pending, draws
+        self._watch = watch
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -68,91 +89,128 @@ class _CheckingMode(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._stopped.is_set() or graphs.is_running():
+        watch, kwargs = self._watch, kwargs or {}
+        if watch.stopped or graphs.is_running():
             return func(*args, **kwargs)
-        tensors = tensors_in([args, kwargs])
+        tensors = tensors_in([args, kwargs] if kwargs else args)
         if not isinstance(func, torch._ops.OpOverload):
-            self._report(
-                OpVerdict(str(func), capture.device_of(tensors, {}), "", not_checked="higher_order"), None
-            )
+            watch.flush()
+            verdict = OpVerdict(str(func), capture.device_of(tensors, {}), "", not_checked="higher_order")
+            watch.report(verdict, None)
             return func(*args, **kwargs)
-        device = capture.device_of(tensors, kwargs)
-        if is_decomposed(func, device.partition(":")[0]) and not any(x.is_nested for x in tensors):
+        device, info = capture.device_of(tensors, kwargs), info_of(func)
+        if watch.queue and (info.passive or not info.view):
+            watch.queue.make_way(func, info, tensors)
+        if (
+            info.composite
+            and is_decomposed(func, device.partition(":")[0])
+            and not any(x.is_nested for x in tensors)
+        ):
             # Inference mode skips the dispatch layer that normally decomposes such an op.
             with self:
                 return decomposed(func, *args, **kwargs)
-        info = info_of(func)
-        if info.passive or device == "meta" or any("Fake" in cls.__name__ for cls in types):
+        if info.passive or device == "meta" or (types and any("Fake" in cls.__name__ for cls in types)):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:  # It writes to its inputs, from another thread and maybe later.
-            self._report(OpVerdict(_name(func), device, "", not_checked="collective"), None)
+            watch.report(OpVerdict(info.reported_as, device, "", not_checked="collective"), None)
             return func(*args, **kwargs)
-        if info.view:
+        if not info.view and device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
+            watch.report(OpVerdict(info.reported_as, device, "", not_checked="cuda_graph"), None)
+            return func(*args, **kwargs)
+        if info.view and not watch.sampler:
             return self._call_view(func, args, kwargs, tensors, device)
-        if device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
-            self._report(OpVerdict(_name(func), device, "", not_checked="cuda_graph"), None)
-            return func(*args, **kwargs)
-        # Another thread's write to the same memory would look like an error of this call.
-        with _one_call if func.namespace == "aten" else contextlib.nullcontext():
-            result = self._call_and_check(Recording(func, args, kwargs, tensors, device), device)
-        self._between_calls()
+        with one_at_a_time if func.namespace == "aten" else contextlib.nullcontext():
+            call = self._call_sampled if watch.sampler else self._call
+            result = call(func, args, kwargs, tensors, device)
+        watch.between_calls()
+        return result
+
+    def _call_sampled(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
+        watch, info = self._watch, info_of(func)
+        assert watch.sampler
+        if not watch.sampler.picks(func, args, kwargs):
+            result = func(*args, **kwargs)
+            dtype = _dtype_of(tensors + tensors_in(result))
+            watch.report(OpVerdict(info.reported_as, device, dtype, not_checked="not_sampled"), None)
+            return result
+        start = time.perf_counter()
+        result = (self._call_view if info.view else self._call)(func, args, kwargs, tensors, device)
+        watch.spend(time.perf_counter() - start)
         return result
 
     def _call_view(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
         result = func(*args, **kwargs)
-        if all(
-            x.layout == torch.strided and not x.is_nested and not x.is_quantized
-            for x in tensors + tensors_in(result)
-        ):
-            verdict = _verdict(func, device, tensors, lambda: check_view(func, args, kwargs, result))
-            self._report(
-                verdict,
-                lambda: capture.one_call(
-                    func, args, kwargs, tensors, [to_cpu(x, copy=True) for x in tensors]
-                ),
-            )
+        for x in tensors + tensors_in(result):
+            if x.layout != torch.strided or x.is_nested or x.is_quantized:
+                return result
+        check = functools.partial(check_view, func, args, kwargs, result)
+        self._watch.report(
+            verdict_of(info_of(func).reported_as, device, _dtype_of(tensors), check),
+            lambda: capture.one_call(func, args, kwargs, tensors, [to_cpu(x, copy=True) for x in tensors]),
+        )
         return result
 
-    def _call_and_check(self, recording: Recording, device: str) -> Any:
-        func, args, kwargs = recording.func, recording.args, recording.kwargs
-        capture_call = functools.partial(capture.one_call, func, args, kwargs, recording.tensors)
-        measured = Measured(self._tokens)
-
-        def report(check: Callable[[], OpError | None], results: list[Tensor]) -> None:
-            verdict = _verdict(func, device, recording.tensors + results, check, measured)
-            if self._pending:
-                self._pending.leave()
-            self._report(verdict, lambda: capture_call(recording.operands))
-
-        def report_error(check: Callable[[], OpError | None], late: bool = False) -> None:
-            """After a late error, every later call on CUDA raises too. Only the first is a finding."""
-            report(_after_a_failure if device in self._failed_devices else check, [])
-            if late and device_kind(device.partition(":")[0]) == "cuda":
-                self._failed_devices.add(device)
-
+    def _call(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
+        """Checks the call, or queues it."""
+        watch, queue = self._watch, self._watch.queue
+        key = queue.key(func, args, kwargs, tensors, device) if queue else None
+        repeat = queue.repeat(key, func, args, kwargs, tensors) if queue and key else None
+        recording = repeat or Recording(func, args, kwargs, tensors, device)
         if earlier := recording.earlier_error:
-            report_error(functools.partial(_earlier_error, earlier), late=True)
+            self._report_error(recording, device, functools.partial(_earlier_error, earlier), late=True)
             raise earlier
-        if self._pending:
-            self._pending.enter(lambda: capture_call(None))
+        if watch.pending:
+            watch.pending.enter(recording.layouts)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            report_error(functools.partial(recording.check_exception, error))
+            self._report_error(recording, device, functools.partial(recording.check_exception, error))
             raise
-
-        def check_result() -> OpError | None:
-            error = _first_error(recording.calls(result), self._draws[device], measured)
-            is_clone = func is torch.ops.aten.clone.default
-            return error or (check_clone(args[0], result, kwargs.get("memory_format")) if is_clone else None)
-
         try:
-            report(check_result, tensors_in(result))
+            if isinstance(recording, Recording):
+                verdict = self._check(recording, device, result)
+                if queue and key:
+                    queue.learn(key, recording, result, verdict)
+            elif queue:
+                queue.add(recording, result)
+                if watch.pending:
+                    watch.pending.leave()
         except DeviceError as late:
-            report_error(functools.partial(recording.check_exception, late.error, late=True), late=True)
+            check = functools.partial(recording.check_exception, late.error, late=True)
+            self._report_error(recording, device, check, late=True)
             raise late.error from None
         return result
+
+    def _check(self, recording: Recording, device: str, result: Any) -> OpVerdict:
+        def check() -> OpError | None:
+            error = first_error(recording.calls(result), self._watch.draws[device], measured)
+            if error or recording.func is not torch.ops.aten.clone.default:
+                return error
+            return check_clone(recording.args[0], result, recording.kwargs.get("memory_format"))
+
+        measured, dtype = Measured(self._watch.tokens), _dtype_of(recording.tensors + tensors_in(result))
+        verdict = verdict_of(info_of(recording.func).reported_as, device, dtype, check, measured)
+        self._report(recording, verdict)
+        return verdict
+
+    def _report_error(
+        self, recording: Recording | Repeat, device: str, check: Callable[[], OpError], late: bool = False
+    ) -> None:
+        """After a late error, every later call on CUDA raises too. Only the first is a finding."""
+        failed, name = self._watch.failed_devices, info_of(recording.func).reported_as
+        check = _after_a_failure if device in failed else check
+        self._report(recording, verdict_of(name, device, _dtype_of(recording.tensors), check))
+        if late and device_kind(device.partition(":")[0]) == "cuda":
+            failed.add(device)
+
+    def _report(self, recording: Recording | Repeat, verdict: OpVerdict) -> None:
+        if self._watch.pending:
+            self._watch.pending.leave()
+        self._watch.report(verdict, recording.with_values)
+
+
+def _dtype_of(tensors: list[Tensor]) -> str:
+    return dtype_name(*[tensor.dtype for tensor in tensors])
 
 
 def _earlier_error(error: Exception) -> OpError:
@@ -165,46 +223,6 @@ def _earlier_error(error: Exception) -> OpError:
 
 def _after_a_failure() -> NoReturn:
     raise NotChecked("device_error")
-
-
-def _first_error(calls: Iterator[RecordedCall], draws: DrawPool, measured: Measured) -> OpError | None:
-    """Or else the first warning."""
-    warning = None
-    for number, call in enumerate(calls):
-        y = call.results.get(0)
-        if not number and y and y.dtype in FORMATS and y.size:
-            measured.largest, measured.dtype = largest_value(as_tensor(y)), y.dtype
-        for error in check_call(replace(call, measured=measured), draws):
-            if error.code not in NOT_BACKEND_ERRORS:
-                return (
-                    replace(error, detail=f"For tensor {number} of its list: {error.detail}")
-                    if number
-                    else error
-                )
-            warning = warning or error
-    return warning
-
-
-def _verdict(
-    func: Any,
-    device: str,
-    tensors: list[Tensor],
-    check: Callable[[], OpError | None],
-    measured: Measured | None = None,
-) -> OpVerdict:
-    dtype = dtype_name(*(tensor.dtype for tensor in tensors))
-    verdict = OpVerdict(_name(func), device, dtype, measured=measured or Measured())
-    try:
-        with switched_off("Autocast"):
-            return replace(verdict, wrong=check())
-    except DeviceError:
-        raise
-    except Exception as error:  # A failure of the check must not affect the program.
-        return replace(verdict, not_checked=why_not_checked(error))
-
-
-def _name(func: Any) -> str:
-    return f"{func.namespace}.{func.overloadpacket.__name__}"
 
 
 def _eager_fallback(report: OnVerdict) -> contextlib.AbstractContextManager[Any]:
@@ -244,30 +262,30 @@ def watching(
     beneath: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     tokens: int | None = None,
     between_calls: Callable[[], None] = lambda: None,
+    defer: Defer | None = None,
+    time_budget: float | None = None,
 ) -> Iterator[None]:
     """Calls `report` after each op. Each thread enters `beneath()` before it enters the dispatch mode.
 
     `pending_file` records the running call, in case that call crashes the process. A fork goes on reporting.
     `tokens` is how many a language model reads in the block. Own error is then measured for each.
     `between_calls` runs after a call has been reported, when other threads may run ops again.
+    With `defer`, small calls that repeat are checked later, together. With `time_budget`, calls are sampled.
     """
     pending = PendingCall(pending_file) if isinstance(pending_file, Path) else pending_file
-    stopped = threading.Event()
-    draws: dict[str, DrawPool] = defaultdict(DrawPool)
-    failed_devices: set[str] = set()
+    sampler = None if time_budget is None else CallSampler(time_budget)
+    queue = RepeatQueue(defer) if defer and not sampler else None
+    watch = _Watch(report, pending, tokens, between_calls, queue, sampler)
 
     @contextlib.contextmanager
     def modes() -> Iterator[None]:
-        with beneath(), _CheckingMode(report, stopped, pending, draws, failed_devices, tokens, between_calls):
+        with beneath(), _CheckingMode(watch):
             yield
 
-    def report_graph(verdict: OpVerdict, capture_call: Any) -> None:
-        if verdict.not_checked == "device_error":
-            failed_devices.add(verdict.device)
-        report(verdict, capture_call)
-
+    in_graphs = graphs.checking_graphs(watch.report_graph, watch.picks_graph, watch.spend)
     try:
-        with graphs.checking_graphs(report_graph), _eager_fallback(report), _in_every_thread(modes):
+        with in_graphs, _eager_fallback(report), _in_every_thread(modes):
             yield
     finally:
-        stopped.set()
+        watch.stopped = True
+        watch.flush()

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.ops.aten import memory
+from harness.ops.aten import capture, memory
 from harness.ops.aten.host import storage_id, switched_off, tensors_in, to_cpu, to_host
 from harness.ops.aten.kinds import info_of
 from harness.ops.aten.metadata import expected_dtypes
 from harness.ops.aten.replay import as_tensor, replay_of, results_of
-from harness.ops.op_call import dtype_name
+from harness.ops.op_call import OpCall, dtype_name
 from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, host_tensors
 from harness.ops.references import REFERENCES
 from harness.ops.torch_errors import explain_torch_error
@@ -73,13 +73,17 @@ class Recording:
                 state = getattr(module, "get_rng_state", torch.get_rng_state)()
             return hash(state.numpy().tobytes())
 
-    @property
-    def operands(self) -> list[Tensor]:
-        """The values that the call's tensors had before it."""
+    def layouts(self) -> OpCall:
+        """The call without its tensors' values."""
+        return capture.one_call(self.func, self.args, self.kwargs, self.tensors, None)
+
+    def with_values(self) -> OpCall:
+        """The call with the values that its tensors had before it."""
         if self._failure:
             raise self._failure
         with switched_off("TorchDispatch"):
-            return [as_tensor(self._before[id(tensor)]) for tensor in self.tensors]
+            values = [as_tensor(self._before[id(tensor)]) for tensor in self.tensors]
+        return capture.one_call(self.func, self.args, self.kwargs, self.tensors, values)
 
     def _host(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -183,8 +187,7 @@ class Recording:
 
         `late` says that the device accepted the call, and raised the error when the results were read.
         """
-        failure = explain_torch_error(error)
-        unsupported = failure.verdict == "unsupported"
+        unsupported = explain_torch_error(error).verdict == "unsupported"
         if not unsupported and not late and (self._mixes_devices() or self._refuses_layout(str(error))):
             raise NotChecked("invalid_call")
         if self._failure and not unsupported:
@@ -203,12 +206,18 @@ class Recording:
             no_kernel = "Could not run" in str(refusal.__cause__) and self._dtypes
             if isinstance(refusal, IndexError) or not (late or no_kernel):
                 raise NotChecked("invalid_call") from refusal
-        return OpError(
-            "unsupported" if unsupported else "raised",
-            f"The device {failure.detail.rstrip('.')}.",
-            cause="out_of_memory" if failure.cause == "out_of_memory" else None,
-            exception=" ".join([type(error).__name__, *re.findall("[A-Za-z]+", str(error))[:3]]),
-        )
+        return raised(error)
+
+
+def raised(error: Exception) -> OpError:
+    """For a valid call."""
+    failure = explain_torch_error(error)
+    return OpError(
+        "unsupported" if failure.verdict == "unsupported" else "raised",
+        f"The device {failure.detail.rstrip('.')}.",
+        cause="out_of_memory" if failure.cause == "out_of_memory" else None,
+        exception=" ".join([type(error).__name__, *re.findall("[A-Za-z]+", str(error))[:3]]),
+    )
 
 
 def _widened(value: Any) -> Any:

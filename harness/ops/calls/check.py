@@ -1,5 +1,7 @@
 """Whether a recorded call was right."""
 
+import contextlib
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +17,11 @@ from harness.ops.calls.unspecified import require_specified
 from harness.ops.recorded import HostTensor, Key, RecordedCall, Untouched, Values, host_tensors
 from harness.ops.references import Reference, reference_for
 from harness.ops.verdicts import NOT_BACKEND_ERRORS, NotChecked, OpError, ScriptCheck
+from reference import one_blas_thread
 
+_WORTH_THREADS = 1 << 31
+"""In multiplications. BLAS's threads spin after their work, which delays torch's threads by milliseconds."""
+_FEW_ELEMENTS = 1 << 14
 _BY_VALUE = ("nonzero", "masked_select", "index", "_unique2", "unique_dim", "unique_consecutive")
 _INDEXING = ("embedding", "index_select", "index", "gather", "nll_loss_forward", "_embedding_bag")
 
@@ -31,11 +37,19 @@ def check_call(
     with np.errstate(all="ignore"):
         errors = [error for memory in call.untouched if (error := _changed(memory))][:1]
         try:
-            errors[:0] = _check_results(call, draws, reference or reference_for(call))
+            reference = reference or reference_for(call)
+            with one_blas_thread() if reference.products and _is_short(call) else contextlib.nullcontext():
+                errors[:0] = _check_results(call, draws, reference)
         except NotChecked:
             if not (errors := [*unexplained_nan(call), *errors]):
                 raise
     return sorted(errors, key=lambda error: error.code in NOT_BACKEND_ERRORS)
+
+
+def _is_short(call: RecordedCall) -> bool:
+    """For a matmul, the sizes of its three tensors multiply to the square of its multiplications."""
+    sizes = sorted(x.size for x in host_tensors([call.args, dict(call.results)]))
+    return math.prod(sizes[-3:]) < _WORTH_THREADS**2
 
 
 def _check_results(call: RecordedCall, draws: DrawPool | None, reference: Reference) -> list[OpError]:
@@ -114,6 +128,8 @@ def _changed(memory: Untouched) -> OpError | None:
     before, after = memory.before.raw, memory.after.raw
     if before.shape != after.shape:
         return None  # Torch resized it, as it does with an `out` tensor that is too small.
+    if before.size < _FEW_ELEMENTS and before.tobytes() == after.tobytes():
+        return None
     bits = f"u{before.itemsize}"
     if before.dtype.kind != "c" and np.array_equal(before.view(bits), after.view(bits)):
         return None  # Comparing the bits is several times faster in fp16.

@@ -16,6 +16,8 @@ _BYTES_PER_OPERAND, _BYTES_PER_RESULT = 32, 80
 """For each element, what checking needs at most."""
 _CACHED_ELEMENTS = 1 << 18
 """A matrix that is multiplied by only a few rows is widened in tiles that stay in the cache."""
+_CACHED_RESULTS = 1 << 17
+"""The judge makes about ten passes over a result. With more elements, each would need fresh memory."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ def tiles(
     """Together, the tiles cover each of the results in `keys`."""
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), sum(part.got.size for part in parts.values() if part.got)
-    limit = _CACHED_ELEMENTS if "left" in call.args and results * 64 < size else TILE_ELEMENTS
-    if size + results <= limit or not reference.cuts:
+    limit = _CACHED_ELEMENTS if "left" in call.args and results * 16 < size else TILE_ELEMENTS
+    if (size + results <= limit and results <= _CACHED_RESULTS) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
         return
     # Results that are cut in the same ways are computed together.
@@ -117,11 +119,9 @@ def _split(
     tensors |= {key: part.got for key, part in parts.items()}
     # A small result is better computed as a sum of parts, except where that would leave the cache.
     prefers_sum = limit == TILE_ELEMENTS and results * 4 < limit and _best(summed, tensors, total)
-    best = (
-        None
-        if total <= limit or prefers_sum
-        else _best([cut for cut in cuts if cut[key] is not None], tensors, total)
-    )
+    best = None
+    if results > _CACHED_RESULTS or not (total <= limit or prefers_sum):
+        best = _best([cut for cut in cuts if cut[key] is not None], tensors, total)
     if best is None:
         yield _tile(call, reference, list(_pieces(reference, args, summed)), results), parts
         return

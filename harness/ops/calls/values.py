@@ -1,5 +1,6 @@
 """Gives one result of a call to the judge, and describes a mismatch in a way that a script can check."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from harness.ops.verdicts import OpError, ScriptCheck
 from reference import ops
 
 NO_TOLERANCE = 1e-300
+_WORTH_SELECTING = 1 << 14
 _CAUSES: dict[Cause, str] = {
     "fp16 flushing": "That is what flushing fp16 subnormals to zero gives. Some hardware does so.",
     "serial sums": "Its algorithm is the cause: it adds many terms one at a time, and each sum is rounded.",
@@ -87,12 +89,30 @@ def _flushed(name: str, x: Values, dtype: Format | None) -> Values:
 
 
 def _lower_bounds(r: Rounding, tile: Tile, key: Key) -> Iterator[Values]:
-    reference, size = tile.reference, np.abs(tile.y(key))
-    if reference.lower_bound is errors.nothing:
-        yield r.u * size + r.floor
-    elif reference.lower_bound or not (reference.error or reference.exact):
-        yield numerics.stored(r, size, (reference.lower_bound or errors.measured_lower_bound)(r, tile, key))
-    yield tolerance(r, tile, key)
+    reference = tile.reference
+    if reference.lower_bound or not (reference.error or reference.exact):
+        bound = np.abs(tile.y(key)) * r.u
+        if reference.lower_bound is not errors.nothing:
+            bound = np.fmax(bound, (reference.lower_bound or errors.measured_lower_bound)(r, tile, key))
+        bound += r.floor
+        yield bound
+    yield _or_unknown(tolerance(r, tile, key))
+
+
+def _or_unknown(allowed: Values) -> Values:
+    """NaN comes from a neighbour that is not finite, and then nothing is known."""
+    return np.where(np.isnan(allowed), np.inf, allowed)
+
+
+def _tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values | None:
+    y, select = tile.y(key), tile.reference.elements
+    # Otherwise the tolerance is measured, and then depends on an element's neighbours.
+    if not select or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
+        return None
+    if len(tile.pieces) > 1 or sum(x.size for x in tile.operands()) < _WORTH_SELECTING:
+        return None
+    args = select(tile.pieces[0], y.shape, np.unravel_index(elements, y.shape))
+    return tolerance(r, Tile(tile.whole, tile.reference, [args]), key).reshape(-1) if args else None
 
 
 def as_row(values: Values, shape: tuple[int, ...], is_complex: bool, same_parts: bool = False) -> Values:
@@ -135,11 +155,13 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
     )
 
     def row(allowed: Values) -> Values:
-        # NaN comes from a neighbour that is not finite, and then nothing is known.
-        return as_row(np.where(np.isnan(allowed), np.inf, allowed), tile.y(key).shape, is_complex, True)
+        return as_row(allowed, tile.y(key).shape, is_complex, True)
 
-    if not (math.isfinite(got.sum()) and math.isfinite(exact.sum())):
-        accepted = non_finite.accepted(tile, got, exact, r, lambda: row(tolerance(r, tile, key)))
+    def whole_tolerance(rounding: Rounding) -> Values:
+        return row(_or_unknown(tolerance(rounding, tile, key)))
+
+    if not math.isfinite(np.einsum("ij,ij", got, exact)):  # One pass finds a NaN or an infinity in either.
+        accepted = non_finite.accepted(tile, got, exact, r, lambda: whole_tolerance(r))
         got, exact = np.where(accepted, 0, got), np.where(accepted, 0, exact)
     shortcuts: list[Shortcut] = ["serial sums"] if tile.reference.serial else []
     if tile.reference.products:
@@ -154,11 +176,12 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         exact,
         got,
         r,
-        lambda other: row(tolerance(other, tile, key)),
+        whole_tolerance,
         map(row, _lower_bounds(r, tile, key)),
         shortcuts,
         quick_limit=numerics.OWN_ERROR_LIMIT / 2,
         observe=observe,
+        tolerance_at=functools.partial(_tolerance_at, r, tile, key),
     )
     _, failures = numerics.judge(step, [call.allowed | {"serial sums"}])
     return _described(tile, key, part, failures[0], is_complex) if failures else None

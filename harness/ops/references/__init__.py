@@ -19,7 +19,16 @@ from harness.ops.references import (
     softmax,
     sums,
 )
-from harness.ops.references.base import Cut, Reference, Tile, each, each_axis, operand_format, parameters
+from harness.ops.references.base import (
+    Cut,
+    Reference,
+    Tile,
+    axes_of,
+    each,
+    each_axis,
+    operand_format,
+    parameters,
+)
 
 _FAMILIES = (
     attention,

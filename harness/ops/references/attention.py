@@ -10,7 +10,7 @@ from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, Value
 from harness.ops.references.base import Cut, Lookup, Reference, renaming
 from harness.ops.verdicts import NotChecked
 
-_MOST_SCORES = 1 << 21
+_MOST_SCORES = 1 << 18
 _ABSORBING = 1e8
 """In fp32, nothing is left of a score after adding a mask of this size."""
 _TENSORS = ("query", "key", "value", "attn_mask", "grad_out", "out", "logsumexp")

@@ -66,6 +66,9 @@ class Reference:
     identities: Sequence[Identity] = ()
     picks: Callable[[Arguments], tuple[Values, int]] | None = None
     """If the last result holds indices: the values that they point at, and the axis."""
+    elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Arguments | None] | None = None
+    """Takes the result's shape, and the indices of some elements. Returns the arguments of a call that
+    computes only those, with the same tolerance, or None if that would be no quicker."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +192,9 @@ class Tile:
         if not self.widens:
             return x.values() if arrays else x
         if len(self.pieces) == 1:
-            x = self._wide.get(x) or self._wide.setdefault(x, replace(x, raw=x.wide()))
+            x = self._wide.get(x) or self._wide.setdefault(
+                x, HostTensor(x.wide(), x.dtype, x.source, x.sparse)
+            )
         return widen(x) if arrays else replace(x, raw=widen(x))
 
 

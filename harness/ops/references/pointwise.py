@@ -1,5 +1,7 @@
 """Elementwise ops. Those that RWKV uses have the tolerances of its steps."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from harness import numerics
 from harness.core import Format
 from harness.numerics import A, Rounding, thresholds
-from harness.ops.recorded import Key, Values
+from harness.ops.recorded import Arguments, HostTensor, Key, Values
 from harness.ops.references import errors
 from harness.ops.references.base import Error, Reference, Tile, each, each_axis
 from reference import Op, ops
@@ -46,7 +48,18 @@ def _rounded(formula: Callable[..., Any], error: Error) -> Reference:
         draws = thresholds.ROUNDING_DRAWS[1]
         return error(r, tile, key) + (errors.noise(tile, key, size, draws, r.u) if r.serial else 0)
 
-    return Reference(_of_reals(formula), whole_error, errors.nothing, each_axis, elementwise=True)
+    return Reference(
+        _of_reals(formula), whole_error, errors.nothing, each_axis, elementwise=True, elements=_elements
+    )
+
+
+def _elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
+    if args.get("rounding_mode") or len(index[0]) * 4 > math.prod(shape):
+        return None
+    return {
+        name: x.holding(np.broadcast_to(x.raw, shape)[index]) if isinstance(x, HostTensor) and x.shape else x
+        for name, x in args.items()
+    }
 
 
 def _as_step(op: Op) -> Reference:
@@ -102,13 +115,14 @@ def _lerp_error(r: Rounding, tile: Tile, key: Key) -> Values:
 def _cancelling(scale: str | None) -> Reference:
     """In a tail, a kernel may subtract numbers near 1. That error is relative to `scale`, or to 1."""
 
-    def error(r: Rounding, tile: Tile, key: Key) -> Values:
+    def error(usual: Error, r: Rounding, tile: Tile, key: Key) -> Values:
         size = np.abs(tile.args[scale]) if scale else 1.0
         if tile.whole.op == "gelu_backward":  # It multiplies that difference by its input.
             size = size * np.maximum(1, np.abs(tile.args["self"]))
-        return errors.measured(r, tile, key) + thresholds.EXP_ULPS * A * size
+        return usual(r, tile, key) + thresholds.EXP_ULPS * A * size
 
-    return Reference(error=error, lower_bound=errors.measured_lower_bound, cuts=each_axis, elementwise=True)
+    whole, quick = (functools.partial(error, x) for x in (errors.measured, errors.measured_lower_bound))
+    return Reference(error=whole, lower_bound=quick, cuts=each_axis, elementwise=True)
 
 
 def _glu_backward_error(r: Rounding, tile: Tile, key: Key) -> Values:

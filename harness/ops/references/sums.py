@@ -14,6 +14,9 @@ from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
 from harness.ops.references.base import Cut, Reference, Tile, axes_of, each, other_axes
 
+_DOT_COST, _COLUMN_COST = 100, 4
+"""An element by itself takes about as long as this many in a matmul, or as squaring this many columns."""
+
 
 def _product(
     left: Values, right: Values, bias: Values | None = None, beta: Any = 1, alpha: Any = 1
@@ -61,7 +64,24 @@ def _product_lower_bound(r: Rounding, tile: Tile, key: Key) -> Any:
     first = slice(terms // 16 + 1)
     right = args["right"][..., first, :] if len(args["right"].shape) > 1 else args["right"][first]
     squares = np.square(np.abs(args["left"][..., first].wide())) @ np.square(np.abs(right.wide()))
-    return r.product(terms) * (np.abs(tile.y(key)) + abs(args.get("alpha", 1)) * np.sqrt(squares))
+    bound = np.sqrt(squares * abs(args.get("alpha", 1)) ** 2)
+    bound += np.abs(tile.y(key))
+    bound *= r.product(terms)
+    return bound
+
+
+def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
+    """A batch of dot products."""
+    left, right, bias = args["left"], args["right"], args["bias"]
+    worth_it = math.prod(shape) / _DOT_COST + math.prod(right.shape[-1:]) / _COLUMN_COST
+    if not len(left.shape) == len(right.shape) == len(shape) > 1 or len(index[0]) > worth_it:
+        return None
+    rows, columns = left.raw[index[:-1]], right.raw.swapaxes(-1, -2)[(*index[:-2], index[-1])]
+    return args | {
+        "left": left.holding(rows[:, None]),
+        "right": right.holding(columns[..., None]),
+        "bias": bias and bias.holding(np.broadcast_to(bias.raw, shape)[index][:, None, None]),
+    }
 
 
 def _matmul(left: str, right: str, bias: str = "bias", transposed: bool = False) -> Reference:
@@ -74,7 +94,13 @@ def _matmul(left: str, right: str, bias: str = "bias", transposed: bool = False)
         return replace(call, args={"left": args[left], "right": matrix, "bias": args.get(bias), **factors})
 
     return Reference(
-        _product, _product_error, _product_lower_bound, _product_cuts, prepare=prepare, products=True
+        _product,
+        _product_error,
+        _product_lower_bound,
+        _product_cuts,
+        prepare=prepare,
+        products=True,
+        elements=_product_elements,
     )
 
 

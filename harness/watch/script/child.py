@@ -40,7 +40,7 @@ def main(folder: Path, children: Path, setup: Setup, is_module: bool) -> int:
 
 def _watch(folder: Path, children: Path, setup: Setup, is_module: bool) -> int:
     apply_fault = planter(setup.plant)
-    session = Session(folder, setup.fault, setup.outside)
+    session = Session(folder, setup.fault, setup.outside, setup.time_budget)
     session.running_call.move_to(folder)
 
     # Start the script as plain Python would. Its modules may have the same names as Crosscheck's.

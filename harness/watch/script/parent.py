@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core import RESULTS_FILE, ExitStatus, Results, RunOptions, writing_results
+from harness.core import RESULTS_FILE, ExitStatus, Results, RunOptions, check_range, writing_results
 from harness.ops import load_known_bugs
 from harness.process import Crash, boot_command, children_with, crash_of, own_variables, run_python
 from harness.repro import script_fault
 from harness.watch.finish import clear, finish, last_save, prepare
-from harness.watch.setup import IN_NEW_PROCESS, Setup
+from harness.watch.setup import IN_NEW_PROCESS, TIME_BUDGETS, Setup
 from reference import InputError
 from reference.loading import import_torch
 
@@ -25,18 +25,20 @@ def watch_script(
     simulate: bool,
     folder: Callable[[], Path],
     is_module: bool = False,
+    time_budget: float | None = None,
 ) -> tuple[Results, Path, int]:
     """Returns the results, the folder to save them in, and the script's exit status unless it crashed.
 
     `folder` makes the results folder. It is called only after the arguments have been checked.
     """
+    check_range("--time-budget", time_budget, *TIME_BUDGETS)
     fault = script_fault(None if is_module else script, options.fault)
     if fault and fault.needs_the_model:
         raise InputError(f"The fault {fault.name} needs RWKV's own weights. Try --fault op-gain:addmm.")
     known = load_known_bugs(options.known_bugs)
     out, plant = folder(), fault.plant if fault else None
     simulate = simulate or bool(options.simulate_as or (fault and fault.device))
-    setup = Setup(options.fault, plant, simulate, options.simulate_as)
+    setup = Setup(options.fault, plant, simulate, options.simulate_as, time_budget=time_budget)
     with contextlib.ExitStack() as stack:
         with writing_results():
             children = stack.enter_context(children_with(IN_NEW_PROCESS, setup))

@@ -293,3 +293,21 @@ def test_fast_math_excuses_only_an_estimate_and_only_with_its_flag(error, allowe
             expected,
             "warning" if expected == "precision" else "error",
         )
+
+
+@pytest.mark.parametrize(
+    ("position", "full", "caught"), [(16, False, True), (17, False, False), (28, True, True)]
+)
+def test_only_full_untraced_runs_go_past_eight_generated_tokens(position, full, caught):
+    engine = Planted("head", one_element(position, 5, 0.5), ("untraced", "repeated"))
+    outcome = check_layers(make_context(small("4"), engine=engine, tokens=20, full=full))
+    assert places(outcome) == [("mismatch", None, position)] * caught
+    assert outcome.layers.untraced_positions == (None if full else 17)
+    assert engine.positions == {"traced": 29} | dict.fromkeys(("untraced", "repeated"), 29 if full else 17)
+
+
+def test_steps_are_checked_in_the_windows_after_the_untraced_runs(monkeypatch):
+    monkeypatch.setattr("harness.checks.layers.check.window_size", lambda model: 8)
+    engine = Planted("blocks.1.att.key", one_element(35, 5, 0.5))
+    outcome = check_layers(make_context(small("4"), engine=engine, tokens=30))
+    assert places(outcome) == [("mismatch", "blocks.1.att.key", 35)]

@@ -176,3 +176,14 @@ def test_rounding_that_swamps_the_logits_is_no_pass(suspicious):
     too_fast = [("suspiciously_fast", "warning")] * 2 if suspicious else []
     assert kinds(outcome) == [("precision", "warning"), *too_fast]
     assert not any("outputs are correct" in finding.message for finding in outcome.findings)
+
+
+def test_a_full_run_also_finds_the_best_call_and_the_best_ceiling():
+    def seconds(calls):
+        is_lucky = len(engine.calls) == 41
+        return sum(len(call) for call in calls) / (150 if is_lucky else 100)
+
+    engine = Clocked(seconds, limits=[(200, 2000), (180, 2000), (250, 2000), (190, 2000)])
+    speed = check_speed(make_context(MODEL, engine=engine, full=True)).speed
+    assert (speed.valid, speed.full, speed.decode_tok_s) == (True, True, pytest.approx(100))
+    assert (speed.decode_range, speed.decode_ceiling_tok_s) == (pytest.approx((100, 150)), pytest.approx(250))

@@ -329,3 +329,40 @@ def test_years_of_noise_raise_no_alarm(noise):
             shift = level.add(Sample(night, middle, low, high))
             alarms += bool(shift and shift.confirmed)
     assert alarms == 0
+
+
+def at_best(rate, ceiling=200, median=None):
+    figures = {"decode_tok_s": median or rate, "decode_range": (median or rate, rate)}
+    return replace(PASSED, speed=replace(PASSED.speed, decode_ceiling_tok_s=ceiling, full=True, **figures))
+
+
+def flagged(*everyone):
+    found = changes(reviewed(*everyone))
+    return {night: kinds for night, kinds in found.items() if set(kinds) != {"unconfirmed"}}
+
+
+BUSY = [at_best(100 * load, 200 * load, 50 * load**2) for load in (1, 0.6, 0.9, 0.5, 1, 0.7, 0.55)]
+
+
+def test_a_slowdown_shows_in_the_share_of_the_ceiling_whatever_the_load():
+    slow = [at_best(100 * load / 1.5, 200 * load, 30 * load**2) for load in (1, 0.5, 0.8)]
+    assert flagged(*nights(*BUSY * 2)) == {}
+    assert flagged(*nights(*BUSY, *slow)) == {9: ["slower"]}
+
+
+@pytest.mark.parametrize(
+    ("factor", "torch", "expected"),
+    [(2, "2.8", {}), (2, "2.9", {8: ["slower"]}), (5, "2.8", {6: ["slower"]})],
+)
+def test_a_ceiling_that_falls_too_is_load_unless_it_falls_far_or_with_new_software(factor, torch, expected):
+    later = [results(at_best(100 / factor, 200 / factor), day=day, torch=torch) for day in range(6, 10)]
+    assert flagged(*nights(*[at_best(100)] * 6, torch="2.8"), *later) == expected
+
+
+def test_short_untraced_runs_do_not_confirm_a_fix():
+    short = replace(PASSED, layers=replace(PASSED.layers, untraced_positions=12))
+    assert changes(reviewed(*nights(FAILED, short, PASSED))) == {
+        0: ["newly_failing"],
+        1: ["fix_not_confirmed"],
+        2: ["fixed"],
+    }

@@ -366,3 +366,8 @@ def test_a_kill_keeps_the_runs_that_were_finished(tmp_path):
     nights, damaged = load_nights(tmp_path / "history")
     kept = [(len(entry.results.runs), entry.results.complete) for night in nights for entry in night.entries]
     assert (kept, damaged, changes_in(tmp_path / "history")) == ([(1, False), (2, True)], [], {})
+
+
+def test_a_nightly_is_full_unless_its_file_says_otherwise(tmp_path):
+    (file := tmp_path / "nightly.toml").write_text("[[matrix]]\n[[matrix]]\nfull = false")
+    assert [options.full for options in (*matrices(None, {}), *matrices(file, {}))] == [True, True, False]

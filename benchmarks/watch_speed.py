@@ -1,0 +1,122 @@
+"""What does `watch` cost? Plain and watched rounds take turns, and each ratio compares their medians.
+
+python benchmarks/watch_speed.py [generate] [whisper] [step] [sampled] [growth]
+
+A watched round lasts until its last call has been checked. Loading and writing the report are left out.
+"""
+
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from measuring import COMMAND, measure
+from torch import nn
+from watch_models import whisper as load_whisper
+
+import harness
+from harness.watch.session import Session
+
+ROUNDS = 5
+TIME_BUDGET = 0.1
+
+
+def generating(tokens=32):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)(
+        "The rain had stopped, and", return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return lambda: model.generate(**prompt, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
+
+
+def training(steps):
+    """A transformer of 10.5M parameters, with AdamW, on batches of 4 × 128 tokens."""
+    vocab, width = 4096, 384
+    layer = nn.TransformerEncoderLayer(width, 6, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+    blocks = nn.TransformerEncoder(layer, 4, nn.LayerNorm(width), enable_nested_tensor=False)
+    embed, head = nn.Embedding(vocab, width), nn.Linear(width, vocab)
+    optimizer = torch.optim.AdamW(nn.ModuleList([embed, blocks, head]).parameters(), 3e-4)
+    mask = nn.Transformer.generate_square_subsequent_mask(128)
+
+    def train():
+        for _ in range(steps):
+            tokens = torch.randint(vocab, (4, 129))
+            logits = head(blocks(embed(tokens[:, :-1]), mask, is_causal=True))
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+            optimizer.step()
+
+    return train
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def watched_seconds(work, **options):
+    """Also returns the runs."""
+    seconds, watching = [], Session.watching
+
+    @contextlib.contextmanager
+    def timed(session):
+        start = time.perf_counter()
+        with watching(session):
+            yield
+        seconds.append(time.perf_counter() - start)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Session, "watching", timed):
+        with harness.watch(folder, repro=False, **options):
+            work()
+        return seconds[0], harness.load_results(folder).runs
+
+
+def compare(title, work, rounds=ROUNDS, **options):
+    pairs = [(seconds_of(work), *watched_seconds(work, **options)) for _ in range(rounds)]
+    plain, watched = (statistics.median(pair[side] for pair in pairs) for side in (0, 1))
+    (run,) = pairs[-1][2]
+    calls = sum(row.cases for row in run.ops)
+    print(
+        f"{title}: {watched:.2f} s, {watched / plain:.2f} × the plain {plain:.2f} s. {run.verdict}, with "
+        f"{calls - run.calls_left_out:,} of {calls:,} calls checked and {len(run.findings)} findings",
+        flush=True,
+    )
+
+
+def warm(work):
+    work()
+    return work
+
+
+def growth():
+    script = Path(tempfile.mkdtemp(), "script.py")
+    script.write_text(
+        "import sys, torch\n"
+        "layers = torch.nn.Sequential(*[torch.nn.Linear(512, 512), torch.nn.Tanh()] * 4)\n"
+        "with torch.no_grad():\n"
+        "    for _ in range(int(sys.argv[1])):\n"
+        "        layers(torch.randn(1, 512))\n"
+    )
+    for steps in (0, 3_000, 30_000):
+        done = measure([*COMMAND, "watch", "--out", script.parent / str(steps), script, steps], memory=True)
+        print(f"{steps:,} steps: {done.seconds:.1f} s, {done.anonymous_bytes / 1e9:.2f} GB", flush=True)
+
+
+PARTS = {
+    "generate": lambda: compare("SmolLM2-135M, 32 tokens", warm(generating())),
+    "whisper": lambda: compare("whisper-tiny", warm(load_whisper("cpu", torch.float32))),
+    "step": lambda: compare("Two training steps", warm(training(2))),
+    "sampled": lambda: compare("500 training steps, sampled", training(500), 3, time_budget=TIME_BUDGET),
+    "growth": growth,
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

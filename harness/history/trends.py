@@ -1,0 +1,95 @@
+"""Follows one configuration's errors and speeds over the nights, and says when one has really changed."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from harness.core import Environment, Run, Speed, is_virtual, peak
+from harness.history import noise
+from harness.history.records import Change
+
+Trend = tuple[Change, str, int]
+"""What changed, a message, and the night on which it began."""
+
+_IF_IT_LASTS = "It becomes a warning if it lasts."
+_BUSY = "Its share of the ceiling and the software are the same, so the machine's load is the likely cause."
+
+
+class Trends:
+    """Compares nights with the same hardware and settings. Versions may differ, to show their effect."""
+
+    def __init__(self) -> None:
+        self._levels: dict[Hashable, noise.Level] = {}
+
+    def add(
+        self, night: int, run: Run, host: Environment, changed: Mapping[int, Sequence[str]]
+    ) -> Iterator[Trend]:
+        """`changed` says how each night's environment differed from the one before."""
+        hardware = (host.chip, host.cpu_count, host.process_arch, run.device_name, run.platform)
+        self._night = night
+        self._setup = (hardware, frozenset(run.settings.items()), frozenset(host.variables.items()))
+        if run.speed and run.speed.valid and not run.simulated and not is_virtual(run, host):
+            for part in ("prefill", "decode"):
+                yield from self._speed(part, run.speed, changed)
+        if run.layers:
+            yield from self._error("Own error", noise.OWN_ERROR, run.layers.own_error)
+            yield from self._error("Drift", noise.DRIFT, peak(run, run.layers.logit_drift))
+
+    def _shift(self, name: Hashable, rule: noise.Rule, *values: float | None) -> noise.Shift | None:
+        """`values` are the measurement, and then any repeats of it."""
+        usable = [value for value in values if value and 0 < value < math.inf]
+        if len(usable) < len(values):
+            return None
+        level = self._levels.setdefault((name, self._setup), noise.Level(rule))
+        return level.add(noise.Sample(self._night, usable[0], min(usable), max(usable)))
+
+    def _error(self, name: str, rule: noise.Rule, value: float | None) -> Iterator[Trend]:
+        if (shift := self._shift(name, rule, value)) and shift.now >= shift.before:
+            message = f"{name} went from {_figure(shift.before)} to {_figure(shift.now)}. {_noise(shift)}"
+            yield _trend("error_grew", message, shift)
+
+    def _speed(self, part: str, speed: Speed, changed: Mapping[int, Sequence[str]]) -> Iterator[Trend]:
+        """A busy machine lowers the ceiling too, so the share of that decides.
+
+        A slower kernel or device can also lower both. So tokens per second count as well, if the change came
+        with new software, or is too large for a busy machine.
+        """
+        rate, ceiling = getattr(speed, f"{part}_tok_s"), getattr(speed, f"{part}_ceiling_tok_s")
+        rates = (rate, *(getattr(speed, f"{part}_range") or ()))
+        absolute, share = self._shift((part, speed.full), noise.SPEED, *rates), None
+        if rate and ceiling:
+            rule, compared = (noise.BEST_SHARE, [max(rates)]) if speed.full else (noise.SPEED, rates)
+            share = self._shift((part, speed.full, "share"), rule, *(value / ceiling for value in compared))
+        if share:
+            before, now = (f"{_figure(100 * value)}%" for value in (share.before, share.now))
+            change = f"went from {before} to {now} of the device's ceiling, at {_figure(rate)} tokens/s"
+            yield _speed_trend(f"{part.capitalize()} {change}. {_noise(share)}", share)
+        if absolute and not (share and (share.confirmed or not absolute.confirmed)):
+            change = f"went from {_figure(absolute.before)} to {_figure(absolute.now)} tokens/s"
+            message = f"{part.capitalize()} {change}. {_noise(absolute)}"
+            is_large = abs(math.log(absolute.now / absolute.before)) >= math.log(noise.BEYOND_LOAD)
+            if not ceiling or changed[absolute.since] or is_large:
+                yield _speed_trend(message, absolute)
+            elif not share:
+                yield "unconfirmed", f"{message} {_BUSY}", absolute.since
+
+
+def _speed_trend(message: str, shift: noise.Shift) -> Trend:
+    if shift.confirmed and shift.now >= shift.before:
+        message += " The outputs were correct, but check that no work is being skipped."
+    return _trend("faster" if shift.now >= shift.before else "slower", message, shift)
+
+
+def _trend(kind: Change, message: str, shift: noise.Shift) -> Trend:
+    return (
+        (kind, message, shift.since)
+        if shift.confirmed
+        else ("unconfirmed", f"{message} {_IF_IT_LASTS}", shift.since)
+    )
+
+
+def _noise(shift: noise.Shift) -> str:
+    return f"The noise over {shift.nights} comparable nights explains a factor of {shift.noise:.2f} at most."
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,51 @@
+"""Turns the check of a call into a verdict. A failure of the check must not affect the program."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from harness.core import FORMATS
+from harness.ops.aten.host import largest_value, switched_off
+from harness.ops.aten.replay import as_tensor
+from harness.ops.calls import DrawPool, check_call
+from harness.ops.measured import Measured
+from harness.ops.recorded import RecordedCall
+from harness.ops.verdicts import NOT_BACKEND_ERRORS, DeviceError, OpError, OpVerdict, why_not_checked
+
+one_at_a_time = threading.RLock()
+"""Another thread's write to the same memory would look like an error of the call that is being checked."""
+if hasattr(os, "register_at_fork"):  # The thread that holds the lock may not exist in the child.
+    os.register_at_fork(after_in_child=one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def first_error(calls: Iterator[RecordedCall], draws: DrawPool | None, measured: Measured) -> OpError | None:
+    """Or else the first warning."""
+    warning = None
+    for number, call in enumerate(calls):
+        y = call.results.get(0)
+        if not number and y and y.dtype in FORMATS and y.size:
+            measured.largest, measured.dtype = largest_value(as_tensor(y)), y.dtype
+        for error in check_call(replace(call, measured=measured), draws):
+            if error.code not in NOT_BACKEND_ERRORS:
+                return (
+                    replace(error, detail=f"For tensor {number} of its list: {error.detail}")
+                    if number
+                    else error
+                )
+            warning = warning or error
+    return warning
+
+
+def verdict_of(
+    op: str, device: str, dtype: str, check: Callable[[], OpError | None], measured: Measured | None = None
+) -> OpVerdict:
+    wrong, not_checked = None, None
+    try:
+        with switched_off("Autocast"):
+            wrong = check()
+    except DeviceError:
+        raise
+    except Exception as error:
+        not_checked = why_not_checked(error)
+    return OpVerdict(op, device, dtype, wrong, not_checked, measured or Measured())
