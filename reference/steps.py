@@ -17,6 +17,9 @@ from reference.tensors import Array, Floats
 
 Op = Callable[..., Array]
 
+_STATES_AT_ONCE = 1 << 16
+"""In elements. Small states are read out for several positions in one call."""
+
 
 @dataclass(frozen=True)
 class Recurrence:
@@ -89,12 +92,17 @@ class Steps:
 
     def scan(self, recurrence: Recurrence, state: Array, *inputs: Array) -> tuple[Array, Array]:
         """Computes `att.state` and `att.wkv`. Returns every position's output and the last state."""
-        outputs = []
-        for position, row in enumerate(zip(*inputs, strict=True)):
-            following = self.next_state(position, recurrence, recurrence.update(state, *row))
-            outputs.append(recurrence.read(state, following, *row).reshape(-1))
-            state = following
-        return np.stack(outputs), state
+        outputs, positions = [], len(inputs[0])
+        step = max(1, _STATES_AT_ONCE // state.size)
+        for start in range(0, positions, step):
+            rows, states = [x[start : start + step] for x in inputs], [state]
+            for position, row in enumerate(zip(*rows, strict=True), start):
+                states.append(state := self.next_state(position, recurrence, recurrence.update(state, *row)))
+            before, after = (
+                part[0][None] if step == 1 else np.stack(part) for part in (states[:-1], states[1:])
+            )
+            outputs.append(recurrence.read(before, after, *rows))
+        return np.concatenate(outputs).reshape(positions, -1), state
 
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
         return state

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import queue
@@ -69,7 +70,10 @@ def serve() -> None:
     threading.Thread(target=_listen, args=(calls, pending), daemon=True).start()
     answers.write(READY)
     answers.flush()
+    gc.disable()  # Imports make many objects and no garbage. Collecting would take a sixth of their time.
     host = _answer(None, *pending.get())
+    gc.freeze()
+    gc.enable()
     answer = host if isinstance(host, Exception) else None
     while True:
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)

@@ -68,7 +68,8 @@ def watching_block(
             with writing_results():
                 children = stack.enter_context(children_with(IN_NEW_PROCESS, setup))
         session = Session(folder, time_budget=time_budget)
-        sys.modules["torch._dynamo"].reset()  # Recompile earlier graphs, so that they are checked too.
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.reset()  # Recompile earlier graphs, so that they are checked too.
         complete = False
         try:
             with following(session, children.folder), session.watching():

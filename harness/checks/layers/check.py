@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.layers.findings import site_findings
@@ -53,7 +55,9 @@ class _RwkvCheck(LayerCheck):
     def advance(self, shortcuts: frozenset[Shortcut]) -> Array:
         window = self._window
         del self._window  # The next one must not be gathered beside it.
-        return self.steps.advance(window, shortcuts)
+        # Then no logits are left to judge, since the steps decide for the traced run.
+        only_drift = self.steps.has_sites and self.positions_checked >= (self.untraced_positions or np.inf)
+        return self.steps.advance(window, shortcuts, bool(only_drift))
 
     def findings(self) -> list[Finding]:
         findings = site_findings(self._site_errors(), self.steps.replay, len(self.context.prompt))

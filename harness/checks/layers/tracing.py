@@ -29,7 +29,8 @@ class TraceJudge:
         self._model, self._positions, self._name = model, positions, name
         self.replay = LayerReplay(model, arithmetic, positions)
         self.drift = Drift(model, arithmetic, positions)
-        self.logits = LogitJudge(model, arithmetic, RwkvLogits(model, arithmetic, self.drift))
+        self._reference = RwkvLogits(model, arithmetic, self.drift)
+        self.logits = LogitJudge(model, arithmetic, self._reference)
         self.has_sites: bool | None = None
 
     def judge_steps(self, window: Window) -> None:
@@ -38,13 +39,16 @@ class TraceJudge:
         if self.has_sites:
             self.replay.check(window)
 
-    def advance(self, window: Window, shortcuts: frozenset[Shortcut]) -> Array:
+    def advance(self, window: Window, shortcuts: frozenset[Shortcut], only_drift: bool = False) -> Array:
         """Runs the reference on the window's tokens, and returns its logits."""
         self.drift.window = window
-        exact, _ = self.logits.advance(window.tokens, shortcuts)
+        if only_drift:
+            exact = self._reference.advance_exactly(window.tokens)
+        else:
+            exact, _ = self.logits.advance(window.tokens, shortcuts)
+            hidden = np.flatnonzero(~window.recorded("head")).tolist()
+            self.logits.record(self._name, distances(window.sites.get("head", exact), exact, hidden))
         del self.drift.window
-        hidden = np.flatnonzero(~window.recorded("head")).tolist()
-        self.logits.record(self._name, distances(window.sites.get("head", exact), exact, hidden))
         return exact
 
     def decides(self) -> bool:

@@ -48,6 +48,11 @@ class RwkvLogits:
         self._windows.append((tokens, shortcuts))
         return exact, spreads, simulated
 
+    def advance_exactly(self, tokens: Sequence[int]) -> Array:
+        """Leaves the simulation behind, so `advance` must not be called again."""
+        logits, self._state = run(self._exact, tokens, self._state)
+        return logits
+
     def simulate_again(self, draw: int) -> Array:
         simulation = Simulation(self._model, self._arithmetic, draw)
         state, parts = None, []

@@ -4,6 +4,7 @@ A function in `STEP_ERRORS` takes the rounding `r`, the exact result `y` and the
 returns the error made before the result is stored. Nothing here comes from a run of a backend.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +38,8 @@ def tolerance(r: Rounding, op: Op, y: Array, *args: Any) -> Array:
 def with_tolerance(r: Rounding, op: Op, *args: Any) -> tuple[Array, Array]:
     """Returns the step's exact result and its tolerance."""
     if op is ops.linear and not r.fast_math:
-        y, error = products.product_with_error(r, *args)
-        return y, common.stored(r, y, error)
+        x, matrix = args
+        return products.product_with_error(r, x, matrix, then=functools.partial(common.stored, r))
     y = op(*args)
     return y, tolerance(r, op, y, *args)
 

@@ -23,7 +23,8 @@ def stored(r: Rounding, y: Array, step_error: Error) -> Array:
     """The whole error of y, once it is rounded to its format."""
     error = rss(r.u * y, step_error)
     if not r.flushes_outputs:
-        return error + r.floor
+        error += r.floor
+        return error
     may_be_flushed = np.abs(y) < r.out.smallest_normal + OWN_ERROR_LIMIT * error
     return error + np.where(may_be_flushed, r.floor, r.out.underflow)
 

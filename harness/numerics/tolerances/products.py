@@ -1,5 +1,7 @@
 """The tolerance of a matmul with a weight matrix. The layer check spends nearly all of its time here."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from harness.numerics.rounding import Rounding
@@ -14,8 +16,17 @@ def product_error(r: Rounding, y: Array, x: Array, matrix: Matrix) -> Array:
     return product_with_error(r, x, matrix, y)[1]
 
 
-def product_with_error(r: Rounding, x: Array, matrix: Matrix, y: Array | None = None) -> tuple[Array, Array]:
-    """The exact result (`y`, if given) and its error before storing. Each tile is widened once for both."""
+def product_with_error(
+    r: Rounding,
+    x: Array,
+    matrix: Matrix,
+    y: Array | None = None,
+    then: Callable[[Array, Array], Array] = lambda y, error: error,
+) -> tuple[Array, Array]:
+    """The exact result (`y`, if given) and its error before storing. Each tile is widened once for both.
+
+    `then` is applied to each tile's result and error, while they are in the cache.
+    """
     terms, squares = x.shape[-1], np.square(x)
     largest = squares.max(-1, keepdims=True)
     scaled = (squares / np.where(largest > 0, largest, 1)).astype(np.float32)
@@ -39,9 +50,9 @@ def product_with_error(r: Rounding, x: Array, matrix: Matrix, y: Array | None = 
         if r.flushes_inputs:
             lost_x, lost_w = r.subnormal(x), r.subnormal(tile).T
             part += np.abs(lost_x @ tile.T) + np.abs(x @ lost_w) + np.abs(lost_x @ lost_w)
-        error[:, outputs] = part
+        if r.weight_error is not None:
+            part += np.linalg.norm(x, axis=-1, keepdims=True) * r.weight_error[outputs]
+        error[:, outputs] = then(exact[:, outputs], part)
 
     matrix.for_each_tile(work)
-    if r.weight_error is not None:
-        error += np.linalg.norm(x, axis=-1, keepdims=True) * r.weight_error
     return exact, error

@@ -12,7 +12,6 @@ from unittest import mock
 import cachetools
 import torch
 from torch import Tensor
-from torch._dynamo.output_graph import OutputGraph
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -63,6 +62,8 @@ def checking_graphs(
 
     `picks` is asked before each call whether to check it, and `spend` is told how long checking takes.
     """
+    from torch._dynamo.output_graph import OutputGraph  # It takes as long to import as torch.
+
     compile_graph = OutputGraph.call_user_compiler
 
     def compile_and_wrap(output: Any, graph: Any, *examples: Any) -> Any:
