@@ -52,7 +52,12 @@ def night(history: str, model: str, jobs: int, is_slow: bool) -> str:
     decode = max(speed.decode_range) / speed.decode_ceiling_tok_s
     prefill = max(speed.prefill_range) / speed.prefill_ceiling_tok_s
     figures = f"decode {speed.decode_tok_s:.0f} tokens/s, at best {decode:.2%}; prefill {prefill:.2%}"
-    return " ".join([f"{jobs} other jobs, {figures}.", *(finding.message for finding in run.findings)])
+    return " ".join(
+        [
+            f"{jobs} other jobs on {speed.other_load} cores, {figures}.",
+            *(finding.message for finding in run.findings),
+        ]
+    )
 
 
 if __name__ == "__main__":

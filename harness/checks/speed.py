@@ -13,6 +13,7 @@ from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, Forward
 from harness.checks.logits.judge import LogitJudge
 from harness.core import FORMATS, EngineFailure, Finding, Run, Speed, status_of
 from harness.numerics import thresholds
+from harness.process import measuring_load
 from harness.workloads import GgufModel, LanguageModel
 
 REPEATS = 3
@@ -31,11 +32,12 @@ _OUTPUTS = {
 
 
 def check_speed(context: CheckContext) -> CheckResult:
-    timer = _Timer(context)
+    timer, load = _Timer(context), measuring_load()
     try:
         speed, suspicions = timer.measure()
     except EngineFailure as failure:
         return CheckResult("unchecked", failure=failure)
+    speed = replace(speed, other_load=round(load(), 2))
     context.progress("checking the timed outputs", 0.7)
     judge = LogitJudge.of(context)
     for number, stream in enumerate(timer.streams):

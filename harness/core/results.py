@@ -109,6 +109,8 @@ class Speed:
     decode_unsynchronised_tok_s: float | None = None
     full: bool = False
     """Whether the ranges and the ceilings also cover the further timings of `--full`."""
+    other_load: float | None = None
+    """How many cores other programs kept busy meanwhile."""
 
 
 @dataclass(frozen=True)

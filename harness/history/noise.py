@@ -35,9 +35,12 @@ SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_conf
 """Clocks and temperature move a speed by a tenth or more. Another job on the machine can halve it for a
 whole night, which a baseline of idle nights cannot show. So a smaller change must last to be flagged."""
 
-BEST_SHARE = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
-
 BEYOND_LOAD = 4.0
+"""Load does not slow both a model and its ceiling by this factor."""
+
+LOAD_MARGIN = 0.5
+"""In cores. A small model's threads wait for each other at every op, so one core that is taken can slow it
+tenfold, and leave the ceiling as it was. A night whose load is this far from the baseline's is not judged."""
 
 OWN_ERROR = Rule(least_nights=3, least_factor=1.5, sudden_factor=1.5, nights_to_confirm=1)
 DRIFT = Rule(least_nights=3, least_factor=2.0, sudden_factor=2.0, nights_to_confirm=1)
@@ -52,6 +55,7 @@ class Sample:
     low: float
     high: float
     """The extremes of that night's repeats."""
+    load: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Shift:
     """The size of the baseline."""
     since: int
     confirmed: bool
+    unusual_load: bool = False
 
 
 class Level:
@@ -91,6 +96,13 @@ class Level:
             self._outliers += self._beyond
             self._beyond = []
             return None
+        loads = [old.load for old in baseline if old.load is not None]
+        if (
+            loads
+            and sample.load is not None
+            and not min(loads) - LOAD_MARGIN <= sample.load <= max(loads) + LOAD_MARGIN
+        ):
+            return Shift(centre, sample.value, allowed, len(baseline), sample.night, False, True)
         same_side = [old for old in self._beyond if (old.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
         earlier = [old.value for old in (*baseline, *self._outliers)]

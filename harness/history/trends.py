@@ -11,6 +11,7 @@ Trend = tuple[Change, str, int]
 """What changed, a message, and the night on which it began."""
 
 _IF_IT_LASTS = "It becomes a warning if it lasts."
+_UNUSUAL_LOAD = "The load from other programs was unlike that on those nights, so this one is not judged."
 _BUSY = "Its share of the ceiling and the software are the same, so the machine's load is the likely cause."
 
 
@@ -34,13 +35,15 @@ class Trends:
             yield from self._error("Own error", noise.OWN_ERROR, run.layers.own_error)
             yield from self._error("Drift", noise.DRIFT, peak(run, run.layers.logit_drift))
 
-    def _shift(self, name: Hashable, rule: noise.Rule, *values: float | None) -> noise.Shift | None:
+    def _shift(
+        self, name: Hashable, rule: noise.Rule, *values: float | None, load: float | None = None
+    ) -> noise.Shift | None:
         """`values` are the measurement, and then any repeats of it."""
         usable = [value for value in values if value and 0 < value < math.inf]
         if len(usable) < len(values):
             return None
         level = self._levels.setdefault((name, self._setup), noise.Level(rule))
-        return level.add(noise.Sample(self._night, usable[0], min(usable), max(usable)))
+        return level.add(noise.Sample(self._night, usable[0], min(usable), max(usable), load))
 
     def _error(self, name: str, rule: noise.Rule, value: float | None) -> Iterator[Trend]:
         if (shift := self._shift(name, rule, value)) and shift.now >= shift.before:
@@ -55,10 +58,10 @@ class Trends:
         """
         rate, ceiling = getattr(speed, f"{part}_tok_s"), getattr(speed, f"{part}_ceiling_tok_s")
         rates = (rate, *(getattr(speed, f"{part}_range") or ()))
-        absolute, share = self._shift((part, speed.full), noise.SPEED, *rates), None
+        absolute, share = self._shift((part, speed.full), noise.SPEED, *rates, load=speed.other_load), None
         if rate and ceiling:
-            rule, compared = (noise.BEST_SHARE, [max(rates)]) if speed.full else (noise.SPEED, rates)
-            share = self._shift((part, speed.full, "share"), rule, *(value / ceiling for value in compared))
+            shares = [value / ceiling for value in ([max(rates)] if speed.full else rates)]
+            share = self._shift((part, speed.full, "share"), noise.SPEED, *shares, load=speed.other_load)
         if share:
             before, now = (f"{_figure(100 * value)}%" for value in (share.before, share.now))
             change = f"went from {before} to {now} of the device's ceiling, at {_figure(rate)} tokens/s"
@@ -80,11 +83,9 @@ def _speed_trend(message: str, shift: noise.Shift) -> Trend:
 
 
 def _trend(kind: Change, message: str, shift: noise.Shift) -> Trend:
-    return (
-        (kind, message, shift.since)
-        if shift.confirmed
-        else ("unconfirmed", f"{message} {_IF_IT_LASTS}", shift.since)
-    )
+    if shift.confirmed:
+        return kind, message, shift.since
+    return "unconfirmed", f"{message} {_UNUSUAL_LOAD if shift.unusual_load else _IF_IT_LASTS}", shift.since
 
 
 def _noise(shift: noise.Shift) -> str:

@@ -9,6 +9,7 @@ from harness.process.boot import boot_command, boot_hook
 from harness.process.children import Child, Children, children_with
 from harness.process.foreground import run_python
 from harness.process.guard import kill_descendants
+from harness.process.load import measuring_load
 from harness.process.pool import Pool
 from harness.process.process_log import ProcessLog, own_variables, with_hook
 from harness.process.status import Crash, crash_of, for_exit, was_killed

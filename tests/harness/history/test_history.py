@@ -359,6 +359,14 @@ def test_a_ceiling_that_falls_too_is_load_unless_it_falls_far_or_with_new_softwa
     assert flagged(*nights(*[at_best(100)] * 6, torch="2.8"), *later) == expected
 
 
+@pytest.mark.parametrize(("load", "expected"), [(0.3, {6: ["slower"]}), (1.5, {})])
+def test_a_night_with_an_unusual_load_is_not_judged(load, expected):
+    def under(other_load, run):
+        return replace(run, speed=replace(run.speed, other_load=other_load))
+
+    assert flagged(*nights(*[under(0.1, at_best(100))] * 6, *[under(load, at_best(10))] * 4)) == expected
+
+
 def test_short_untraced_runs_do_not_confirm_a_fix():
     short = replace(PASSED, layers=replace(PASSED.layers, untraced_positions=12))
     assert changes(reviewed(*nights(FAILED, short, PASSED))) == {
