@@ -40,7 +40,7 @@ BEYOND_LOAD = 4.0
 
 LOAD_MARGIN = 0.5
 """In cores. A small model's threads wait for each other at every op, so one core that is taken can slow it
-tenfold, and leave the ceiling as it was. A night whose load is this far from the baseline's is not judged."""
+tenfold, and leave the ceiling as it was. Load this far beyond the baseline's can explain any change."""
 
 OWN_ERROR = Rule(least_nights=3, least_factor=1.5, sudden_factor=1.5, nights_to_confirm=1)
 DRIFT = Rule(least_nights=3, least_factor=2.0, sudden_factor=2.0, nights_to_confirm=1)
@@ -80,6 +80,8 @@ class Level:
         self._beyond: list[Sample] = []
         self._outliers: list[Sample] = []
         """Nights beyond the band that did not last."""
+        self._unusual: list[Sample] = []
+        """The latest nights, if their load explains why they were beyond it."""
 
     def add(self, sample: Sample) -> Shift | None:
         """A confirmed shift starts a new baseline, so it is reported once."""
@@ -94,15 +96,13 @@ class Level:
             # Nights beyond the band that did not last were noise too.
             baseline += [*self._beyond, sample][: max(0, BASELINE_NIGHTS - len(baseline))]
             self._outliers += self._beyond
-            self._beyond = []
+            self._beyond, self._unusual = [], []
             return None
-        loads = [old.load for old in baseline if old.load is not None]
-        if (
-            loads
-            and sample.load is not None
-            and not min(loads) - LOAD_MARGIN <= sample.load <= max(loads) + LOAD_MARGIN
-        ):
-            return Shift(centre, sample.value, allowed, len(baseline), sample.night, False, True)
+        if self._load_explains(sample, centre):
+            self._unusual.append(sample)
+            if len(self._unusual) >= rule.least_nights:  # The new load has lasted.
+                self._baseline, self._beyond, self._outliers, self._unusual = self._unusual, [], [], []
+            return Shift(centre, sample.value, allowed, len(baseline), sample.night, False, unusual_load=True)
         same_side = [old for old in self._beyond if (old.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
         earlier = [old.value for old in (*baseline, *self._outliers)]
@@ -113,6 +113,14 @@ class Level:
         if confirmed:
             self._baseline, self._beyond, self._outliers = beyond, [], []
         return Shift(centre, sample.value, allowed, len(baseline), beyond[0].night, confirmed)
+
+    def _load_explains(self, speed: Sample, centre: float) -> bool:
+        loads = [old.load for old in self._baseline if old.load is not None]
+        if not loads or speed.load is None:
+            return False
+        if speed.value < centre:
+            return speed.load > max(loads) + LOAD_MARGIN
+        return speed.load < min(loads) - LOAD_MARGIN
 
     def _band(self) -> tuple[float, float]:
         logs = [math.log(sample.value) for sample in self._baseline]

@@ -11,7 +11,7 @@ Trend = tuple[Change, str, int]
 """What changed, a message, and the night on which it began."""
 
 _IF_IT_LASTS = "It becomes a warning if it lasts."
-_UNUSUAL_LOAD = "The load from other programs was unlike that on those nights, so this one is not judged."
+_UNUSUAL_LOAD = "The load from other programs may explain it, so this night is not judged."
 _BUSY = "Its share of the ceiling and the software are the same, so the machine's load is the likely cause."
 
 
@@ -58,7 +58,9 @@ class Trends:
         """
         rate, ceiling = getattr(speed, f"{part}_tok_s"), getattr(speed, f"{part}_ceiling_tok_s")
         rates = (rate, *(getattr(speed, f"{part}_range") or ()))
-        absolute, share = self._shift((part, speed.full), noise.SPEED, *rates, load=speed.other_load), None
+        # The range of many single calls is far wider than the noise of their median.
+        usual, share = rates[:1] if speed.full else rates, None
+        absolute = self._shift((part, speed.full), noise.SPEED, *usual, load=speed.other_load)
         if rate and ceiling:
             shares = [value / ceiling for value in ([max(rates)] if speed.full else rates)]
             share = self._shift((part, speed.full, "share"), noise.SPEED, *shares, load=speed.other_load)

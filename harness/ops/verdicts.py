@@ -60,7 +60,7 @@ REASONS: dict[Reason, str] = {
     "nan_input": "its inputs held NaN, and ggml does not specify its result then",
     "unknown_arithmetic": "its kernel may requantise an operand in a way that Crosscheck does not model",
     "not_sampled": "the time budget allowed only a sample of the calls",
-    "weight_changed": "something other than a torch op changed its weight before it could be checked",
+    "weight_changed": "its weight changed before it could be checked, though no op was meant to write to it",
 }
 """Each completes "Not checked, because …"."""
 

@@ -50,6 +50,11 @@ _WATCH_CODES: dict[Code, Code] = {
 }
 """The results of `watch` have broader codes for these."""
 _UNSCALE, _UPDATE_SCALE = "aten._amp_foreach_non_finite_check_and_unscale_", "aten._amp_update_scale_"
+_WEIGHT_CHANGED = OpError(
+    "stray_write",
+    "Its weight changed between its calls, though no watched op was meant to write to it. That is normal if "
+    "your program changes it with a kernel of its own. If not, this op or another wrote outside its output.",
+)
 _FindingKey = tuple[str, str, Code]
 _OVERFLOW: tuple[str, Code] = ("in a model", "overflow")
 """The end of the key of what `OverflowGuard` has found."""
@@ -147,6 +152,11 @@ class Session:
             if verdict.op in (_UNSCALE, _UPDATE_SCALE):
                 self._scaling = verdict.op == _UNSCALE
                 self._findings.pop((verdict.device, "gradients", "nan_in_fp64_too"), None)
+            if verdict.not_checked == "weight_changed":
+                warning = _finding(
+                    verdict, _WEIGHT_CHANGED, "stray_write", "warning", place, self._origin(then)
+                )
+                self._findings.setdefault((verdict.device, "a weight", "stray_write"), warning)
             is_new = wrong and self._add_finding(verdict, wrong, place, capture_call, then)
             # A child may be killed at any time. Its tally only brings the saved counts up to date.
             is_new = is_new or (self.in_child and self._counts[key] == 1)
@@ -270,10 +280,11 @@ def _finding(
     (own, library), module = place.callsite.own_and_library_line(), place.callsite.module_path()
     parts = (own, module and f"in {module}", library and f"at {library}", place.when, *origin.words)
     where = ", ".join(filter(None, parts))
+    headline = verdict.headline if verdict.wrong else f"{verdict.op} was not checked"
     return Finding(
         wrong.kind,
         severity,
-        f"{where}: {verdict.headline}. {wrong.detail}".removeprefix(": "),
+        f"{where}: {headline}. {wrong.detail}".removeprefix(": "),
         site=module,
         op=verdict.op,
         check="ops",

@@ -16,6 +16,8 @@ _LONGEST_SPAN = 1 << 24
 _LARGE = 1 << 18
 _BLOCK = 512
 """A large input on the CPU is not copied. Each block of this many 64-bit words gets a checksum instead."""
+_FACTORS = 2 * np.arange(_BLOCK, dtype=np.uint64) + 1
+"""Odd, so that any change of one word shows, and different, so that a change of order does."""
 
 Later = Callable[[], Untouched]
 """To be called after the call."""
@@ -35,7 +37,7 @@ def read_only(tensor: Tensor, source: str) -> tuple[HostTensor, Later]:
 def checksums(x: HostTensor) -> HostTensor:
     data = x.raw.ravel("K").view(np.uint8)
     end = len(data) - len(data) % (8 * _BLOCK)
-    sums = data[:end].view(np.uint64).reshape(-1, _BLOCK).sum(1)
+    sums = np.einsum("ij,j->i", data[:end].view(np.uint64).reshape(-1, _BLOCK), _FACTORS)
     return HostTensor(np.concatenate([sums, data[end:]]), "uint64")
 
 

@@ -284,7 +284,12 @@ def watching(
 
     in_graphs = graphs.checking_graphs(watch.report_graph, watch.picks_graph, watch.spend)
     try:
-        with in_graphs, _eager_fallback(report), _in_every_thread(modes):
+        with (
+            in_graphs,
+            queue.before_resizing() if queue else contextlib.nullcontext(),
+            _eager_fallback(report),
+            _in_every_thread(modes),
+        ):
             yield
     finally:
         watch.stopped = True

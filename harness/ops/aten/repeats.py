@@ -10,20 +10,20 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
 
 from harness.numerics import Shortcut
-from harness.ops.aten import capture, memory
+from harness.ops.aten import capture
 from harness.ops.aten.checking import one_at_a_time
-from harness.ops.aten.graphs import OnVerdict, autograd_node
-from harness.ops.aten.host import storage_id, storage_of, switched_off, to_cpu, to_host
+from harness.ops.aten.graphs import OnVerdict
+from harness.ops.aten.host import storage_id, switched_off, to_cpu
 from harness.ops.aten.kinds import OpInfo, info_of
 from harness.ops.aten.metadata import signature_by
 from harness.ops.aten.recording import Recording, raised
@@ -36,10 +36,10 @@ from harness.ops.aten.stacking import (
     right_together,
     with_weight,
 )
+from harness.ops.aten.weights import HeldWeight, KnownWeights, any_dropped
 from harness.ops.op_call import OpCall
-from harness.ops.recorded import HostTensor
 from harness.ops.torch_flags import allowed_shortcuts
-from harness.ops.verdicts import DeviceError, NotChecked, OpError, OpVerdict, why_not_checked
+from harness.ops.verdicts import DeviceError, OpError, OpVerdict, why_not_checked
 
 Defer = Callable[[str, str], OnVerdict]
 """Takes a running call's device and dtype. Returns what to give its verdict to, once that is known."""
@@ -47,13 +47,15 @@ Defer = Callable[[str, str], OnVerdict]
 _QUEUED_BYTES = 1 << 27
 _SECONDS, _WAIT_PER_CHECK = 10.0, 10
 """A call waits this long at most, or this many times as long as the last queue took to check."""
-_MOST_KINDS, _MOST_WEIGHTS = 1 << 12, 1 << 16
+_FEWEST_WEIGHT_ROWS = 64
+_MOST_KINDS = 1 << 12
+_Place = tuple[CallKind, int | None]
 
 
 def _layout_of(x: Any) -> Any:
     if isinstance(x, Tensor):
         return type(x), x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_cpu
-    return type(x), x
+    return type(x), x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0.
 
 
 _signature = signature_by(_layout_of)
@@ -62,15 +64,12 @@ _signature = signature_by(_layout_of)
 @dataclass
 class _Group:
     kind: CallKind
-    storage: int | None
-    """The id of the weight's."""
-    weight: Tensor | None = None
-    checksums: HostTensor | None = None
-    """Of the weight, before the first call."""
+    weight: HeldWeight | None = None
     calls: list[QueuedCall] = field(default_factory=list)
 
-    def weight_on_host(self) -> HostTensor | None:
-        return None if self.weight is None else to_host(self.weight, f"x{self.kind.weight}")
+    @property
+    def place(self) -> _Place:
+        return self.kind, self.weight.storage if self.weight else None
 
 
 class Repeat:
@@ -90,7 +89,7 @@ class Repeat:
 
     def with_values(self) -> OpCall:
         """For a call that raised an error. Its weight may no longer be readable."""
-        inputs = self.before if self.group.weight is None else list(map(to_cpu, self.tensors))
+        inputs = self.before if self.group.kind.weight is None else list(map(to_cpu, self.tensors))
         return capture.with_values(self.layouts(), inputs)
 
     def check_exception(self, error: Exception, late: bool = False) -> OpError:
@@ -103,11 +102,12 @@ class RepeatQueue:
         self._defer, self._process, self._order = defer, os.getpid(), itertools.count()
         self._kinds: dict[Hashable, CallKind | None] = {}
         """None for a kind that is not queued."""
-        self._weights: dict[int, tuple[StorageWeakRef, bool]] = {}
-        """Those that were seen before, and whether their calls may wait. The reference reserves the id."""
-        self._groups: dict[tuple[CallKind, int | None], _Group] = {}
-        self._held: set[int | None] = set()
-        self._bytes = 0
+        self._weights = KnownWeights()
+        self._groups: dict[_Place, _Group] = {}
+        self._decided: list[tuple[QueuedCall, OpVerdict, _Group]] = []
+        self._held: set[int] = set()
+        """The storages of the weights."""
+        self._bytes = self._new_weight_bytes = 0
         self._due = time.monotonic() + _SECONDS
 
     def key(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Hashable:
@@ -134,16 +134,7 @@ class RepeatQueue:
             with contextlib.suppress(Exception):  # Not every tensor has a storage to describe.
                 self._kinds[key] = kind_of(recording, result, verdict)
         if (kind := self._kinds[key]) and kind.weight is not None:
-            self._meet(recording.tensors[kind.weight])
-
-    def _meet(self, weight: Tensor) -> None:
-        if len(self._weights) > _MOST_WEIGHTS:
-            self._weights = {key: known for key, known in self._weights.items() if not known[0].expired()}
-        self._weights.setdefault(storage_id(weight), (StorageWeakRef(storage_of(weight)), True))
-
-    def _may_hold(self, weight: Tensor) -> bool:
-        known = self._weights.get(storage_id(weight))
-        return bool(known and known[1]) and _is_at_rest(weight)
+            self._weights.meet(recording.tensors[kind.weight])
 
     def repeat(
         self, key: Hashable, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]
@@ -152,14 +143,14 @@ class RepeatQueue:
         if not (kind := self._kinds.get(key)):
             return None
         weight = None if kind.weight is None else tensors[kind.weight]
-        if weight is not None and not self._may_hold(weight):
+        if weight is not None and not self._weights.may_hold(weight):
             return None
-        place = (kind, None if weight is None else storage_id(weight))
-        repeat = Repeat(func, args, kwargs, tensors, group := self._groups.get(place) or _Group(*place))
+        group = self._groups.get((kind, None if weight is None else storage_id(weight))) or _Group(kind)
+        repeat = Repeat(func, args, kwargs, tensors, group)
         try:
             repeat.before = repeat.inputs(copy=True)
-            if weight is not None and group.weight is None:
-                group.weight, group.checksums = weight.detach(), memory.checksums(to_host(weight))
+            if weight is not None and not group.weight:
+                group.weight = HeldWeight(weight, f"x{kind.weight}")
         except DeviceError as earlier:
             repeat.earlier_error = earlier.error
         except Exception:
@@ -179,7 +170,11 @@ class RepeatQueue:
                 # What NaN or infinity means depends on the program's state, and on the model's running call.
                 may_wait = is_usual and math.isfinite(y.sum(dtype=torch.float32))
             call = QueuedCall(next(self._order), repeat.before, y, allowed, report)
-            verdict = None if may_wait else check_alone(kind, call, group.weight_on_host(), after)
+            verdict = (
+                None
+                if may_wait
+                else check_alone(kind, call, group.weight.on_host() if group.weight else None, after)
+            )
         except DeviceError:
             raise
         except Exception as error:
@@ -189,11 +184,21 @@ class RepeatQueue:
                 self.flush()
             return report(verdict, functools.partial(_captured, group, call))
         group.calls.append(call)
-        self._groups[kind, group.storage] = group
-        self._held.add(group.storage)
+        self._groups[group.place] = group
         self._bytes += kind.bytes
+        if group.weight and len(group.calls) == 1:
+            self._hold(group.weight)
         if self._bytes > _QUEUED_BYTES:
             self._make_room()
+
+    def _hold(self, weight: HeldWeight) -> None:
+        """A weight costs memory only once the program has dropped it."""
+        self._held.add(weight.storage)
+        self._new_weight_bytes += weight.bytes
+        if self._new_weight_bytes > _QUEUED_BYTES / 2:
+            self._new_weight_bytes = 0
+            if any_dropped(group.weight for group in self._groups.values() if group.weight):
+                self.flush()
 
     def make_way(self, func: Any, info: OpInfo, tensors: list[Tensor]) -> None:
         """Call it before any call but a view. It checks the queue if that is due, or in the call's way."""
@@ -206,7 +211,7 @@ class RepeatQueue:
         if func.namespace == "prim" or (func.namespace == "aten" and not (loads or info.passive)):
             return False
         try:
-            if loads and tensors[0].dim() == 2 and min(tensors[0].shape) ** 2 >= SMALLEST_WEIGHT:
+            if loads and _looks_like_a_weight(tensors[0]):
                 return True
             return any(storage_id(x) in self._held for x in tensors)
         except Exception:  # It has no storage, and may wrap a weight.
@@ -214,61 +219,69 @@ class RepeatQueue:
 
     def _make_room(self) -> None:
         """Products wait as long as they can, since each check of theirs reads the whole weight."""
-        for place, group in list(self._groups.items()):
-            if group.weight is None and (verdicts := right_together(group.kind, group.calls, None)):
-                del self._groups[place]
-                self._bytes -= len(verdicts) * group.kind.bytes
-                for call, verdict in zip(group.calls, verdicts, strict=True):
-                    call.report(verdict, None)
+        for group in list(self._groups.values()):
+            if not group.weight and (verdicts := right_together(group.kind, group.calls, None)):
+                self._decide(group, verdicts)
+        self._report_decided()
         if self._bytes > _QUEUED_BYTES / 2:
             self.flush()
 
     def flush(self) -> None:
-        """Checks all queued calls. Findings are reported in the order of their calls."""
-        if not self._groups or self._process != os.getpid():
+        """Checks all queued calls. If it is interrupted, the next flush goes on from there."""
+        if not (self._groups or self._decided) or self._process != os.getpid():
             return
         with one_at_a_time:
-            start, groups = time.monotonic(), list(self._groups.values())
-            self._groups, self._held, self._bytes = {}, set(), 0
-            findings = []
-            for group in groups:
-                for call, verdict in zip(group.calls, self._verdicts(group), strict=True):
-                    if verdict.wrong:
-                        findings.append((call, verdict, group))
-                    else:
-                        call.report(verdict, None)
-            for call, verdict, group in sorted(findings, key=lambda finding: finding[0].order):
-                call.report(verdict, functools.partial(_captured, group, call))
+            start = time.monotonic()
+            for group in list(self._groups.values()):
+                self._decide(group, self._verdicts(group))
+            self._report_decided()
+            self._held.clear()
             end = time.monotonic()
             self._due = end + max(_SECONDS, _WAIT_PER_CHECK * (end - start))
 
     def _verdicts(self, group: _Group) -> list[OpVerdict]:
         try:
-            weight = self._unchanged_weight(group)
+            weight = group.weight.unchanged() if group.weight else None
         except Exception as error:
+            assert group.weight
+            self._weights.refuse(group.weight)
             return [replace(group.kind.verdict, not_checked=why_not_checked(error))] * len(group.calls)
         together = right_together(group.kind, group.calls, weight)
         return together or [check_alone(group.kind, call, weight, call.before) for call in group.calls]
 
-    def _unchanged_weight(self, group: _Group) -> HostTensor | None:
-        if not (weight := group.weight_on_host()):
-            return None
-        assert group.checksums
-        assert group.storage
-        if not np.array_equal(memory.checksums(weight).raw, group.checksums.raw):
-            self._weights[group.storage] = (self._weights[group.storage][0], False)
-            raise NotChecked("weight_changed")
-        return weight
+    def _decide(self, group: _Group, verdicts: list[OpVerdict]) -> None:
+        self._decided += [(*pair, group) for pair in zip(group.calls, verdicts, strict=True)]
+        del self._groups[group.place]
+        self._bytes -= len(verdicts) * group.kind.bytes
+
+    def _report_decided(self) -> None:
+        """In the order of the calls, so that the first finding is the root cause."""
+        self._decided.sort(key=lambda decided: -decided[0].order)
+        while self._decided:
+            call, verdict, group = self._decided[-1]
+            call.report(verdict, functools.partial(_captured, group, call) if verdict.wrong else None)
+            self._decided.pop()
+
+    @contextlib.contextmanager
+    def before_resizing(self) -> Iterator[None]:
+        """Sharding and offloading free a weight with its storage's `resize_`, which is no op of torch's."""
+        resize = torch.UntypedStorage.resize_
+
+        def flush_and_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            if storage._cdata in self._held:
+                with _disable_current_modes():
+                    self.flush()
+            return resize(storage, size)
+
+        with mock.patch.object(torch.UntypedStorage, "resize_", flush_and_resize):
+            yield
 
 
-def _is_at_rest(weight: Tensor) -> bool:
-    """Not if it is being trained, or if NumPy or another process has its memory. Their writes are unseen."""
-    if (weight.requires_grad and torch.is_grad_enabled()) or autograd_node() is not None:
-        return False
-    storage = storage_of(weight)
-    return not weight.is_cpu or (getattr(storage, "resizable", bool)() and not storage.is_shared())
+def _looks_like_a_weight(x: Tensor) -> bool:
+    """A batch of logits is as large, but has few rows."""
+    return x.dim() == 2 and x.numel() >= SMALLEST_WEIGHT and min(x.shape) >= _FEWEST_WEIGHT_ROWS
 
 
 def _captured(group: _Group, call: QueuedCall) -> OpCall:
-    weight = None if group.weight is None else to_cpu(group.weight)
+    weight = to_cpu(group.weight.tensor) if group.weight else None
     return capture.with_values(group.kind.layouts, with_weight(group.kind, call.before, weight))

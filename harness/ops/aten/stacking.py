@@ -25,7 +25,8 @@ from harness.ops.verdicts import OpError, OpVerdict
 
 _MOST_ELEMENTS = 1 << 17
 """In a call's tensors, without its weight. A larger call gains little by waiting."""
-SMALLEST_WEIGHT = 1 << 14
+SMALLEST_WEIGHT = 1 << 16
+"""A smaller one is quick to widen for each call."""
 _BYTES_PER_CALL = 4096
 """About what Python needs, beside the values."""
 

@@ -1,6 +1,5 @@
 """Gives one result of a call to the judge, and describes a mismatch in a way that a script can check."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -181,7 +180,7 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         shortcuts,
         quick_limit=numerics.OWN_ERROR_LIMIT / 2,
         observe=observe,
-        tolerance_at=functools.partial(_tolerance_at, r, tile, key),
+        tolerance_at=lambda elements: None if is_complex else _tolerance_at(r, tile, key, elements),
     )
     _, failures = numerics.judge(step, [call.allowed | {"serial sums"}])
     return _described(tile, key, part, failures[0], is_complex) if failures else None

@@ -332,7 +332,7 @@ def test_years_of_noise_raise_no_alarm(noise):
 
 
 def at_best(rate, ceiling=200, median=None):
-    figures = {"decode_tok_s": median or rate, "decode_range": (median or rate, rate)}
+    figures = {"decode_tok_s": median or rate, "decode_range": (rate / 20, rate)}
     return replace(PASSED, speed=replace(PASSED.speed, decode_ceiling_tok_s=ceiling, full=True, **figures))
 
 
@@ -359,12 +359,15 @@ def test_a_ceiling_that_falls_too_is_load_unless_it_falls_far_or_with_new_softwa
     assert flagged(*nights(*[at_best(100)] * 6, torch="2.8"), *later) == expected
 
 
-@pytest.mark.parametrize(("load", "expected"), [(0.3, {6: ["slower"]}), (1.5, {})])
-def test_a_night_with_an_unusual_load_is_not_judged(load, expected):
+@pytest.mark.parametrize(
+    ("load", "expected"), [(1.3, {6: ["slower"]}), (0, {6: ["slower"]}), (2.5, {12: ["slower"]})]
+)
+def test_only_more_load_explains_a_slowdown_and_then_starts_a_new_baseline(load, expected):
     def under(other_load, run):
         return replace(run, speed=replace(run.speed, other_load=other_load))
 
-    assert flagged(*nights(*[under(0.1, at_best(100))] * 6, *[under(load, at_best(10))] * 4)) == expected
+    later = [under(load, at_best(rate)) for rate in [10] * 6 + [1 if load > 2 else 10]]
+    assert flagged(*nights(*[under(1, at_best(100))] * 6, *later)) == expected
 
 
 def test_short_untraced_runs_do_not_confirm_a_fix():

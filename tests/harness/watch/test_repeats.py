@@ -16,7 +16,7 @@ from harness.ops import aten
 from harness.ops.aten import repeats, stacking
 
 CALLS = 12
-WEIGHT = torch.randn(160, 128, generator=torch.Generator().manual_seed(0))
+WEIGHT = torch.randn(512, 128, generator=torch.Generator().manual_seed(0))
 OPS = {
     "mm": lambda x, w: x[0] @ w.t(),
     "addmm": lambda x, w: F.linear(x[0], w, w[:, 0].clone()),
@@ -127,6 +127,18 @@ def changed_weight(change):
     return [verdict for verdict, _ in verdicts(work) if verdict.op == "aten.mm"]
 
 
+def once(change):
+    calls = itertools.count()
+    return lambda weight: next(calls) or change(weight)
+
+
+def reallocate(weight):
+    size = weight.untyped_storage().nbytes()
+    weight.untyped_storage().resize_(0)
+    weight.untyped_storage().resize_(size)
+    weight.normal_()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -135,25 +147,32 @@ def changed_weight(change):
         lambda w: torch.randn(w.shape, out=w),
         lambda w: torch._foreach_mul_([torch.ones(1), w], 2),
         lambda w: w.numpy().__imul__(2),
+        reallocate,
     ],
 )
 def test_products_are_checked_before_their_weight_changes(change):
     assert [(x.wrong, x.not_checked) for x in changed_weight(change)] == [(None, None)] * CALLS
 
 
-def test_an_unseen_change_of_a_weight_is_no_alarm_and_no_pass():
-    seen = changed_weight(lambda w: ctypes.memset(w.data_ptr(), 0, 64))
+def swap_two_rows(weight):
+    rows = ctypes.string_at(weight.data_ptr(), 1024)
+    ctypes.memmove(weight.data_ptr(), rows[512:] + rows[:512], 1024)
+
+
+@pytest.mark.parametrize("change", [lambda w: ctypes.memset(w.data_ptr(), 0, 64), swap_two_rows])
+def test_an_unseen_change_of_a_weight_is_no_alarm_and_no_pass(change):
+    seen = changed_weight(once(change))
     assert {(x.wrong, x.not_checked) for x in seen} == {(None, None), (None, "weight_changed")}
 
 
 def test_the_queue_lets_go_of_a_model_before_the_next_is_loaded():
     def work():
-        layer = torch.nn.Linear(128, 160)
+        layer = torch.nn.Linear(128, 512)
         storage = torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage())
         results = [weakref.ref(layer(torch.randn(1, 128))) for _ in range(3)]
         del layer
         held = not storage.expired()
-        torch.nn.Linear(128, 160)
+        torch.nn.Linear(128, 512)
         work.seen = (held, storage.expired(), [result() for result in results])
 
     verdicts(work)
@@ -170,7 +189,7 @@ def test_a_full_queue_is_checked_at_once(monkeypatch):
 
 
 def test_a_queued_call_is_the_root_cause_of_a_later_one(tmp_path):
-    model = torch.nn.Sequential(torch.nn.Linear(128, 160), torch.nn.Linear(160, 128))
+    model = torch.nn.Sequential(torch.nn.Linear(128, 512), torch.nn.Linear(512, 128))
     faults = at_call("addmm", 7, enlarged(0.01)), at_call("cumsum", 0, enlarged(0.01))
     with faults[0], faults[1], harness.watch(tmp_path, repro=False), torch.no_grad():
         for _ in range(CALLS):
@@ -208,7 +227,7 @@ def test_the_queue_works_on_a_device(tmp_path):
         "from harness.ops.aten import repeats\n"
         "queued, add = [], repeats.RepeatQueue.add\n"
         "repeats.RepeatQueue.add = lambda q, call, y: (queued.append(str(call.func)), add(q, call, y))\n"
-        "layer = torch.nn.Linear(128, 160).to('sim').requires_grad_(False)\n"
+        "layer = torch.nn.Linear(128, 512).to('sim').requires_grad_(False)\n"
         "for _ in range(5):\n"
         "    layer(torch.randn(1, 2, 128).to('sim')).tanh()\n"
         "print(len(queued), *sorted(set(queued)))\n"
@@ -217,3 +236,62 @@ def test_the_queue_works_on_a_device(tmp_path):
     assert (done.returncode, done.stdout) == (0, "8 aten.linear.default aten.tanh.default\n")
     run = next(run for run in saved(tmp_path / "out")["runs"] if run["device"] == "sim")
     assert [row["cases"] for row in run["ops"] if row["op"] == "aten.linear"] == [5]
+
+
+def test_a_product_that_overwrites_its_weight_gives_a_warning(tmp_path):
+    weight, fault = WEIGHT.clone(), at_call("mm", 7, lambda result, x, weight: weight[0].zero_())
+    with fault, harness.watch(tmp_path, repro=False):
+        for _ in range(CALLS):
+            F.linear(torch.ones(1, 128), weight)
+    (run,) = harness.load_results(tmp_path).runs
+    assert ([(x.severity, x.code) for x in run.findings], run.partly_checked) == (
+        [("warning", "stray_write")],
+        True,
+    )
+
+
+def test_the_sign_of_a_zero_makes_another_kind_of_call():
+    x = torch.ones(4)
+    seen = verdicts(lambda: [torch.copysign(x, zero) for zero in (0.0, 0.0, -0.0, -0.0)])
+    assert [verdict.wrong for verdict, _ in seen] == [None] * 4
+
+
+def test_temporary_matrices_are_not_kept_beyond_the_limit(monkeypatch):
+    monkeypatch.setattr(repeats, "_QUEUED_BYTES", 8 * WEIGHT.nbytes)
+    storages, most_alive, x = [], [], torch.ones(1, 128)
+
+    def work():
+        for _ in range(30):
+            matrix = WEIGHT * 2
+            storages.append(torch.multiprocessing.reductions.StorageWeakRef(matrix.untyped_storage()))
+            F.linear(x, matrix), F.linear(x, matrix)
+            most_alive.append(sum(not storage.expired() for storage in storages))
+
+    verdicts(work)
+    assert 2 < max(most_alive) <= 6
+
+
+def test_a_models_weights_stay_in_the_queue_beyond_that_limit(monkeypatch):
+    monkeypatch.setattr(repeats, "_QUEUED_BYTES", 4 * WEIGHT.nbytes)
+    weights, reported, x = [WEIGHT.clone() for _ in range(8)], [], torch.ones(1, 128)
+    with aten.watching(lambda *_: None, defer=lambda *_: lambda verdict, _: reported.append(verdict)):
+        for weight in weights * 3:
+            F.linear(x, weight)
+        assert reported == []
+    assert len(reported) == 16
+
+
+@pytest.mark.parametrize("interrupted", ["right_together", "_captured"])
+def test_an_interrupted_check_of_the_queue_loses_nothing(tmp_path, monkeypatch, interrupted):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(repeats, interrupted, interrupt)
+    with at_call("neg", 7, enlarged(1)), harness.watch(tmp_path, repro=False):
+        repeating("neg", torch.float32)()
+        with pytest.raises(KeyboardInterrupt):
+            WEIGHT.clone().zero_()
+    (run,) = harness.load_results(tmp_path).runs
+    assert [finding.op for finding in run.findings] == ["aten.neg"]
+    assert [row.cases for row in run.ops if (row.op, row.status) == ("aten.neg", "right")] == [CALLS - 1]

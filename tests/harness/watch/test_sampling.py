@@ -93,3 +93,9 @@ def test_the_command_states_the_share_and_passes_the_budget_to_children(tmp_path
 def test_a_budget_out_of_range_is_refused(tmp_path, budget):
     with pytest.raises(InputError, match="Give a number from 0 to 100"):
         sampled(tmp_path, lambda: None, budget)
+
+
+def test_casts_to_different_dtypes_are_different_kinds(tmp_path):
+    x = torch.ones(3)
+    run = sampled(tmp_path, lambda: [x.to(dtype) for dtype in [torch.float16] * 5 + [torch.bfloat16] * 5])
+    assert counts(run, "aten._to_copy") == {"right": 4, "not_sampled": 6}

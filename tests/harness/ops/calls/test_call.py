@@ -3,6 +3,7 @@
 import math
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from checking import problems, spoiling
 import harness
 from harness.core import exit_status
 from harness.faults.base import Intercepting
-from harness.ops.calls import tiles
+from harness.ops.calls import tiles, values
 from harness.ops.references import Tile
 
 
@@ -164,3 +165,32 @@ def test_a_large_call_is_never_widened_whole(name, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 4 * x.numel()
     finally:
         tracemalloc.stop()
+
+
+def test_a_wrong_real_result_in_a_large_complex_output_is_found():
+    x, out = torch.rand(1 << 15), torch.empty(1 << 15, dtype=torch.cfloat)
+    fault = spoiling("exp", lambda y: y[-1].mul_(1.01))
+    assert problems(lambda: torch.exp(x, out=out), fault) == [("exp", "wrong_values")]
+
+
+@pytest.mark.parametrize("op", ["lerp", "addcmul", "addmm", "bmm"])
+def test_the_tolerance_of_a_few_elements_is_their_share_of_the_whole(op, monkeypatch):
+    """They are the ones beyond the lower bound."""
+    a, b, c = torch.randn(3, 2, 160, 160, generator=torch.Generator().manual_seed(0))
+    calls = {
+        "lerp": lambda: torch.lerp(a, b[0], 0.3),
+        "addcmul": lambda: torch.addcmul(a, b, c[0, 0], value=0.3),
+        "addmm": lambda: torch.addmm(c[0, 0], a[0], b[0].t(), alpha=0.5),
+        "bmm": lambda: torch.bmm(a, b),
+    }
+    at, pairs = values._tolerance_at, []
+
+    def compared(r, tile, key, elements):
+        elements = np.arange(0, tile.y(key).size, 997)
+        pairs.append((at(r, tile, key, elements), values.tolerance(r, tile, key).flat[elements]))
+
+    monkeypatch.setattr(values, "_tolerance_at", compared)
+    problems(calls[op], spoiling(op, lambda y: y.view(-1)[5].add_(1)))
+    assert pairs
+    for few, whole in pairs:
+        np.testing.assert_allclose(few, whole, rtol=1e-9)
