@@ -64,7 +64,8 @@ def layer_check() -> None:
 def default_run() -> None:
     with tempfile.TemporaryDirectory() as folder:
         helping, running = medians(
-            lambda: measure([*COMMAND, "--help"]), lambda: measure([*COMMAND, "run", "--out", folder])
+            lambda: measure([*COMMAND, "--help"]),
+            lambda: measure([*COMMAND, "run", "--device", "cpu,opencl", "--out", folder]),
         )
     print(f"--help: {helping:.2f} s. Default run: {running:.1f} s")
 

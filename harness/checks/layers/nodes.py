@@ -42,7 +42,8 @@ class NodeCheck(LayerCheck):
         room = (model.context or math.inf) - len(context.prompt) - context.tokens
         extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < LARGE_BATCH else 0
         rng = np.random.default_rng([context.seed, 6])
-        super().__init__(context, rng.integers(model.vocab, size=extra).tolist())
+        # Untraced runs take little time beside checking every node.
+        super().__init__(replace(context, full=True), rng.integers(model.vocab, size=extra).tolist())
         self.model, self.engine = model, cast(GgmlInference, context.engine)
         operands = sum(sum(x.shape[-2:]) for x in model.weights.values() if len(x.shape) > 1)
         per_token = 4 * (operands + 16 * model.vocab)
@@ -128,10 +129,16 @@ class NodeCheck(LayerCheck):
     def _worse_than_traced(self) -> list[Finding]:
         """Every node of the traced run was right, so its drift is a tighter measure than the simulation's."""
         traced, untraced = (self.logits.recorded(name)[:, 0] for name in (FIRST, UNTRACED))
-        in_decode = np.zeros(self.positions, bool)
-        in_decode[len(self.context.prompt) :][: self.context.tokens] = True
-        for phase, rows in (("prefill", ~in_decode), ("decode", in_decode)):
-            if rows.sum() < thresholds.FEWEST_POSITIONS:
+        read = len(self.context.prompt)
+        generated = read + self.context.tokens
+        # Each uses other kernels.
+        phases = {
+            "prefill": slice(read),
+            "decode": slice(read, generated),
+            "a large batch": slice(generated, None),
+        }
+        for phase, rows in phases.items():
+            if len(traced[rows]) < thresholds.FEWEST_POSITIONS:
                 continue
             ratio = np.median(untraced[rows]) / np.median(traced[rows])
             if ratio > thresholds.SUSPICIOUS_DRIFT:

@@ -30,10 +30,10 @@ class LayerCheck(ABC):
     window_size: int
 
     def __init__(self, context: CheckContext, last_call: Sequence[int] = ()) -> None:
-        """`last_call` holds more tokens, to be read at once after the generated ones."""
+        """`last_call` holds more tokens, to be read at once after the generated ones. It needs `full`."""
         self.context, self._last_call = context, last_call
         self.positions = len(context.prompt) + context.tokens + len(last_call)
-        stops_early = context.tokens > UNTRACED_TOKENS and not (context.full or last_call)
+        stops_early = context.tokens > UNTRACED_TOKENS and not context.full
         self.untraced_positions = len(context.prompt) + UNTRACED_TOKENS if stops_early else None
         self._work = 2 * (self.positions + (self.untraced_positions or self.positions))
         self._shortcuts = frozenset[Shortcut]()

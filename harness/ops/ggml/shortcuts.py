@@ -36,6 +36,9 @@ _VULKAN_VECTORS = 4
 _FP32_SUMS, _BF16_SUMS = 10, 15
 """Values of `ggml_prec`, with which a model forbids sums in fp16."""
 
+_ATTENTION: dict[str, list[Shortcut]] = {"opencl": ["fp16 operands"]}
+"""The backends whose flash attention keeps its sums in fp32."""
+
 Choices = list[frozenset[Shortcut]]
 
 
@@ -45,10 +48,8 @@ def choices_for(node: Node) -> Choices:
     if node.op in PRODUCTS:
         steps = _cpu_product(node) if on_cpu else _gpu_product(node)
     elif node.op == "FLASH_ATTN_EXT":
-        if node.kernels.backend == "opencl":
-            steps = ["fp16 operands"]
-        elif node.kernels.backend != "vulkan" or node.kernels.fp16:
-            steps = ["fp16 operands", "16-bit sums"]
+        if node.kernels.backend != "vulkan" or node.kernels.fp16:
+            steps = _ATTENTION.get(node.kernels.backend, ["fp16 operands", "16-bit sums"])
     elif on_cpu and node.op in _WITH_TABLE:
         steps = ["fp16 lookup table"]
     elif not on_cpu and node.op in _WITH_ESTIMATES:

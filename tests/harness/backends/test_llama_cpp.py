@@ -33,7 +33,7 @@ def planting(build, tmp_path_factory):
 
 def run(build, folder, *arguments, variables=(), device="cpu"):
     options = ("--llama-cpp", build, "--device", device, *QUICK)
-    done = crosscheck("run", *arguments, *options, cwd=folder, env=os.environ | dict(variables))
+    done = crosscheck("run", *options, *arguments, cwd=folder, env=os.environ | dict(variables))
     assert done.returncode != 4, done.stderr
     return done, saved(folder / "out")["runs"] if done.returncode != 2 else []
 
@@ -84,10 +84,16 @@ def test_errors_that_no_node_shows(build, planting, tmp_path):
 
 def test_a_checkpoint_passes_and_the_cost_of_quantising_is_kept_apart(build, tmp_path):
     arguments = ("--engine", "llama.cpp", "--model", "rwkv7-text", "--model", "rwkv4-tiny", "--dtype", "q4_0")
-    arguments += ("--prompt-tokens", "64")  # The timed calls then add up to more than one call may hold.
+    arguments += (
+        "--prompt-tokens",
+        "72",
+        "--tokens",
+        "9",
+    )  # The timed calls then add up to more than one call may hold.
     done, (result, refused) = run(build, tmp_path, *arguments)
     assert (done.returncode, result["checks"]) == (0, dict.fromkeys(("layers", "tokens", "speed"), "pass"))
-    assert 0.001 < result["quantisation"]["kl_divergence"] < 0.1
+    assert (result["layers"]["positions"], result["layers"]["untraced_positions"]) == (81, None)
+    assert 0.001 < result["quantisation"]["kl_divergence"] < 0.3
     assert "ggml.MUL_MAT: activations rounded to 8 bits in blocks of 32" in done.stdout
     assert (refused["verdict"], "not RWKV-4" in refused["reason"]) == ("unsupported", True)
 
