@@ -23,20 +23,20 @@ import harness
 from harness.watch.session import Session
 
 ROUNDS = 5
-TIME_BUDGET = 0.1
+TIME_BUDGET = 0.05
 
 
-def generating(tokens=32):
+def generating():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     prompt = transformers.AutoTokenizer.from_pretrained(name)(
         "The rain had stopped, and", return_tensors="pt"
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return lambda: model.generate(**prompt, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
+    return lambda: model.generate(**prompt, max_new_tokens=32, min_new_tokens=32, do_sample=False)
 
 
 def training(steps):
-    """A transformer of 10.5M parameters, with AdamW, on batches of 4 × 128 tokens."""
+    """A transformer of 10.5M parameters, with AdamW, on batches of 8 × 128 tokens."""
     vocab, width = 4096, 384
     layer = nn.TransformerEncoderLayer(width, 6, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
     blocks = nn.TransformerEncoder(layer, 4, nn.LayerNorm(width), enable_nested_tensor=False)
@@ -46,7 +46,7 @@ def training(steps):
 
     def train():
         for _ in range(steps):
-            tokens = torch.randint(vocab, (4, 129))
+            tokens = torch.randint(vocab, (8, 129))
             logits = head(blocks(embed(tokens[:, :-1]), mask, is_causal=True))
             optimizer.zero_grad()
             nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
@@ -78,10 +78,19 @@ def watched_seconds(work, **options):
         return seconds[0], harness.load_results(folder).runs
 
 
-def compare(title, work, rounds=ROUNDS, **options):
-    pairs = [(seconds_of(work), *watched_seconds(work, **options)) for _ in range(rounds)]
-    plain, watched = (statistics.median(pair[side] for pair in pairs) for side in (0, 1))
-    (run,) = pairs[-1][2]
+def compare(title, work):
+    rounds = [(seconds_of(work), *watched_seconds(work)) for _ in range(ROUNDS)]
+    show(title, *(statistics.median(each[side] for each in rounds) for side in (0, 1)), *rounds[-1][2])
+
+
+def sampled():
+    """One round, as it is long. Half of the plain steps come before it, and half after."""
+    before = seconds_of(training(250))
+    watched, (run,) = watched_seconds(training(500), time_budget=TIME_BUDGET)
+    show("500 training steps, sampled", before + seconds_of(training(250)), watched, run)
+
+
+def show(title, plain, watched, run):
     calls = sum(row.cases for row in run.ops)
     print(
         f"{title}: {watched:.2f} s, {watched / plain:.2f} × the plain {plain:.2f} s. {run.verdict}, with "
@@ -113,7 +122,7 @@ PARTS = {
     "generate": lambda: compare("SmolLM2-135M, 32 tokens", warm(generating())),
     "whisper": lambda: compare("whisper-tiny", warm(load_whisper("cpu", torch.float32))),
     "step": lambda: compare("Two training steps", warm(training(2))),
-    "sampled": lambda: compare("500 training steps, sampled", training(500), 3, time_budget=TIME_BUDGET),
+    "sampled": sampled,
     "growth": growth,
 }
 

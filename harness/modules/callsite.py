@@ -14,6 +14,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 _HIDDEN = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(__file__).parents[2] / "crosscheck")
+_CALL = "_call_impl"
+"""The function that calls a module."""
 _KEY = "crosscheck callsite"
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -36,13 +38,14 @@ class Callsite:
         """What is outside a module's call stays the same during it, so it is kept in that call's frame."""
         lines: list[tuple[str, int]] = []
         while frame:
-            if module := _called_module(frame):
+            code = frame.f_code
+            if code.co_name == _CALL and (module := _called_module(frame)):
                 variables = frame.f_locals
                 if not (outer := variables.get(_KEY)):
                     outer = Callsite._from(frame.f_back)
                     outer = variables[_KEY] = Callsite(outer.lines, (module, *outer.modules))
                 return Callsite((*lines, *outer.lines), outer.modules)
-            if _owner(file := frame.f_code.co_filename):
+            if _owner(file := code.co_filename):
                 lines.append((file, frame.f_lineno))
             frame = frame.f_back
         return Callsite(tuple(lines), ())
@@ -95,9 +98,7 @@ class Callsite:
 
 
 def _called_module(frame: FrameType) -> "weakref.ref[torch.nn.Module] | None":
-    if frame.f_code.co_name == "_call_impl" and isinstance(
-        module := frame.f_locals.get("self"), torch.nn.Module
-    ):
+    if frame.f_code.co_name == _CALL and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
         return weakref.ref(module)
     return None
 

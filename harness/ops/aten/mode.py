@@ -130,8 +130,9 @@ class _CheckingMode(TorchDispatchMode):
         assert watch.sampler
         if not watch.sampler.picks(func, args, kwargs):
             result = func(*args, **kwargs)
-            dtype = _dtype_of(tensors + tensors_in(result))
-            watch.report(OpVerdict(info.reported_as, device, dtype, not_checked="not_sampled"), None)
+            watch.on_verdict(
+                _not_sampled(info.reported_as, device, _dtype_of(tensors + tensors_in(result))), None
+            )
             return result
         start = time.perf_counter()
         result = (self._call_view if info.view else self._call)(func, args, kwargs, tensors, device)
@@ -207,6 +208,11 @@ class _CheckingMode(TorchDispatchMode):
         if self._watch.pending:
             self._watch.pending.leave()
         self._watch.report(verdict, recording.with_values)
+
+
+@functools.cache
+def _not_sampled(op: str, device: str, dtype: str) -> OpVerdict:
+    return OpVerdict(op, device, dtype, not_checked="not_sampled")
 
 
 def _dtype_of(tensors: list[Tensor]) -> str:

@@ -27,7 +27,7 @@ def _layout_of(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x if isinstance(x, _BY_VALUE) else type(x)
     try:
-        return x.dtype, x.device, hash((x.shape, x.stride())), x.storage_offset() > 0
+        return x.dtype, x.get_device(), hash((x.shape, x.stride())), x.storage_offset() > 0
     except (RuntimeError, TypeError):  # It is sparse or nested.
         return x.dtype, x.layout
 
@@ -43,6 +43,8 @@ class CallSampler:
 
     def _begin(self) -> None:
         self._process, self._start, self._spent = os.getpid(), time.perf_counter(), 0.0
+        self._chance = random.Random()
+        """It leaves the program's random stream alone, and differs in each run and each fork."""
         self._seen: dict[int, Counter[Hashable]] = defaultdict(Counter)
 
     def picks(self, func: Any, args: Any, kwargs: Any) -> bool:
@@ -53,11 +55,7 @@ class CallSampler:
             seen[kind] += 1
             return True
         unspent = self._budget * (time.perf_counter() - self._start - self._spent) - self._spent
-        return _chance.random() * _SECONDS_TO_CHECK_ALL < unspent
+        return self._chance.random() * _SECONDS_TO_CHECK_ALL < unspent
 
     def spend(self, seconds: float) -> None:
         self._spent += seconds
-
-
-_chance = random.SystemRandom()
-"""It leaves the program's random stream alone, and differs in each run and each fork."""
