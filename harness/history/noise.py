@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 BASELINE_NIGHTS = 20
 """The baseline is the first nights at a level, not the latest. A moving one would hide a slow change."""
@@ -29,11 +29,18 @@ class Rule:
     sudden_factor: float
     """A change this large is flagged on its first night."""
     nights_to_confirm: int
+    sigmas: float = SIGMAS
+    alike_within: float | None = None
+    """A value within this factor of an earlier one has appeared before. The default is `least_factor`."""
 
 
 SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
 """Clocks and temperature move a speed by a tenth or more. Another job on the machine can halve it for a
 whole night, which a baseline of idle nights cannot show. So a smaller change must last to be flagged."""
+
+BEST_SPEED = replace(SPEED, sigmas=2.5, alike_within=1.1)
+"""For the best of many single calls, which other jobs seldom slow. All three nights must be beyond the limit,
+so each needs fewer spreads."""
 
 BEYOND_LOAD = 4.0
 """Load does not slow both a model and its ceiling by this factor."""
@@ -106,7 +113,8 @@ class Level:
         same_side = [old for old in self._beyond if (old.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
         earlier = [old.value for old in (*baseline, *self._outliers)]
-        if min(earlier) / rule.least_factor <= sample.value <= max(earlier) * rule.least_factor:
+        alike = rule.alike_within or rule.least_factor
+        if min(earlier) / alike <= sample.value <= max(earlier) * alike:
             confirmed = len(beyond) >= SEEN_BEFORE * rule.nights_to_confirm
         else:
             confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm
@@ -128,5 +136,5 @@ class Level:
         between = _MAD_TO_SIGMA * statistics.median(abs(log - centre) for log in logs)
         ranges = (math.log(sample.high) - math.log(sample.low) for sample in self._baseline)
         within = statistics.median(ranges) / _RANGE_TO_SIGMA
-        width = (SIGMAS + FEW_NIGHTS / len(logs)) * max(between, within)
+        width = (self._rule.sigmas + FEW_NIGHTS / len(logs)) * max(between, within)
         return math.exp(centre), max(self._rule.least_factor, math.exp(min(width, math.log(1e100))))

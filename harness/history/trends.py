@@ -1,6 +1,8 @@
 """Follows one configuration's errors and speeds over the nights, and says when one has really changed."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from harness.core import Environment, Run, Speed, is_virtual, peak
@@ -20,6 +22,8 @@ class Trends:
 
     def __init__(self) -> None:
         self._levels: dict[Hashable, noise.Level] = {}
+        self._shares: dict[Hashable, dict[int, float]] = defaultdict(dict)
+        """Of the ceiling, by night."""
 
     def add(
         self, night: int, run: Run, host: Environment, changed: Mapping[int, Sequence[str]]
@@ -53,29 +57,47 @@ class Trends:
     def _speed(self, part: str, speed: Speed, changed: Mapping[int, Sequence[str]]) -> Iterator[Trend]:
         """A busy machine lowers the ceiling too, so the share of that decides.
 
-        A slower kernel or device can also lower both. So tokens per second count as well, if the change came
-        with new software, or is too large for a busy machine.
+        Tokens per second are followed as well. They can be steadier than the ceiling, and a slower kernel or
+        device can lower both. Their change counts if the share moved too, if it came with new software, or if
+        it is too large for a busy machine.
         """
         rate, ceiling = getattr(speed, f"{part}_tok_s"), getattr(speed, f"{part}_ceiling_tok_s")
-        rates = (rate, *(getattr(speed, f"{part}_range") or ()))
-        # The range of many single calls is far wider than the noise of their median.
-        usual, share = rates[:1] if speed.full else rates, None
-        absolute = self._shift((part, speed.full), noise.SPEED, *usual, load=speed.other_load)
+        rates, rule, name = [rate, *(getattr(speed, f"{part}_range") or ())], noise.SPEED, (part, speed.full)
+        if rate and speed.full:
+            rates, rule = [max(rates)], noise.BEST_SPEED
+        absolute, share = self._shift(name, rule, *rates, load=speed.other_load), None
+        shares = self._shares[name, self._setup]
         if rate and ceiling:
-            shares = [value / ceiling for value in ([max(rates)] if speed.full else rates)]
-            share = self._shift((part, speed.full, "share"), noise.SPEED, *shares, load=speed.other_load)
-        if share:
-            before, now = (f"{_figure(100 * value)}%" for value in (share.before, share.now))
-            change = f"went from {before} to {now} of the device's ceiling, at {_figure(rate)} tokens/s"
-            yield _speed_trend(f"{part.capitalize()} {change}. {_noise(share)}", share)
+            shares[self._night] = rates[0] / ceiling
+            share = self._shift((*name, "share"), rule, *(x / ceiling for x in rates), load=speed.other_load)
+        subject = f"{part.capitalize()}{' at its best' if speed.full else ''}"
         if absolute and not (share and (share.confirmed or not absolute.confirmed)):
             change = f"went from {_figure(absolute.before)} to {_figure(absolute.now)} tokens/s"
-            message = f"{part.capitalize()} {change}. {_noise(absolute)}"
-            is_large = abs(math.log(absolute.now / absolute.before)) >= math.log(noise.BEYOND_LOAD)
-            if not ceiling or changed[absolute.since] or is_large:
+            message, factor = f"{subject} {change}. {_noise(absolute)}", absolute.now / absolute.before
+            is_large = max(factor, 1 / factor) >= noise.BEYOND_LOAD
+            if not ceiling or changed[absolute.since] or is_large or _moved_too(shares, absolute):
                 yield _speed_trend(message, absolute)
-            elif not share:
+                if absolute.confirmed:  # So that the share does not report it again.
+                    self._levels.pop(((*name, "share"), self._setup), None)
+                return
+            if not share:
                 yield "unconfirmed", f"{message} {_BUSY}", absolute.since
+        if share:
+            before, now = (f"{_figure(100 * value)}%" for value in (share.before, share.now))
+            change = f"went from {before} to {now} of the device's ceiling, at {_figure(rates[0])} tokens/s"
+            yield _speed_trend(f"{subject} {change}. {_noise(share)}", share)
+            if share.confirmed and not (absolute and absolute.confirmed):
+                self._levels.pop((name, self._setup), None)
+
+
+def _moved_too(shares: Mapping[int, float], shift: noise.Shift) -> bool:
+    """Whether the share of the ceiling changed in the same direction, by more than clocks explain."""
+    before = [share for night, share in shares.items() if night < shift.since][-shift.nights :]
+    since = [share for night, share in shares.items() if night >= shift.since]
+    if not before or not since:
+        return True
+    factor = statistics.median(since) / statistics.median(before)
+    return (factor if shift.now > shift.before else 1 / factor) >= noise.SPEED.least_factor
 
 
 def _speed_trend(message: str, shift: noise.Shift) -> Trend:

@@ -370,6 +370,35 @@ def test_only_more_load_explains_a_slowdown_and_then_starts_a_new_baseline(load,
     assert flagged(*nights(*[under(1, at_best(100))] * 6, *later)) == expected
 
 
+def test_a_slowdown_shows_where_load_disturbs_the_ceiling_more_than_the_model():
+    rates = [71, 72, 61, 90, 60, 75, 77, 82, 79, 81, 63, 84, 65, 78, 78, 81, 74, 72, 78, 70]
+    ceilings = [
+        121,
+        117,
+        110,
+        136,
+        121,
+        67,
+        156,
+        70,
+        101,
+        124,
+        64,
+        122,
+        116,
+        114,
+        110,
+        111,
+        124,
+        108,
+        122,
+        123,
+    ]
+    usual, slow = list(map(at_best, rates, ceilings)), [at_best(50, 110), at_best(51, 119), at_best(49, 66)]
+    assert flagged(*nights(*usual * 2)) == {}
+    assert flagged(*nights(*usual, *slow * 5)) == {22: ["slower"]}
+
+
 def test_short_untraced_runs_do_not_confirm_a_fix():
     short = replace(PASSED, layers=replace(PASSED.layers, untraced_positions=12))
     assert changes(reviewed(*nights(FAILED, short, PASSED))) == {
