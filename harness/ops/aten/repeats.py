@@ -47,6 +47,8 @@ Defer = Callable[[str, str], OnVerdict]
 _QUEUED_BYTES = 1 << 27
 _SECONDS, _WAIT_PER_CHECK = 10.0, 10
 """A call waits this long at most, or this many times as long as the last queue took to check."""
+_CALLS_AT_ONCE = 50
+"""Without a weight, more calls would save little time."""
 _FEWEST_WEIGHT_ROWS = 64
 _MOST_KINDS = 1 << 12
 _Place = tuple[CallKind, int | None]
@@ -188,6 +190,8 @@ class RepeatQueue:
         self._bytes += kind.bytes
         if group.weight and len(group.calls) == 1:
             self._hold(group.weight)
+        if not group.weight and len(group.calls) == _CALLS_AT_ONCE and not self._pass(group):
+            self.flush()
         if self._bytes > _QUEUED_BYTES:
             self._make_room()
 
@@ -217,12 +221,18 @@ class RepeatQueue:
         except Exception:  # It has no storage, and may wrap a weight.
             return True
 
+    def _pass(self, group: _Group) -> bool:
+        """Reports its calls if all are right. A finding must wait for the calls before it."""
+        if verdicts := right_together(group.kind, group.calls, None):
+            self._decide(group, verdicts)
+            self._report_decided()
+        return bool(verdicts)
+
     def _make_room(self) -> None:
         """Products wait as long as they can, since each check of theirs reads the whole weight."""
         for group in list(self._groups.values()):
-            if not group.weight and (verdicts := right_together(group.kind, group.calls, None)):
-                self._decide(group, verdicts)
-        self._report_decided()
+            if not group.weight:
+                self._pass(group)
         if self._bytes > _QUEUED_BYTES / 2:
             self.flush()
 
