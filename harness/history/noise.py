@@ -32,13 +32,15 @@ class Rule:
     sigmas: float = SIGMAS
     alike_within: float | None = None
     """A value within this factor of an earlier one has appeared before. The default is `least_factor`."""
+    stray_nights: int = 0
+    """This many of the most extreme nights on each side do not count as an appearance."""
 
 
 SPEED = Rule(least_nights=5, least_factor=1.2, sudden_factor=4.0, nights_to_confirm=3)
 """Clocks and temperature move a speed by a tenth or more. Another job on the machine can halve it for a
 whole night, which a baseline of idle nights cannot show. So a smaller change must last to be flagged."""
 
-BEST_SPEED = replace(SPEED, sigmas=2.5, alike_within=1.1)
+BEST_SPEED = replace(SPEED, sigmas=2.5, alike_within=1.1, stray_nights=1)
 """For the best of many single calls, which other jobs seldom slow. All three nights must be beyond the limit,
 so each needs fewer spreads."""
 
@@ -112,9 +114,9 @@ class Level:
             return Shift(centre, sample.value, allowed, len(baseline), sample.night, False, unusual_load=True)
         same_side = [old for old in self._beyond if (old.value > centre) == (sample.value > centre)]
         self._beyond = beyond = [*same_side, sample]
-        earlier = [old.value for old in (*baseline, *self._outliers)]
+        earlier = sorted(old.value for old in {*baseline, *self._outliers})
         alike = rule.alike_within or rule.least_factor
-        if min(earlier) / alike <= sample.value <= max(earlier) * alike:
+        if earlier[rule.stray_nights] / alike <= sample.value <= earlier[-1 - rule.stray_nights] * alike:
             confirmed = len(beyond) >= SEEN_BEFORE * rule.nights_to_confirm
         else:
             confirmed = factor >= rule.sudden_factor or len(beyond) >= rule.nights_to_confirm

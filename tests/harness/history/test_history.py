@@ -371,7 +371,7 @@ def test_only_more_load_explains_a_slowdown_and_then_starts_a_new_baseline(load,
 
 
 def test_a_slowdown_shows_where_load_disturbs_the_ceiling_more_than_the_model():
-    rates = [71, 72, 61, 90, 60, 75, 77, 82, 79, 81, 63, 84, 65, 78, 78, 81, 74, 72, 78, 70]
+    rates = [71, 72, 61, 90, 60, 75, 77, 82, 79, 81, 63, 84, 65, 78, 78, 81, 74, 72, 50, 70]
     ceilings = [
         121,
         117,
