@@ -75,7 +75,7 @@ def storage_id(tensor: Tensor) -> int:
 
 def _is_freed(tensor: Tensor) -> bool:
     """Sharded training resizes a parameter's storage to zero while it is not needed."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor._is_zerotensor()
+    is_plain = type(tensor) in _PLAIN and not tensor._is_zerotensor()
     return is_plain and not tensor.untyped_storage().nbytes()
 
 
@@ -104,7 +104,7 @@ def to_cpu(tensor: Tensor, copy: bool = False) -> Tensor:
     on_cpu = tensor.device.type == "cpu"
     if (
         on_cpu
-        and type(tensor) not in (Tensor, torch.nn.Parameter)
+        and type(tensor) not in _PLAIN
         and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     ):
         raise NotChecked("tensor_type")

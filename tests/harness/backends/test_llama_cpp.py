@@ -82,18 +82,19 @@ def test_errors_that_no_node_shows(build, planting, tmp_path):
     assert "l_out-0 changed" in overwritten["message"]
 
 
+def test_the_untraced_runs_cover_every_token_after_a_long_prompt(build, tmp_path):
+    arguments = ("--model", "rwkv7-text", "--dtype", "q4_0", "--checks", "layers")
+    done, (result,) = run(build, tmp_path, *arguments, "--prompt-tokens", "72", "--tokens", "9")
+    assert (done.returncode, result["checks"]) == (0, {"layers": "pass"})
+    assert (result["layers"]["positions"], result["layers"]["untraced_positions"]) == (81, None)
+
+
 def test_a_checkpoint_passes_and_the_cost_of_quantising_is_kept_apart(build, tmp_path):
     arguments = ("--engine", "llama.cpp", "--model", "rwkv7-text", "--model", "rwkv4-tiny", "--dtype", "q4_0")
-    arguments += (
-        "--prompt-tokens",
-        "72",
-        "--tokens",
-        "9",
-    )  # The timed calls then add up to more than one call may hold.
+    arguments += ("--prompt-tokens", "64")  # The timed calls then add up to more than one call may hold.
     done, (result, refused) = run(build, tmp_path, *arguments)
     assert (done.returncode, result["checks"]) == (0, dict.fromkeys(("layers", "tokens", "speed"), "pass"))
-    assert (result["layers"]["positions"], result["layers"]["untraced_positions"]) == (81, None)
-    assert 0.001 < result["quantisation"]["kl_divergence"] < 0.3
+    assert 0.001 < result["quantisation"]["kl_divergence"] < 0.1
     assert "ggml.MUL_MAT: activations rounded to 8 bits in blocks of 32" in done.stdout
     assert (refused["verdict"], "not RWKV-4" in refused["reason"]) == ("unsupported", True)
 
