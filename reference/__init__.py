@@ -8,12 +8,13 @@ previous token. Only the names in `__all__` are public.
 from reference import ops, v4, v5, v7
 from reference.errors import InputError, one_of, reading, suggestion
 from reference.loading.models import load
-from reference.matrix import Matrix, one_blas_thread
+from reference.matrix import Matrix
 from reference.model import GROUP_NORM_EPS, Model, fingerprint, largest_weight
 from reference.rwkv import State, forward, initial_state, run
 from reference.shapes import RESIDUAL_WRITERS, TUNED_STATE
 from reference.steps import Op, Recurrence, Steps
 from reference.tensors import TILE_ELEMENTS, Array, Floats, Stored, Tensor
+from reference.threads import in_threads, one_blas_thread, thread_count
 from reference.versions import VERSIONS
 
 __all__ = ["InputError", "forward", "load"]

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from harness.backends.base import Candidate
 from harness.backends.pytorch import flags
+from reference import threads
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -16,6 +17,12 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def checkpoints():
     return shared("checkpoints")
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    blas, _ = threads._blas()
+    monkeypatch.setattr(threads, "_blas", lambda: (blas, 3))
 
 
 @pytest.fixture(autouse=True)

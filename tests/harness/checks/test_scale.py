@@ -18,14 +18,12 @@ from harness.numerics.arithmetic import usual_arithmetic
 from harness.numerics.rounding import Rounding
 from harness.numerics.tolerances.products import product_with_error
 from harness.runner import run
-from reference import load, matrix, ops
+from reference import load, ops
 from reference.matrix import Matrix
 
 
 @pytest.mark.parametrize("shape", [(1001, 700), (97, 9000), (300_000, 1)])
-def test_threads_cover_every_tile_once(monkeypatch, shape):
-    blas, _, _ = matrix._threads(0)
-    monkeypatch.setattr(matrix, "_threads", lambda _: (blas, 3, matrix.ThreadPoolExecutor(3)))
+def test_threads_cover_every_tile_once(three_threads, shape):
     rng = np.random.default_rng(0)
     weights, x = rng.normal(size=shape), rng.normal(size=(3, shape[1]))
     np.testing.assert_allclose(ops.linear(x, Matrix.of(weights)), x @ weights.T, rtol=0, atol=1e-11)
