@@ -56,6 +56,7 @@ def training(steps):
 
 
 def seconds_of(work):
+    torch.manual_seed(0)  # Whisper's random audio decides how many tokens it generates.
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -64,6 +65,7 @@ def seconds_of(work):
 def watched_seconds(work, **options):
     """Also returns the runs."""
     seconds, watching = [], Session.watching
+    torch.manual_seed(0)
 
     @contextlib.contextmanager
     def timed(session):

@@ -39,12 +39,13 @@ class Callsite:
         lines: list[tuple[str, int]] = []
         while frame:
             code = frame.f_code
-            if code.co_name == _CALL and (module := _called_module(frame)):
+            if code.co_name == _CALL:
                 variables = frame.f_locals
-                if not (outer := variables.get(_KEY)):
+                if not (outer := variables.get(_KEY)) and (module := _called_module(frame)):
                     outer = Callsite._from(frame.f_back)
                     outer = variables[_KEY] = Callsite(outer.lines, (module, *outer.modules))
-                return Callsite((*lines, *outer.lines), outer.modules)
+                if outer:
+                    return Callsite((*lines, *outer.lines), outer.modules)
             if _owner(file := code.co_filename):
                 lines.append((file, frame.f_lineno))
             frame = frame.f_back
@@ -82,8 +83,7 @@ class Callsite:
 
     def module_path(self) -> str | None:
         """The innermost module's path in the outermost one that contains it, such as `h.3.mlp.c_fc`."""
-        key = tuple(map(id, self.modules))
-        if not (known := _module_paths.get(key)):
+        if not (known := _module_paths.get(key := tuple(map(id, self.modules)))):
             if len(_module_paths) >= _KEPT_PATHS:
                 _module_paths.clear()
             known = _module_paths[key] = self._find_path(), self.modules

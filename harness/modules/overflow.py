@@ -23,7 +23,7 @@ from harness.modules.fp64 import Fp64Model
 from harness.modules.simulation import usual_drift
 from harness.numerics import Shortcut, thresholds
 from harness.ops import token_axis
-from harness.ops.aten import info_of, largest_value
+from harness.ops.aten import info_of, to_host
 
 _MOST_ROUNDS = 12
 """An overflow may hide a later one, so each round keeps the modules that overflowed in the round before."""
@@ -178,7 +178,7 @@ class _RangeMonitor(TorchDispatchMode):
         before = (args[0].clone(), *args[1:]) if "self" in info.written and floats_in(args[0]) else args
         result = func(*args, **kwargs)
         for y in [y.cpu() for y in floats_in(result)[:1]]:
-            if y.dtype == torch.float32 and largest_value(y) > FP16.largest:
+            if y.dtype == torch.float32 and to_host(y).largest() > FP16.largest:
                 self._attempt.beyond_range.add(self._module(Callsite.here()))
             elif y.dtype == torch.float16 and y.isinf().any():
                 self._note_infinity(func, before, kwargs, y)

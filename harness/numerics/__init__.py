@@ -26,5 +26,5 @@ from harness.numerics.tolerances import (
     with_tolerance,
 )
 from harness.numerics.tolerances.common import exp_error, mean_error, stored
-from harness.numerics.tolerances.default import default_error, input_error, row_rms
+from harness.numerics.tolerances.default import SHORTEST_ROW, default_error, input_error, row_rms
 from harness.numerics.tolerances.sums import repetition, rounded_sum_error, serial_bias, sum_error

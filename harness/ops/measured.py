@@ -42,3 +42,10 @@ class Measured:
         worst = np.moveaxis(ratios, axis, 0).reshape(ratios.shape[axis], -1).max(1)
         part = self.by_token[start[axis] if start else 0 :][: len(worst)]
         np.maximum(part, worst, out=part)
+
+    def add(self, part: "Measured") -> None:
+        """Takes the own errors of a part of the same call."""
+        if part.own_error is not None:
+            self.own_error = max(self.own_error or 0.0, part.own_error)
+        if part.by_token is not None:
+            self.by_token = np.maximum(part.by_token, 0 if self.by_token is None else self.by_token)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -118,6 +119,10 @@ class OpCall:
     repeats: int = 1
     options: tuple[str, ...] = ()
     """The names of the op's arguments that are true."""
+
+    @functools.cached_property
+    def pickled(self) -> bytes:
+        return pickle.dumps(self)
 
     @property
     def op(self) -> str:

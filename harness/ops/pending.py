@@ -19,7 +19,7 @@ class PendingCall:
 
     def enter(self, capture_call: Callable[[], OpCall]) -> None:
         with contextlib.suppress(Exception):  # Not every tensor has a storage to describe.
-            record = pickle.dumps(capture_call())
+            record = capture_call().pickled
             self._map[: len(record)] = record
 
     def leave(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.core import FORMATS, FP32, Format
-from harness.numerics import Shortcut
+from harness.numerics import MASK_SHARE, Shortcut
 from harness.ops.measured import Measured
 
 Values = NDArray[Any]
@@ -63,6 +63,17 @@ class HostTensor:
         if self.dtype == "bf16" and self.raw.dtype == np.uint16:
             return np.asarray(np.left_shift(self.raw, 16, dtype=np.uint32)).view(np.float32)
         return self.raw
+
+    def largest(self, axis: int | None = None) -> Values:
+        """The largest finite magnitude of real floats, without masks."""
+        assert self.format
+        # As integers, the highest and the lowest float are the two maxima. That is much quicker in 16 bits.
+        ends = [self.raw.view(f"{kind}{self.raw.itemsize}").max(axis).view(self.raw.dtype) for kind in "iu"]
+        values, mask = self.holding(np.array(ends)).wide(), -MASK_SHARE * self.format.largest
+        if mask < values.min() and values.max() < np.inf:
+            return np.abs(values).max(0)
+        values = self.values()
+        return np.abs(values).max(axis, where=(values > np.float64(mask)) & (values < np.inf), initial=0)
 
     def wide(self) -> Values:
         """With floats in fp64. It must not be written to."""

@@ -1,5 +1,6 @@
 """The process and the pytest test in which an op runs."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -29,10 +30,11 @@ class Origin:
     test: str | None = None
 
     @staticmethod
-    def of(now: Surroundings, outside: Surroundings, in_child: bool) -> "Origin":
-        new = {name: value for name, value in now.items() if value and value != outside.get(name)}
-        test = re.sub(r" \((setup|call|teardown)\)$", "", new[_TEST]) if _TEST in new else None
-        return Origin(_process_name(new) if in_child else None, test)
+    def now(outside: Surroundings, in_child: bool) -> "Origin":
+        if not in_child:
+            return _in_test(os.environ.get(_TEST), outside.get(_TEST))
+        new = {name: value for name, value in surroundings().items() if value and value != outside.get(name)}
+        return Origin(_process_name(new), _in_test(new.get(_TEST), None).test)
 
     @staticmethod
     def of_last_call(folder: Path) -> "Origin":
@@ -45,6 +47,11 @@ class Origin:
     def words(self) -> list[str]:
         parts = (self.test and f"in the test {self.test}", self.process and f"in the process {self.process}")
         return [part for part in parts if part]
+
+
+@functools.lru_cache(16)
+def _in_test(test: str | None, outside: str | None) -> Origin:
+    return Origin(test=re.sub(r" \((setup|call|teardown)\)$", "", test) if test and test != outside else None)
 
 
 def _process_name(new: dict[str, str]) -> str:
@@ -77,7 +84,7 @@ class RunningCall(PendingCall):
     def enter(self, capture_call: Callable[[], OpCall]) -> None:
         if not self._folder:
             return
-        if (origin := self._origin()) != self._written:
+        if (origin := self._origin()) is not self._written and origin != self._written:
             self._written = origin
             try:
                 (self._folder / ORIGIN_FILE).write_text(json.dumps(astuple(origin)))

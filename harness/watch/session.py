@@ -102,8 +102,10 @@ class Session:
         self.running_call.move_to(folder)
         self._tally = Tally(folder) if folder else None
 
-    def _origin(self, then: Surroundings | None = None) -> Origin:
-        return Origin.of(then or surroundings(), self._outside, self.in_child)
+    def _origin(
+        self,
+    ) -> Origin:
+        return Origin.now(self._outside, self.in_child)
 
     @contextlib.contextmanager
     def watching(self, beneath: Callable[[], Any] = contextlib.nullcontext) -> Iterator[None]:
@@ -129,14 +131,14 @@ class Session:
         with self._lock:
             place = self._note_call(dtype == "fp16")
             self._modules[device].meet(place.callsite)
-        return functools.partial(self.record, place=place, then=surroundings())
+        return functools.partial(self.record, place=place, then=self._origin())
 
     def record(
         self,
         verdict: OpVerdict,
         capture_call: Callable[[], OpCall] | None,
         place: Place | None = None,
-        then: Surroundings | None = None,
+        then: Origin | None = None,
     ) -> None:
         """`place` and `then` are for a call that is no longer running."""
         wrong = verdict.wrong
@@ -154,7 +156,7 @@ class Session:
                 self._findings.pop((verdict.device, "gradients", "nan_in_fp64_too"), None)
             if verdict.not_checked == "weight_changed":
                 warning = _finding(
-                    verdict, _WEIGHT_CHANGED, "stray_write", "warning", place, self._origin(then)
+                    verdict, _WEIGHT_CHANGED, "stray_write", "warning", place, then or self._origin()
                 )
                 self._findings.setdefault((verdict.device, "a weight", "stray_write"), warning)
             is_new = wrong and self._add_finding(verdict, wrong, place, capture_call, then)
@@ -187,7 +189,7 @@ class Session:
         wrong: OpError,
         place: Place,
         capture: Callable[[], OpCall] | None,
-        then: Surroundings | None,
+        then: Origin | None,
     ) -> bool:
         """Returns whether it is new. Backend errors get one finding per op and code, others one per code."""
         in_backend = wrong.code not in NOT_BACKEND_ERRORS
@@ -221,7 +223,7 @@ class Session:
         is_error = in_backend and wrong.code != "unsupported" and wrong.cause != "out_of_memory"
         is_error |= wrong.cause == "inner_overflow"
         finding = _finding(
-            verdict, wrong, code, "error" if is_error else "warning", place, self._origin(then)
+            verdict, wrong, code, "error" if is_error else "warning", place, then or self._origin()
         )
         if wrong.code == "overflow" and not is_error:
             if wrong.cause == "fp16_range":

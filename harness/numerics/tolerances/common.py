@@ -68,8 +68,9 @@ def _norm(r: Rounding, y: Array, x: Array, weight: Array, bias: Array, groups: i
     g = ops.by_head(x, groups)
     summing = mean_error(r, g)
     mean = average(g)
-    variance = average(np.square(g - mean)) + eps
-    z = np.abs(g - mean) / np.sqrt(variance)
+    z = np.abs(g - mean)
+    variance = average(np.square(z)) + eps
+    z /= np.sqrt(variance)
 
     shifted = r.u * np.abs(mean) + summing * average(np.abs(g)) + r.floor
     # Centring, squaring, the variance, its root and two multiplications: about four roundings in quadrature.
@@ -83,7 +84,7 @@ def _norm(r: Rounding, y: Array, x: Array, weight: Array, bias: Array, groups: i
         shifted = shifted + slack + average(slack)
         scaled = scaled + average(z * slack) / np.sqrt(variance)
     error = rss(shifted / np.sqrt(variance), z * scaled).reshape(x.shape) * np.abs(weight)
-    return error + z.reshape(x.shape) * r.slack(weight) + r.slack(bias)
+    return error if r.exact_inputs else error + z.reshape(x.shape) * r.slack(weight) + r.slack(bias)
 
 
 def _normalize(r: Rounding, y: Array, x: Array, heads: int) -> Error:

@@ -8,13 +8,13 @@ from harness.numerics.rounding import A, Rounding
 from harness.numerics.thresholds import FUNCTION_ULPS
 from reference import Array
 
-_SHORTEST_ROW = 32
+SHORTEST_ROW = 32
 """A shorter last axis is joined with those before it, since a few values may all be small by chance."""
 
 
 def row_rms(values: Array) -> Array:
     """The root mean square of the finite values in each row."""
-    first = next((n for n in range(values.ndim)[::-1] if math.prod(values.shape[n:]) >= _SHORTEST_ROW), 0)
+    first = next((n for n in range(values.ndim)[::-1] if math.prod(values.shape[n:]) >= SHORTEST_ROW), 0)
     squares = np.square(np.abs(values) if values.dtype.kind == "c" else values)
     axes = tuple(range(first, values.ndim))
     mean = squares.mean(axes, keepdims=True) if values.size else squares

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from harness.core import FORMATS
-from harness.ops.aten.host import largest_value, switched_off
-from harness.ops.aten.replay import as_tensor
+from harness.ops.aten.host import switched_off
 from harness.ops.calls import DrawPool, check_call
 from harness.ops.measured import Measured
 from harness.ops.recorded import RecordedCall
@@ -25,7 +24,7 @@ def first_error(calls: Iterator[RecordedCall], draws: DrawPool | None, measured:
     for number, call in enumerate(calls):
         y = call.results.get(0)
         if not number and y and y.dtype in FORMATS and y.size:
-            measured.largest, measured.dtype = largest_value(as_tensor(y)), y.dtype
+            measured.largest, measured.dtype = float(y.largest()), y.dtype
         for error in check_call(replace(call, measured=measured), draws):
             if error.code not in NOT_BACKEND_ERRORS:
                 return (

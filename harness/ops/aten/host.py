@@ -1,16 +1,15 @@
 """Copies tensors to the host, where NumPy can read them."""
 
 import contextlib
+import ctypes
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.numerics import MASK_SHARE
 from harness.ops.op_call import dtype_name
 from harness.ops.recorded import HostTensor
 from harness.ops.torch_errors import explain_torch_error
@@ -22,8 +21,13 @@ _COMMON_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, tor
 
 
 def switched_off(what: Literal["TorchDispatch", "Autocast"]) -> contextlib.AbstractContextManager[Any]:
+    return _guard(what)()
+
+
+@functools.cache
+def _guard(what: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
     guard = getattr(torch._C, f"_Disable{what}")
-    return guard() if hasattr(guard, "__enter__") else _until_deleted(guard)
+    return guard if hasattr(guard, "__enter__") else functools.partial(_until_deleted, guard)
 
 
 @contextlib.contextmanager
@@ -63,7 +67,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     """A wrapper's memory is that of the tensor inside it."""
-    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):
         return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     return tensor.untyped_storage()
 
@@ -115,15 +119,6 @@ def to_cpu(tensor: Tensor, copy: bool = False) -> Tensor:
         return host.detach().clone() if copy and on_cpu else host.detach()
 
 
-def largest_value(x: Tensor) -> float:
-    """The largest finite magnitude in a float tensor on the CPU, without masks."""
-    with switched_off("TorchDispatch"):
-        mask, (low, high) = -MASK_SHARE * torch.finfo(x.dtype).max, map(float, torch.aminmax(x))
-        if not (mask < low and high < math.inf):
-            low, high = map(float, torch.aminmax(x.masked_fill(~((x > mask) & (x < math.inf)), 0)))
-    return max(-low, high)
-
-
 def to_host(tensor: Tensor, source: str = "", copy: bool = False) -> HostTensor:
     """Without `copy`, the values of a CPU tensor stay shared with it."""
     host, sparse = to_cpu(tensor, copy), None
@@ -148,6 +143,25 @@ def to_host(tensor: Tensor, source: str = "", copy: bool = False) -> HostTensor:
         if host.dtype == torch.complex32:
             host = host.to(torch.complex64)
         return HostTensor(np.asarray(_Memory(host)), dtype_name(tensor.dtype), source, sparse)
+
+
+def reader_of(tensor: Tensor) -> Callable[[], bytes]:
+    """For a small tensor, which the caller keeps alive. Each call returns its values in row-major order."""
+    if _is_ordinary(tensor) and tensor.is_contiguous():
+        return functools.partial(ctypes.string_at, tensor.data_ptr(), tensor.numel() * tensor.element_size())
+    return lambda: to_host(tensor).raw.tobytes()
+
+
+def from_bytes(copies: Sequence[bytes], shape: Sequence[int], dtype: torch.dtype) -> HostTensor:
+    """Stacks what `reader_of` gave for tensors of one shape and dtype."""
+    values = np.frombuffer(bytearray().join(copies), _numpy_type(dtype))
+    return HostTensor(values.reshape(len(copies), *shape), dtype_name(dtype))
+
+
+def are_finite(values: bytes, dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:  # Its finite values are those whose exponent bits are not all set.
+        return not np.count_nonzero(np.frombuffer(values, np.uint16) & 0x7F80 == 0x7F80)
+    return b"\0" not in np.isfinite(np.frombuffer(values, _numpy_type(dtype))).tobytes()
 
 
 class _Memory:

@@ -31,6 +31,7 @@ class OpInfo:
     """The same for an op and its in-place variant."""
     reported_as: str
     """For example, `aten.add_`."""
+    namespace: str
     defaults: dict[str, Any]
     """Every argument, in order."""
     outs: tuple[str, ...]
@@ -71,6 +72,7 @@ def info_of(func: Any) -> OpInfo:
     return OpInfo(
         name=name if is_aten else f"{func.namespace}.{name}",
         reported_as=f"{func.namespace}.{full}",
+        namespace=func.namespace,
         defaults={arg.name: arg.default_value for arg in schema.arguments},
         outs=tuple(arg.name for arg in schema.arguments if arg.name in written and arg.kwarg_only),
         written=tuple(written),

@@ -8,12 +8,14 @@ from torch import Tensor
 from harness.ops.aten.host import storage_id, storage_of, to_host
 from harness.ops.op_call import strided_view, view_end
 from harness.ops.recorded import HostTensor, Untouched
+from reference import in_threads
 
 _MARGIN = 256
 """The number of elements on each side of a written view that must not change."""
 _LONGEST_SPAN = 1 << 24
 """The gaps in a view are checked up to this many elements from its start."""
 _LARGE = 1 << 18
+_BLOCKS_PER_THREAD = 1 << 11
 _BLOCK = 512
 """A large input on the CPU is not copied. Each block of this many 64-bit words gets a checksum instead."""
 _FACTORS = 2 * np.arange(_BLOCK, dtype=np.uint64) + 1
@@ -37,8 +39,12 @@ def read_only(tensor: Tensor, source: str) -> tuple[HostTensor, Later]:
 def checksums(x: HostTensor) -> HostTensor:
     data = x.raw.ravel("K").view(np.uint8)
     end = len(data) - len(data) % (8 * _BLOCK)
-    sums = np.einsum("ij,j->i", data[:end].view(np.uint64).reshape(-1, _BLOCK), _FACTORS)
-    return HostTensor(np.concatenate([sums, data[end:]]), "uint64")
+    blocks = data[:end].view(np.uint64).reshape(-1, _BLOCK)
+    parts = [
+        blocks[start : start + _BLOCKS_PER_THREAD] for start in range(0, len(blocks), _BLOCKS_PER_THREAD)
+    ]
+    sums = in_threads(lambda part: np.einsum("ij,j->i", part, _FACTORS), parts)
+    return HostTensor(np.concatenate([*sums, data[end:]]), "uint64")
 
 
 def around(written: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[Later]:

@@ -1,11 +1,8 @@
 """What torch's meta device says of a result without computing it: its dtype, and a view's place in memory."""
 
-import threading
 import warnings
-from collections.abc import Callable, Hashable
 from typing import Any
 
-import cachetools
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
@@ -13,6 +10,7 @@ from torch.fx.node import map_aggregate
 from harness.ops.aten.host import storage_id, switched_off, tensors_in, to_host
 from harness.ops.aten.kinds import info_of
 from harness.ops.aten.replay import results_of
+from harness.ops.aten.signatures import remembered, same_but_for_values, signature_by
 from harness.ops.op_call import dtype_name, view_end
 from harness.ops.recorded import Key
 from harness.ops.verdicts import OpError, ScriptCheck
@@ -43,25 +41,13 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*map_aggregate(args, to_meta), **map_aggregate(kwargs, to_meta))
 
 
-def signature_by(describe: Callable[[Any], Hashable]) -> Callable[[Any, Any, Any], Hashable]:
-    """Returns a function that is equal for calls of one op whose arguments are described alike."""
-
-    def described(values: Any) -> Hashable:
-        return tuple([described(x) if isinstance(x, (list, tuple)) else describe(x) for x in values])
-
-    def signature(func: Any, args: Any, kwargs: Any) -> Hashable:
-        return id(func), torch.get_default_dtype(), described(args), described(kwargs.items())
-
-    return signature
-
-
 def _type_of(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.dtype, x.dim() > 0
     return x if isinstance(x, (bool, str, torch.dtype)) else type(x)
 
 
-@cachetools.cached(cachetools.LRUCache(1024), signature_by(_type_of), threading.Lock())
+@remembered(signature_by(_type_of))
 def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
     """Of the results that the op allocates. Empty if the meta device cannot tell."""
     info = info_of(func)
@@ -79,20 +65,32 @@ def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
 
 
 def _geometry(x: Tensor) -> _Geometry:
+    return tuple(x.shape), x.stride(), int(x.storage_offset())
+
+
+def _essential(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> _Geometry:
     """The strides of axes of size 1 mean nothing, and nor do those of an empty tensor."""
-    if 0 in (shape := tuple(x.shape)):
+    if 0 in shape:
         return shape, (), 0
-    strides = [step * (size > 1) for size, step in zip(shape, x.stride(), strict=True)]
-    return shape, tuple(strides), int(x.storage_offset())
+    return shape, tuple([step * (size > 1) for size, step in zip(shape, strides, strict=True)]), offset
 
 
-def _layout_of(x: Any) -> Any:
-    return (x.dtype, x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x
-
-
-@cachetools.cached(cachetools.LRUCache(1024), signature_by(_layout_of), threading.Lock())
+@remembered(same_but_for_values)
 def _expected_views(func: Any, args: Any, kwargs: Any) -> list[_Geometry]:
     return [_geometry(view) for view in tensors_in(_on_meta(func, args, kwargs))]
+
+
+def is_expected_view(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """A quick test for the usual case. If it fails, `check_view` decides."""
+    try:
+        ((shape, strides, offset),) = _expected_views(func, args, kwargs)
+        return (
+            type(result) is Tensor
+            and (result.shape, result.stride(), result.storage_offset()) == (shape, strides, offset)
+            and torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
+        )
+    except Exception:
+        return False
 
 
 def check_view(func: Any, args: Any, kwargs: Any, result: Any) -> OpError | None:
@@ -102,9 +100,9 @@ def check_view(func: Any, args: Any, kwargs: Any, result: Any) -> OpError | None
     if len(views) != len(expected):
         return OpError("wrong_shape", f"It returned {len(views)} views (expected {len(expected)}).")
     for number, (view, geometry) in enumerate(zip(views, expected, strict=True)):
-        if _geometry(view) == geometry and storage_id(view) == storage_id(base):
+        if _essential(*_geometry(view)) == _essential(*geometry) and storage_id(view) == storage_id(base):
             continue
-        shape, strides, offset = geometry
+        shape, strides, offset = _essential(*geometry)
         source = "result" if isinstance(result, Tensor) else f"result[{number}]"
         if view.shape != shape:
             check = ScriptCheck(f"np.array({source}.shape == {shape})", (1,))

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.core import Reason
 from harness.ops.aten import capture, graphs
 from harness.ops.aten.checking import first_error, one_at_a_time, verdict_of
 from harness.ops.aten.graphs import OnVerdict
 from harness.ops.aten.host import tensors_in, to_cpu
-from harness.ops.aten.kinds import decomposed, info_of, is_decomposed
-from harness.ops.aten.metadata import check_clone, check_view
+from harness.ops.aten.kinds import OpInfo, decomposed, info_of, is_decomposed
+from harness.ops.aten.metadata import check_clone, check_view, is_expected_view
 from harness.ops.aten.recording import Recording
 from harness.ops.aten.repeats import Defer, Repeat, RepeatQueue
 from harness.ops.aten.sampling import CallSampler
@@ -100,7 +101,7 @@ class _CheckingMode(TorchDispatchMode):
             return func(*args, **kwargs)
         device, info = capture.device_of(tensors, kwargs), info_of(func)
         if watch.queue and (info.passive or not info.view):
-            watch.queue.make_way(func, info, tensors)
+            watch.queue.make_way(info, tensors)
         if (
             info.composite
             and is_decomposed(func, device.partition(":")[0])
@@ -111,50 +112,58 @@ class _CheckingMode(TorchDispatchMode):
                 return decomposed(func, *args, **kwargs)
         if info.passive or device == "meta" or (types and any("Fake" in cls.__name__ for cls in types)):
             return func(*args, **kwargs)
-        if "c10d" in func.namespace:  # It writes to its inputs, from another thread and maybe later.
+        if "c10d" in info.namespace:  # It writes to its inputs, from another thread and maybe later.
             watch.report(OpVerdict(info.reported_as, device, "", not_checked="collective"), None)
             return func(*args, **kwargs)
         if not info.view and device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
             watch.report(OpVerdict(info.reported_as, device, "", not_checked="cuda_graph"), None)
             return func(*args, **kwargs)
         if info.view and not watch.sampler:
-            return self._call_view(func, args, kwargs, tensors, device)
-        with one_at_a_time if func.namespace == "aten" else contextlib.nullcontext():
+            return self._call_view(func, info, args, kwargs, tensors, device)
+        with one_at_a_time if info.namespace == "aten" else contextlib.nullcontext():
             call = self._call_sampled if watch.sampler else self._call
-            result = call(func, args, kwargs, tensors, device)
+            result = call(func, info, args, kwargs, tensors, device)
         watch.between_calls()
         return result
 
-    def _call_sampled(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
-        watch, info = self._watch, info_of(func)
+    def _call_sampled(
+        self, func: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
+    ) -> Any:
+        watch = self._watch
         assert watch.sampler
         if not watch.sampler.picks(func, args, kwargs):
             result = func(*args, **kwargs)
-            watch.on_verdict(
-                _not_sampled(info.reported_as, device, _dtype_of(tensors + tensors_in(result))), None
-            )
+            dtype = _dtype_of(tensors + tensors_in(result))
+            watch.on_verdict(_verdict(info.reported_as, device, dtype, "not_sampled"), None)
             return result
         start = time.perf_counter()
-        result = (self._call_view if info.view else self._call)(func, args, kwargs, tensors, device)
+        result = (self._call_view if info.view else self._call)(func, info, args, kwargs, tensors, device)
         watch.spend(time.perf_counter() - start)
         return result
 
-    def _call_view(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
+    def _call_view(
+        self, func: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
+    ) -> Any:
         result = func(*args, **kwargs)
+        if is_expected_view(func, args, kwargs, result):
+            self._watch.on_verdict(_verdict(info.reported_as, device, _dtype_of(tensors)), None)
+            return result
         for x in tensors + tensors_in(result):
             if x.layout != torch.strided or x.is_nested or x.is_quantized:
                 return result
         check = functools.partial(check_view, func, args, kwargs, result)
         self._watch.report(
-            verdict_of(info_of(func).reported_as, device, _dtype_of(tensors), check),
+            verdict_of(info.reported_as, device, _dtype_of(tensors), check),
             lambda: capture.one_call(func, args, kwargs, tensors, [to_cpu(x, copy=True) for x in tensors]),
         )
         return result
 
-    def _call(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Any:
+    def _call(
+        self, func: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
+    ) -> Any:
         """Checks the call, or queues it."""
         watch, queue = self._watch, self._watch.queue
-        key = queue.key(func, args, kwargs, tensors, device) if queue else None
+        key = queue.key(func, info, args, kwargs, tensors, device) if queue else None
         repeat = queue.repeat(key, func, args, kwargs, tensors) if queue and key else None
         recording = repeat or Recording(func, args, kwargs, tensors, device)
         if earlier := recording.earlier_error:
@@ -211,8 +220,9 @@ class _CheckingMode(TorchDispatchMode):
 
 
 @functools.cache
-def _not_sampled(op: str, device: str, dtype: str) -> OpVerdict:
-    return OpVerdict(op, device, dtype, not_checked="not_sampled")
+def _verdict(op: str, device: str, dtype: str, not_checked: Reason | None = None) -> OpVerdict:
+    """For a call in which nothing was measured."""
+    return OpVerdict(op, device, dtype, not_checked=not_checked)
 
 
 def _dtype_of(tensors: list[Tensor]) -> str:

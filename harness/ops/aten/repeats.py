@@ -7,7 +7,6 @@ take several times as long as the model does.
 import contextlib
 import functools
 import itertools
-import math
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -23,16 +22,19 @@ from harness.numerics import Shortcut
 from harness.ops.aten import capture
 from harness.ops.aten.checking import one_at_a_time
 from harness.ops.aten.graphs import OnVerdict
-from harness.ops.aten.host import storage_id, switched_off, to_cpu
-from harness.ops.aten.kinds import OpInfo, info_of
-from harness.ops.aten.metadata import signature_by
+from harness.ops.aten.host import are_finite, reader_of, storage_id, switched_off, to_cpu
+from harness.ops.aten.kinds import OpInfo
 from harness.ops.aten.recording import Recording, raised
+from harness.ops.aten.replay import as_tensor
+from harness.ops.aten.signatures import same_but_for_values
 from harness.ops.aten.stacking import (
     SMALLEST_WEIGHT,
     CallKind,
     QueuedCall,
     check_alone,
     kind_of,
+    layouts_of,
+    results_to_check,
     right_together,
     with_weight,
 )
@@ -51,16 +53,8 @@ _CALLS_AT_ONCE = 50
 """Without a weight, more calls would save little time."""
 _FEWEST_WEIGHT_ROWS = 64
 _MOST_KINDS = 1 << 12
+_NONE = frozenset[Shortcut]()
 _Place = tuple[CallKind, int | None]
-
-
-def _layout_of(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return type(x), x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_cpu
-    return type(x), x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0.
-
-
-_signature = signature_by(_layout_of)
 
 
 @dataclass
@@ -79,20 +73,19 @@ class Repeat:
 
     def __init__(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], group: _Group) -> None:
         self.func, self.args, self.kwargs, self.tensors, self.group = func, args, kwargs, tensors, group
-        self.before: list[Tensor] = []
+        self.readers: list[Callable[[], bytes]] = []
+        """For each input but the weight."""
+        self.before: list[bytes] = []
         self.earlier_error: Exception | None = None
-
-    def inputs(self, copy: bool) -> list[Tensor]:
-        """On the CPU, without the weight."""
-        return [to_cpu(x, copy) for n, x in enumerate(self.tensors) if n != self.group.kind.weight]
 
     def layouts(self) -> OpCall:
         return self.group.kind.layouts
 
     def with_values(self) -> OpCall:
         """For a call that raised an error. Its weight may no longer be readable."""
-        inputs = self.before if self.group.kind.weight is None else list(map(to_cpu, self.tensors))
-        return capture.with_values(self.layouts(), inputs)
+        if self.group.kind.weight is None:
+            return _captured(self.group, self.before)
+        return capture.with_values(self.layouts(), list(map(to_cpu, self.tensors)))
 
     def check_exception(self, error: Exception, late: bool = False) -> OpError:
         """The call is valid, since one like it was right."""
@@ -112,18 +105,19 @@ class RepeatQueue:
         self._bytes = self._new_weight_bytes = 0
         self._due = time.monotonic() + _SECONDS
 
-    def key(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Hashable:
+    def key(
+        self, func: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
+    ) -> Hashable:
         """None for a call that can never wait. A fork may be killed at any time, so its calls never do."""
-        info = info_of(func)
-        if func.namespace != "aten" or info.written or info.random or self._process != os.getpid():
+        if info.namespace != "aten" or info.written or info.random or self._process != os.getpid():
             return None
         try:
-            if len(set(map(storage_id, tensors))) < len(tensors) or any(x.is_neg() for x in tensors):
+            if len(tensors) > 1 and len(set(map(storage_id, tensors))) < len(tensors):
                 return None
-            hash(key := (device, _signature(func, args, kwargs)))
+            hash(key := (device, same_but_for_values(func, args, kwargs)))
+            return None if any(map(Tensor.is_neg, tensors)) else key
         except Exception:  # Some tensors have no strides or storage.
             return None
-        return key
 
     def learn(self, key: Hashable, recording: Recording, result: Any, verdict: OpVerdict) -> None:
         """Takes a call that was checked by itself."""
@@ -150,7 +144,8 @@ class RepeatQueue:
         group = self._groups.get((kind, None if weight is None else storage_id(weight))) or _Group(kind)
         repeat = Repeat(func, args, kwargs, tensors, group)
         try:
-            repeat.before = repeat.inputs(copy=True)
+            repeat.readers = [reader_of(tensors[number]) for number in kind.inputs]
+            repeat.before = [read() for read in repeat.readers]
             if weight is not None and not group.weight:
                 group.weight = HeldWeight(weight, f"x{kind.weight}")
         except DeviceError as earlier:
@@ -159,24 +154,27 @@ class RepeatQueue:
             return None
         return repeat
 
-    def add(self, repeat: Repeat, result: Tensor) -> None:
+    def add(self, repeat: Repeat, result: Any) -> None:
         """Raises `DeviceError` if the device does when the result is read."""
         group, kind = repeat.group, repeat.group.kind
-        report, allowed = self._defer(kind.verdict.device, kind.verdict.dtype), frozenset[Shortcut]()
-        if group.weight is not None:
-            allowed = allowed_shortcuts(result.device, kind.verdict.dtype)
+        report, verdict = self._defer(kind.verdict.device, kind.verdict.dtype), None
         try:
-            y, after = to_cpu(result, copy=True), repeat.inputs(copy=False)
-            with switched_off("TorchDispatch"):
-                is_usual = (y.shape, y.dtype) == kind.result and all(map(torch.equal, repeat.before, after))
-                # What NaN or infinity means depends on the program's state, and on the model's running call.
-                may_wait = is_usual and math.isfinite(y.sum(dtype=torch.float32))
-            call = QueuedCall(next(self._order), repeat.before, y, allowed, report)
-            verdict = (
-                None
-                if may_wait
-                else check_alone(kind, call, group.weight.on_host() if group.weight else None, after)
+            results = results_to_check(result)
+            allowed = (
+                allowed_shortcuts(results[0].device, kind.verdict.dtype, kind.call.op)
+                if kind.is_product
+                else _NONE
             )
+            copies, layouts = [reader_of(y)() for y in results], layouts_of(results)
+            call, after = (
+                QueuedCall(next(self._order), repeat.before, copies, allowed, report),
+                [read() for read in repeat.readers],
+            )
+            is_usual = layouts == kind.results and after == repeat.before
+            # What NaN or infinity means depends on the program's state, and on the model's running call.
+            if not (is_usual and all(map(are_finite, copies, [y.dtype for y in results]))):
+                weight = group.weight.on_host() if group.weight else None
+                verdict = check_alone(replace(kind, results=layouts), call, weight, after)
         except DeviceError:
             raise
         except Exception as error:
@@ -184,10 +182,10 @@ class RepeatQueue:
         if verdict:
             if verdict.wrong:
                 self.flush()
-            return report(verdict, functools.partial(_captured, group, call))
+            return report(verdict, functools.partial(_captured, group, call.before))
         group.calls.append(call)
+        self._bytes += kind.size
         self._groups[group.place] = group
-        self._bytes += kind.bytes
         if group.weight and len(group.calls) == 1:
             self._hold(group.weight)
         if not group.weight and len(group.calls) == _CALLS_AT_ONCE and not self._pass(group):
@@ -204,15 +202,15 @@ class RepeatQueue:
             if any_dropped(group.weight for group in self._groups.values() if group.weight):
                 self.flush()
 
-    def make_way(self, func: Any, info: OpInfo, tensors: list[Tensor]) -> None:
+    def make_way(self, info: OpInfo, tensors: list[Tensor]) -> None:
         """Call it before any call but a view. It checks the queue if that is due, or in the call's way."""
-        if self._groups and (time.monotonic() > self._due or self._is_in_the_way(func, info, tensors)):
+        if self._groups and (time.monotonic() > self._due or self._is_in_the_way(info, tensors)):
             self.flush()
 
-    def _is_in_the_way(self, func: Any, info: OpInfo, tensors: list[Tensor]) -> bool:
+    def _is_in_the_way(self, info: OpInfo, tensors: list[Tensor]) -> bool:
         """A queued weight must not change, or hold memory that another model is being loaded into."""
         loads = info.written or info.name == "_to_copy"
-        if func.namespace == "prim" or (func.namespace == "aten" and not (loads or info.passive)):
+        if info.namespace == "prim" or (info.namespace == "aten" and not (loads or info.passive)):
             return False
         try:
             if loads and _looks_like_a_weight(tensors[0]):
@@ -262,14 +260,14 @@ class RepeatQueue:
     def _decide(self, group: _Group, verdicts: list[OpVerdict]) -> None:
         self._decided += [(*pair, group) for pair in zip(group.calls, verdicts, strict=True)]
         del self._groups[group.place]
-        self._bytes -= len(verdicts) * group.kind.bytes
+        self._bytes -= len(verdicts) * group.kind.size
 
     def _report_decided(self) -> None:
         """In the order of the calls, so that the first finding is the root cause."""
         self._decided.sort(key=lambda decided: -decided[0].order)
         while self._decided:
             call, verdict, group = self._decided[-1]
-            call.report(verdict, functools.partial(_captured, group, call) if verdict.wrong else None)
+            call.report(verdict, functools.partial(_captured, group, call.before) if verdict.wrong else None)
             self._decided.pop()
 
     @contextlib.contextmanager
@@ -292,6 +290,8 @@ def _looks_like_a_weight(x: Tensor) -> bool:
     return x.dim() == 2 and x.numel() >= SMALLEST_WEIGHT and min(x.shape) >= _FEWEST_WEIGHT_ROWS
 
 
-def _captured(group: _Group, call: QueuedCall) -> OpCall:
+def _captured(group: _Group, before: list[bytes]) -> OpCall:
     weight = to_cpu(group.weight.tensor) if group.weight else None
-    return capture.with_values(group.kind.layouts, with_weight(group.kind, call.before, weight))
+    with switched_off("TorchDispatch"):
+        inputs = list(map(as_tensor, group.kind.inputs_from(before)))
+    return capture.with_values(group.kind.layouts, with_weight(group.kind, inputs, weight))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ops.aten.metadata import signature_by
+from harness.ops.aten.signatures import signature_by
 
 FIRST_CALLS = 2
 """The second call is the first that can meet a kernel's cached state."""

@@ -1,25 +1,25 @@
 """Calls that differ only in their values: what they share, and how their copies are checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from harness.core import FORMATS
-from harness.numerics import MASK_SHARE, Shortcut
+from harness.numerics import Shortcut
 from harness.ops.aten.checking import first_error, verdict_of
 from harness.ops.aten.graphs import OnVerdict
-from harness.ops.aten.host import switched_off, to_host
+from harness.ops.aten.host import from_bytes, switched_off
 from harness.ops.aten.kinds import info_of
 from harness.ops.aten.recording import Recording
 from harness.ops.aten.replay import replay_of
-from harness.ops.calls import PRODUCTS, can_be_stacked, own_errors
+from harness.ops.calls import PRODUCTS, can_be_stacked, is_attention, own_errors
 from harness.ops.measured import Measured
 from harness.ops.op_call import OpCall, dtype_name
 from harness.ops.recorded import Arguments, HostTensor, RecordedCall, Untouched
+from harness.ops.references import REFERENCES
 from harness.ops.torch_flags import has_tf32
 from harness.ops.verdicts import OpError, OpVerdict
 
@@ -37,6 +37,13 @@ class _Operand(NamedTuple):
     number: int
 
 
+Layout = tuple[torch.Size, torch.dtype]
+
+
+def layouts_of(tensors: Sequence[Tensor]) -> list[Layout]:
+    return [(x.shape, x.dtype) for x in tensors]
+
+
 @dataclass(frozen=True, eq=False)
 class CallKind:
     """What calls have in common that differ only in their tensors' values."""
@@ -45,23 +52,45 @@ class CallKind:
     call: RecordedCall
     """With an `_Operand` for each tensor, and no results."""
     layouts: OpCall
-    result: tuple[torch.Size, torch.dtype]
+    inputs: dict[int, Layout]
+    """By their numbers among the tensors, without the weight."""
+    results: list[Layout]
     weight: int | None
     """Its number among the tensors."""
-    bytes: int
+    is_product: bool
+    size: int
+    """In bytes, of one call in the queue."""
 
-    def recorded(self, inputs: Sequence[HostTensor], result: HostTensor, **fields: Any) -> RecordedCall:
+    def recorded(
+        self, inputs: Sequence[HostTensor], results: Sequence[HostTensor], **fields: Any
+    ) -> RecordedCall:
         args = _replaced(self.call.args, lambda x: inputs[x.number] if isinstance(x, _Operand) else x)
-        return replace(self.call, args=args, results={0: result}, **fields)
+        return replace(self.call, args=args, results=dict(enumerate(results)), **fields)
+
+    def inputs_from(self, copies: Sequence[bytes]) -> list[HostTensor]:
+        """Those of one call."""
+        return _restored(copies, self.inputs.values(), [f"x{number}" for number in self.inputs])
 
 
 class QueuedCall(NamedTuple):
     order: int
-    before: list[Tensor]
+    before: list[bytes]
     """Copies of the inputs, without the weight."""
-    result: Tensor
+    results: list[bytes]
     allowed: frozenset[Shortcut]
     report: OnVerdict
+
+
+def _restored(copies: Sequence[bytes], layouts: Iterable[Layout], sources: Sequence[str]) -> list[HostTensor]:
+    return [
+        replace(from_bytes([copy], *layout)[0], source=source)
+        for copy, layout, source in zip(copies, layouts, sources, strict=True)
+    ]
+
+
+def results_to_check(result: Any) -> Sequence[Tensor]:
+    """After attention's first two, there are only seeds and workspaces."""
+    return [result] if isinstance(result, Tensor) else result[:2]
 
 
 def _replaced(args: Arguments, by: Callable[[Any], Any]) -> Arguments:
@@ -71,14 +100,20 @@ def _replaced(args: Arguments, by: Callable[[Any], Any]) -> Arguments:
 def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind | None:
     """None if calls like this one cannot be checked together."""
     func, tensors, info = recording.func, recording.tensors, info_of(recording.func)
-    if not isinstance(result, Tensor) or not tensors or verdict.dtype not in FORMATS:
+    reference = REFERENCES.get(info.name)
+    if not (isinstance(result, Tensor) or is_attention(info.name)) or verdict.dtype not in FORMATS:
+        return None
+    result, *others = results = results_to_check(result)
+    if not tensors or not all(dtype_name(y.dtype) in FORMATS for y in others):
         return None
     if not all(x.dtype == result.dtype and x.numel() and x.device == result.device for x in tensors):
         return None
     numbers = {id(x): _Operand(number) for number, x in enumerate(tensors)}
     args = _replaced(info.named(recording.args, recording.kwargs), lambda x: numbers.get(id(x), x))
     weight = args[PRODUCTS[info.name][1]].number if info.name in PRODUCTS else None
-    elements = result.numel() + sum(x.numel() for n, x in enumerate(tensors) if n != weight)
+    inputs = {number: x for number, x in enumerate(tensors) if number != weight}
+    elements = sum(x.numel() for x in (*inputs.values(), *results))
+    is_product = bool(reference and reference.products)
     if weight is not None and (tensors[weight].dim() != 2 or tensors[weight].numel() < SMALLEST_WEIGHT):
         return None
     call = RecordedCall(
@@ -88,13 +123,14 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
         dtypes={0: dtype_name(result.dtype)},
         replay=replay_of(func, {}, True),
         pointwise=info.pointwise,
-        has_tf32=weight is not None and has_tf32(result.device),
+        has_tf32=is_product and has_tf32(result.device),
     )
     if elements > _MOST_ELEMENTS or not tensors[0].dim() or not can_be_stacked(call):
         return None
     usual = OpVerdict(verdict.op, verdict.device, verdict.dtype)
     size = elements * result.element_size() + _BYTES_PER_CALL
-    return CallKind(usual, call, recording.layouts(), (result.shape, result.dtype), weight, size)
+    layouts = {number: (x.shape, x.dtype) for number, x in inputs.items()}
+    return CallKind(usual, call, recording.layouts(), layouts, layouts_of(results), weight, is_product, size)
 
 
 def with_weight(kind: CallKind, inputs: list[Any], weight: Any) -> list[Any]:
@@ -106,23 +142,20 @@ def right_together(
 ) -> list[OpVerdict] | None:
     """None if any call may be wrong, or may need a warning."""
 
-    def stacked(copies: Sequence[Tensor]) -> HostTensor:
-        with switched_off("TorchDispatch"):
-            return to_host(torch.stack(list(copies)))
+    def stacked(copies: Iterable[list[bytes]], layouts: Iterable[Layout]) -> list[HostTensor]:
+        return [from_bytes(x, *layout) for x, layout in zip(zip(*copies, strict=True), layouts, strict=True)]
 
     usual = kind.verdict
     try:
         with switched_off("Autocast"):
-            inputs = list(map(stacked, zip(*[call.before for call in calls], strict=True)))
-            results = stacked([call.result for call in calls])
+            inputs = stacked([call.before for call in calls], kind.inputs.values())
+            results = stacked([call.results for call in calls], kind.results)
             errors = own_errors(kind.recorded(with_weight(kind, inputs, weight), results))
     except Exception:  # If it recurs for a single call, it is reported there.
         return None
     if errors is None:
         return None
-    values = results.values().reshape(len(calls), -1)
-    is_mask = values <= -MASK_SHARE * FORMATS[results.dtype].largest
-    largest = np.abs(values).max(1, where=np.isfinite(values) & ~is_mask, initial=0)
+    largest = results[0].holding(results[0].raw.reshape(len(calls), -1)).largest(1)
     return [
         OpVerdict(usual.op, usual.device, usual.dtype, measured=Measured(None, own, None, size, usual.dtype))
         for own, size in zip(errors.tolist(), largest.tolist(), strict=True)
@@ -130,17 +163,14 @@ def right_together(
 
 
 def check_alone(
-    kind: CallKind, call: QueuedCall, weight: HostTensor | None, inputs_now: list[Tensor]
+    kind: CallKind, call: QueuedCall, weight: HostTensor | None, inputs_now: list[bytes]
 ) -> OpVerdict:
     def check() -> OpError | None:
-        numbers = [n for n in range(len(kind.layouts.inputs)) if n != kind.weight]
-        before, after = (
-            [to_host(x, f"x{n}") for n, x in zip(numbers, copies, strict=True)]
-            for copies in (call.before, inputs_now)
-        )
+        before, after = kind.inputs_from(call.before), kind.inputs_from(inputs_now)
         untouched = [Untouched(*pair, is_input=True) for pair in zip(before, after, strict=True)]
-        inputs, result = with_weight(kind, before, weight), to_host(call.result, "result")
-        recorded = kind.recorded(inputs, result, allowed=call.allowed, untouched=untouched)
+        sources = ["result"] if len(call.results) == 1 else ["result[0]", "result[1]"]
+        inputs, results = with_weight(kind, before, weight), _restored(call.results, kind.results, sources)
+        recorded = kind.recorded(inputs, results, allowed=call.allowed, untouched=untouched)
         return first_error(iter([recorded]), None, measured)
 
     usual, measured = kind.verdict, Measured()

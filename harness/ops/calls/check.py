@@ -2,7 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,12 +14,13 @@ from harness.ops.calls.draws import DrawPool
 from harness.ops.calls.identities import check_identities
 from harness.ops.calls.indices import check_indices
 from harness.ops.calls.non_finite import new_non_finite, unexplained_nan
-from harness.ops.calls.tiles import tiles
+from harness.ops.calls.tiles import Parts, tiles, tiles_at_once
 from harness.ops.calls.unspecified import require_specified
+from harness.ops.measured import Measured
 from harness.ops.recorded import HostTensor, Key, RecordedCall, Untouched, Values, host_tensors
-from harness.ops.references import Reference, reference_for
+from harness.ops.references import Reference, Tile, reference_for
 from harness.ops.verdicts import NOT_BACKEND_ERRORS, NotChecked, OpError, ScriptCheck
-from reference import one_blas_thread
+from reference import in_threads, one_blas_thread
 
 _WORTH_THREADS = 1 << 31
 """In multiplications. BLAS's threads spin after their work, which delays torch's threads by milliseconds."""
@@ -65,7 +68,7 @@ def _check_results(call: RecordedCall, draws: DrawPool | None, reference: Refere
     warning = None
     try:
         for error in _errors(call, reference):
-            if error.code not in NOT_BACKEND_ERRORS:
+            if _is_the_backends(error):
                 require_specified(call)
                 return [error]
             warning = warning or error
@@ -107,21 +110,54 @@ def _errors(call: RecordedCall, reference: Reference) -> Iterator[OpError]:
     mask = call.args.get("output_mask") or ()
     keys = [key for key in call.results if not (isinstance(key, int) and key < len(mask) and not mask[key])]
     last = max((key for key in keys if isinstance(key, int)), default=0)
-    for tile, parts in tiles(call, reference, keys):
-        for key, part in parts.items():
-            if key in reference.ignored or (exact := tile.exact.get(key)) is None:
-                continue
-            if error := values.check_shape(call, key, part, exact):
-                yield error
-            elif not part.got or not exact.size:
-                continue
-            elif call.op in _BY_VALUE and part.got.dtype != (dtype := _selected_dtype(call, exact)):
-                yield _wrong_dtype(call, key, part.got, dtype)
-            elif reference.picks and key == last and (key or call.op.startswith("arg")):
-                yield from check_indices(tile, key, part)
-            elif error := values.check_values(tile, key, part) or new_non_finite(tile, key, part.got):
-                yield error
-        yield from check_identities(tile, parts)
+    waiting = deque(tiles(call, reference, keys))
+    if len(waiting) > 1 and reference.formula:
+        # Replays stay in this thread: torch has threads of its own, and in others it would start more.
+        with contextlib.suppress(NotChecked):
+            yield from _errors_in_threads(call, waiting, last)
+            return
+    while waiting:  # A tile keeps its fp64 values.
+        yield from _tile_errors(*waiting.popleft(), last)
+
+
+def _errors_in_threads(call: RecordedCall, tiled: Sequence[tuple[Tile, Parts]], last: int) -> list[OpError]:
+    """Up to the first error of the backend. Raises `NotChecked` if a tile needs a replay."""
+
+    def check(tile_and_parts: tuple[Tile, Parts]) -> tuple[list[OpError], Measured]:
+        (tile, parts), errors = tile_and_parts, []
+        whole = replace(call, replay=None, measured=Measured(call.measured.tokens, axis=call.measured.axis))
+        for error in _tile_errors(Tile(whole, tile.reference, tile.pieces, tile.widens), parts, last):
+            errors.append(error)
+            if _is_the_backends(error):
+                break
+        return errors, whole.measured
+
+    checked = in_threads(check, tiled, tiles_at_once(tiled), lambda done: any(map(_is_the_backends, done[0])))
+    for _, measured in checked:
+        call.measured.add(measured)
+    return [error for errors, _ in checked for error in errors]
+
+
+def _is_the_backends(error: OpError) -> bool:
+    return error.code not in NOT_BACKEND_ERRORS
+
+
+def _tile_errors(tile: Tile, parts: Parts, last: int) -> Iterator[OpError]:
+    call, reference = tile.whole, tile.reference
+    for key, part in parts.items():
+        if key in reference.ignored or (exact := tile.exact.get(key)) is None:
+            continue
+        if error := values.check_shape(call, key, part, exact):
+            yield error
+        elif not part.got or not exact.size:
+            continue
+        elif call.op in _BY_VALUE and part.got.dtype != (dtype := _selected_dtype(call, exact)):
+            yield _wrong_dtype(call, key, part.got, dtype)
+        elif reference.picks and key == last and (key or call.op.startswith("arg")):
+            yield from check_indices(tile, key, part)
+        elif error := values.check_values(tile, key, part) or new_non_finite(tile, key, part.got):
+            yield error
+    yield from check_identities(tile, parts)
 
 
 def _changed(memory: Untouched) -> OpError | None:

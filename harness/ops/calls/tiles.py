@@ -12,6 +12,7 @@ from harness.ops.verdicts import NotChecked
 
 TILE_ELEMENTS = 1 << 22
 """In all of a tile's tensors together."""
+_FULL_TILES_AT_ONCE = 4
 _BYTES_PER_OPERAND, _BYTES_PER_RESULT = 32, 80
 """For each element, what checking needs at most."""
 _CACHED_ELEMENTS = 1 << 18
@@ -36,9 +37,19 @@ class Part:
         return int(np.ravel_multi_index(tuple(index), self.whole.shape))
 
 
-def tiles(
-    call: RecordedCall, reference: Reference, keys: Sequence[Key]
-) -> Iterator[tuple[Tile, dict[Key, Part]]]:
+Parts = dict[Key, Part]
+
+
+def tiles_at_once(tiled: Sequence[tuple[Tile, Parts]]) -> int:
+    """How many may be in memory together."""
+    largest = max(
+        _size(tile.pieces[0], tile.reference) + sum(part.got.size for part in parts.values() if part.got)
+        for tile, parts in tiled
+    )
+    return 1 if largest > TILE_ELEMENTS else _FULL_TILES_AT_ONCE * TILE_ELEMENTS // max(1, largest)
+
+
+def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iterator[tuple[Tile, Parts]]:
     """Together, the tiles cover each of the results in `keys`."""
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), sum(part.got.size for part in parts.values() if part.got)
@@ -47,7 +58,7 @@ def tiles(
         yield _tile(call, reference, [call.args], results), parts
         return
     # Results that are cut in the same ways are computed together.
-    groups: dict[tuple[object, ...], dict[Key, Part]] = {}
+    groups: dict[tuple[object, ...], Parts] = {}
     for key, part in parts.items():
         if key not in reference.ignored:
             ways = tuple(cut[key] is None if key in cut else None for cut in reference.cuts(call.args))
@@ -109,8 +120,8 @@ def _halves(length: int) -> tuple[slice, slice]:
 
 
 def _split(
-    call: RecordedCall, reference: Reference, args: Arguments, parts: dict[Key, Part], limit: int
-) -> Iterator[tuple[Tile, dict[Key, Part]]]:
+    call: RecordedCall, reference: Reference, args: Arguments, parts: Parts, limit: int
+) -> Iterator[tuple[Tile, Parts]]:
     assert reference.cuts
     key, results = next(iter(parts)), sum(part.got.size for part in parts.values() if part.got)
     total, cuts = _size(args, reference) + results, [cut for cut in reference.cuts(args) if key in cut]

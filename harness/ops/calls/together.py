@@ -9,20 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from harness.numerics import OWN_ERROR_LIMIT, A, Rounding, thresholds
+from harness.numerics import OWN_ERROR_LIMIT, A, Rounding, default_error, thresholds
 from harness.ops.calls.check import check_call
 from harness.ops.measured import Measured
 from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, Values, host_tensors
-from harness.ops.references import Reference, Tile, axes_of, errors, reference_for
+from harness.ops.references import REFERENCES, Reference, Tile, axes_of, errors, reference_for
 
 PRODUCTS = {"mm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "linear": ("input", "weight")}
 """The names of the rows, and of the weight that the calls must share."""
 _ALONG_AXES = ("sum", "mean", "cat")
 
 
+def is_attention(op: str) -> bool:
+    return op.startswith("_scaled_dot_product") and op in REFERENCES and not op.endswith("backward")
+
+
 def can_be_stacked(call: RecordedCall) -> bool:
     """For a call whose tensors all have one float dtype."""
-    if call.op in PRODUCTS or call.op in _ALONG_AXES:
+    if call.op in PRODUCTS or call.op in _ALONG_AXES or is_attention(call.op):
         return True
     reference = reference_for(call)
     # The other tolerances depend on an element's neighbours, and these would be those of other calls.
@@ -46,7 +50,7 @@ def own_errors(stacked: RecordedCall) -> Values | None:
     else:
         args = {name: _with_rank(x, len(result.shape)) for name, x in stacked.args.items()}
     measured = Measured(len(result.raw), axis=0)
-    call = replace(stacked, args=args, results={0: result}, measured=measured)
+    call = replace(stacked, args=args, results={**stacked.results, 0: result}, measured=measured)
     reference = reference_for(call)
     if check_call(call, reference=reference if reference.exact else _tightened(reference)):
         return None
@@ -87,6 +91,9 @@ def _tightened(reference: Reference) -> Reference:
     def error(r: Rounding, tile: Tile, key: Key) -> Any:
         if reference.error:
             return reference.error(replace(r, serial=0), tile, key)
+        if is_attention(tile.whole.op):
+            terms = tile.whole.args["query"].shape[-1]
+            return np.stack([default_error(r, terms, y, None) for y in tile.y(key)])
         return (thresholds.FUNCTION_ULPS * A) * np.abs(tile.y(key))
 
     return replace(reference, error=error, lower_bound=reference.lower_bound or errors.nothing)

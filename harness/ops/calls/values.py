@@ -106,12 +106,13 @@ def _or_unknown(allowed: Values) -> Values:
 def _tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values | None:
     y, select = tile.y(key), tile.reference.elements
     # Otherwise the tolerance is measured, and then depends on an element's neighbours.
-    if not select or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
+    if not select or key != 0 or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
         return None
     if len(tile.pieces) > 1 or sum(x.size for x in tile.operands()) < _WORTH_SELECTING:
         return None
-    args = select(tile.pieces[0], y.shape, np.unravel_index(elements, y.shape))
-    return tolerance(r, Tile(tile.whole, tile.reference, [args]), key).reshape(-1) if args else None
+    if not (selection := select(tile.pieces[0], y.shape, np.unravel_index(elements, y.shape))):
+        return None
+    return tolerance(r, Tile(tile.whole, tile.reference, [selection.args]), key)[selection.index].reshape(-1)
 
 
 def as_row(values: Values, shape: tuple[int, ...], is_complex: bool, same_parts: bool = False) -> Values:

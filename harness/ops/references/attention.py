@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.numerics import SHORTEST_ROW
 from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, Values
-from harness.ops.references.base import Cut, Lookup, Reference, renaming
+from harness.ops.references.base import Cut, Lookup, Reference, Selection, renaming
 from harness.ops.verdicts import NotChecked
 
 _MOST_SCORES = 1 << 18
@@ -70,7 +71,9 @@ def _backward(
     mask_parts = []
     for rows, scores in _scores(query, key, attn_mask, diagonal, scale):
         grad = grad_out[..., rows, :]
-        weights = np.where(scores == -np.inf, 0, np.exp(scores - logsumexp[..., rows, :]))
+        weights = np.exp(
+            scores - logsumexp[..., rows, :], out=np.zeros(scores.shape), where=scores != -np.inf
+        )
         expected = (grad * out[..., rows, :]).sum(-1, keepdims=True)
         grad_scores = weights * (grad @ value.swapaxes(-1, -2) - expected)
         grad_query[..., rows, :] = grad_scores @ key * scale
@@ -126,6 +129,15 @@ def _prepare(call: RecordedCall) -> RecordedCall:
     return replace(call, args=args, results=results, replay=None)
 
 
+def _first_queries(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Selection | None:
+    """A causal query that sees one key has a gradient of zero, which no lower bound of a tolerance covers."""
+    rows = int(index[-2].max()) + 1
+    if args["diagonal"] != 0 or args.get("attn_mask") or 4 * rows > shape[-2] or shape[-1] < SHORTEST_ROW:
+        return None
+    tensors = {name: x for name, x in args.items() if isinstance(x, HostTensor)}
+    return Selection(args | {name: x[..., :rows, :] for name, x in tensors.items()}, index)
+
+
 def _heads(args: Arguments) -> list[Cut]:
     return [dict.fromkeys((*_TENSORS, 0, 1, 2, 3), axis) for axis in range(-len(args["query"].shape), -3)]
 
@@ -146,7 +158,9 @@ REFERENCES = {
         for kernel in _KERNELS.split()
     },
     **{
-        f"_scaled_dot_product_{kernel}_backward": replace(_FORWARD, formula=_backward)
+        f"_scaled_dot_product_{kernel}_backward": replace(
+            _FORWARD, formula=_backward, elements=_first_queries
+        )
         for kernel in _KERNELS.split()
     },
 }

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,14 @@ Change = Callable[[str, Any, Format | None], Any]
 
 Error = Callable[[Rounding, "Tile", Key], Any]
 """The error that a result may have before it is stored."""
+
+
+class Selection(NamedTuple):
+    """A smaller call that computes some elements of a result, with the same rule for their tolerance."""
+
+    args: Arguments
+    index: Any = ...
+    """Where they are in its result."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,8 @@ class Reference:
     identities: Sequence[Identity] = ()
     picks: Callable[[Arguments], tuple[Values, int]] | None = None
     """If the last result holds indices: the values that they point at, and the axis."""
-    elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Arguments | None] | None = None
-    """Takes the result's shape, and the indices of some elements. Returns the arguments of a call that
-    computes only those, with the same tolerance, or None if that would be no quicker."""
+    elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Selection | None] | None = None
+    """Takes the first result's shape, and the indices of some elements. None if it would be no quicker."""
 
 
 @dataclass(frozen=True)
@@ -113,14 +120,19 @@ class Tile:
         self.cache: dict[Any, Any] = {}
         """For the tolerances, which are computed several times."""
 
-    @functools.cached_property
+    # Before Python 3.12, `functools.cached_property` has one lock for all tiles, so threads would take turns.
+    @property
     def args(self) -> Arguments:
         """In fp64. Only for a tile of one piece."""
-        return self._arguments(self.pieces[0], None, arrays=True)
+        if "args" not in self.cache:
+            self.cache["args"] = self._arguments(self.pieces[0], None, arrays=True)
+        return self.cache["args"]
 
-    @functools.cached_property
+    @property
     def exact(self) -> Mapping[Key, Values | None]:
-        return self.evaluate()
+        if "exact" not in self.cache:
+            self.cache["exact"] = self.evaluate()
+        return self.cache["exact"]
 
     def y(self, key: Key) -> Values:
         exact = self.exact[key]

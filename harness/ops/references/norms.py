@@ -67,8 +67,9 @@ def _norm(
 ) -> tuple[Values, Values, Values]:
     rows = _rows(input, normalized_shape, group)
     x = rows.of(input)
-    mean, rstd = x.mean(1, keepdims=True), 1 / np.sqrt(x.var(1, keepdims=True) + eps)
-    return rows.back((x - mean) * rstd) * rows.affine(weight, 1) + rows.affine(bias, 0), mean, rstd
+    centred = x - (mean := x.mean(1, keepdims=True))
+    rstd = 1 / np.sqrt(np.square(centred).mean(1, keepdims=True) + eps)
+    return rows.back(centred * rstd) * rows.affine(weight, 1) + rows.affine(bias, 0), mean, rstd
 
 
 def _batch_norm(

@@ -12,7 +12,7 @@ from harness.core import Format
 from harness.numerics import A, Rounding, thresholds
 from harness.ops.recorded import Arguments, HostTensor, Key, Values
 from harness.ops.references import errors
-from harness.ops.references.base import Error, Reference, Tile, each, each_axis
+from harness.ops.references.base import Error, Reference, Selection, Tile, each, each_axis
 from reference import Op, ops
 
 _DIVISION_ULPS = 2.5
@@ -53,13 +53,13 @@ def _rounded(formula: Callable[..., Any], error: Error) -> Reference:
     )
 
 
-def _elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
+def _elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Selection | None:
     if args.get("rounding_mode") or len(index[0]) * 4 > math.prod(shape):
         return None
-    return {
-        name: x.holding(np.broadcast_to(x.raw, shape)[index]) if isinstance(x, HostTensor) and x.shape else x
-        for name, x in args.items()
-    }
+    tensors = {name: x for name, x in args.items() if isinstance(x, HostTensor) and x.shape}
+    return Selection(
+        args | {name: x.holding(np.broadcast_to(x.raw, shape)[index]) for name, x in tensors.items()}
+    )
 
 
 def _as_step(op: Op) -> Reference:

@@ -12,7 +12,7 @@ from harness import numerics
 from harness.numerics import Rounding
 from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
-from harness.ops.references.base import Cut, Reference, Tile, axes_of, each, other_axes
+from harness.ops.references.base import Cut, Reference, Selection, Tile, axes_of, each, other_axes
 
 _DOT_COST, _COLUMN_COST = 100, 4
 """An element by itself takes about as long as this many in a matmul, or as squaring this many columns."""
@@ -63,25 +63,26 @@ def _product_lower_bound(r: Rounding, tile: Tile, key: Key) -> Any:
     args, terms = tile.pieces[0], tile.whole.args["left"].shape[-1]
     first = slice(terms // 16 + 1)
     right = args["right"][..., first, :] if len(args["right"].shape) > 1 else args["right"][first]
-    squares = np.square(np.abs(args["left"][..., first].wide())) @ np.square(np.abs(right.wide()))
-    bound = np.sqrt(squares * abs(args.get("alpha", 1)) ** 2)
+    left = np.abs(args.get("alpha", 1) * args["left"][..., first].wide())
+    bound = np.sqrt(np.square(left) @ np.square(np.abs(right.wide())))
     bound += np.abs(tile.y(key))
     bound *= r.product(terms)
     return bound
 
 
-def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
+def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Selection | None:
     """A batch of dot products."""
     left, right, bias = args["left"], args["right"], args["bias"]
     worth_it = math.prod(shape) / _DOT_COST + math.prod(right.shape[-1:]) / _COLUMN_COST
     if not len(left.shape) == len(right.shape) == len(shape) > 1 or len(index[0]) > worth_it:
         return None
     rows, columns = left.raw[index[:-1]], right.raw.swapaxes(-1, -2)[(*index[:-2], index[-1])]
-    return args | {
+    selected = {
         "left": left.holding(rows[:, None]),
         "right": right.holding(columns[..., None]),
         "bias": bias and bias.holding(np.broadcast_to(bias.raw, shape)[index][:, None, None]),
     }
+    return Selection(args | selected)
 
 
 def _matmul(left: str, right: str, bias: str = "bias", transposed: bool = False) -> Reference:

@@ -17,6 +17,7 @@ from harness.ops.aten import repeats, stacking
 
 CALLS = 12
 WEIGHT = torch.randn(512, 128, generator=torch.Generator().manual_seed(0))
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 OPS = {
     "mm": lambda x, w: x[0] @ w.t(),
     "addmm": lambda x, w: F.linear(x[0], w, w[:, 0].clone()),
@@ -27,6 +28,7 @@ OPS = {
     "neg": lambda x, w: -x[..., ::2],
     "mean": lambda x, w: x.abs().mean(-1, keepdim=True),
     "sum": lambda x, w: x.abs().sum(),
+    ATTENTION: lambda x, w: F.scaled_dot_product_attention(*(x.view(1, 2, 3, 64).roll(n) for n in range(3))),
     "cat": lambda x, w: torch.cat([x, x[:, :1].clone()], 1),
 }
 
@@ -46,8 +48,8 @@ def at_call(op, number, change):
 
 def enlarged(by):
     def change(result, *_):
-        flat = result.view(-1)
-        flat[flat.abs().argmax()] *= 1 + by
+        y = result if isinstance(result, torch.Tensor) else result[0]
+        y[torch.unravel_index(y.abs().argmax(), y.shape)] *= 1 + by
 
     return change
 

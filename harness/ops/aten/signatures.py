@@ -1,0 +1,61 @@
+"""Keys that are equal for calls that are alike. They are made for every op, so they must be quick."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_MOST_REMEMBERED = 1 << 12
+
+Signature = Callable[[Any, Any, Any], Hashable]
+"""Takes the op, its args and its kwargs."""
+Answer = TypeVar("Answer")
+
+
+def signature_by(describe: Callable[[Any], Hashable]) -> Signature:
+    """Equal for calls of one op whose arguments are described alike."""
+
+    def described(values: Any) -> Hashable:
+        return tuple([described(x) if isinstance(x, (list, tuple)) else describe(x) for x in values])
+
+    def signature(func: Any, args: Any, kwargs: Any) -> Hashable:
+        return (
+            id(func),
+            torch.get_default_dtype(),
+            described(args),
+            described(kwargs.items()) if kwargs else (),
+        )
+
+    return signature
+
+
+def _layout_of(x: Any) -> Any:
+    if type(x) is int:
+        return x
+    if isinstance(x, Tensor):
+        return type(x), x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_cpu
+    return type(x), x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0.
+
+
+same_but_for_values = signature_by(_layout_of)
+
+
+def remembered(signature: Signature) -> Callable[[Callable[..., Answer]], Callable[[Any, Any, Any], Answer]]:
+    """Caches a function of a call. It needs no lock, and is several times quicker than an LRU cache."""
+
+    def decorate(function: Callable[..., Answer]) -> Callable[[Any, Any, Any], Answer]:
+        answers: dict[Hashable, Answer] = {}
+
+        @functools.wraps(function)
+        def cached(func: Any, args: Any, kwargs: Any) -> Answer:
+            if (answer := answers.get(key := signature(func, args, kwargs))) is None:
+                if len(answers) > _MOST_REMEMBERED:
+                    answers.clear()
+                answer = answers[key] = function(func, args, kwargs)
+            return answer
+
+        return cached
+
+    return decorate
