@@ -14,7 +14,7 @@ from reference.rwkv import State, forward, initial_state, run
 from reference.shapes import RESIDUAL_WRITERS, TUNED_STATE
 from reference.steps import Op, Recurrence, Steps
 from reference.tensors import TILE_ELEMENTS, Array, Floats, Stored, Tensor
-from reference.threads import in_threads, one_blas_thread, thread_count
+from reference.threads import by_rows, in_threads, one_blas_thread, thread_count
 from reference.versions import VERSIONS
 
 __all__ = ["InputError", "forward", "load"]

@@ -7,24 +7,76 @@ BLAS is limited to one thread. That also leaves no BLAS thread spinning afterwar
 import contextlib
 import functools
 import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
+
+from reference.tensors import Array
 
 _MOST_THREADS = 16
 """With more, they would mostly wait for Python's lock."""
+_ELEMENTS_AT_ONCE = 1 << 17
+_IDLE_SECONDS = 0.25
+"""A new thread's first matmul takes a millisecond longer, so a thread waits this long for more work."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_start = threading.Thread.start
+"""`watch` patches it, to check the ops of the program's own threads."""
 
-class _Helper(threading.Thread):
-    """It ends with its work, since a watched program may fork, or wait for all threads."""
 
-    start = threading.Thread.start  # `watch` patches this, to check the ops of the program's own threads.
+class _Helpers:
+    """Unlike those of a `ThreadPoolExecutor`, these threads end by themselves, and work while Python exits.
+
+    A watched program may wait for all threads to end, or run ops in an `atexit` handler.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self._lock, self._running = threading.Lock(), 0
+
+    def submit(self, job: Callable[[], None], times: int) -> list[Future[None]]:
+        """Fewer times, if the system has no more threads."""
+        with self._lock:
+            with contextlib.suppress(RuntimeError):
+                while self._running < times:
+                    _start(threading.Thread(target=self._serve, name="crosscheck", daemon=True))
+                    self._running += 1
+            futures: list[Future[None]] = [Future() for _ in range(min(times, self._running))]
+            for future in futures:
+                self._jobs.put((future, job))
+        return futures
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._running -= 1
+                        return
+
+    @staticmethod
+    def _run(future: Future[None], job: Callable[[], None]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                job()
+            finally:
+                future.set_result(None)
+
+
+@functools.cache
+def _helpers(process: int) -> _Helpers:
+    """A forked child inherits no threads."""
+    return _Helpers()
 
 
 class _Sharing(threading.local):
@@ -47,15 +99,13 @@ def in_threads(
     is_last: Callable[[Result], bool] = lambda result: False,
 ) -> list[Result]:
     """Returns and raises what a loop would that ends after the first result that `is_last`."""
-    if len(items) == 1:
-        with np.errstate(all="ignore"):
-            return [work(items[0])]
+    threads = min(threads, len(items), thread_count())
     waiting, ends = iter(range(len(items))), [len(items) - 1]
     results: dict[int, Result] = {}
     errors: dict[int, Exception] = {}
 
-    def take_items(shared: bool = True) -> None:
-        before, _sharing.active = _sharing.active, _sharing.active or shared
+    def take_items() -> None:
+        before, _sharing.active = _sharing.active, _sharing.active or threads > 1
         try:
             with np.errstate(all="ignore"):
                 for number in waiting:
@@ -70,22 +120,29 @@ def in_threads(
         finally:
             _sharing.active = before
 
-    helpers = [_Helper(target=take_items) for _ in range(min(threads, thread_count(), len(items)) - 1)]
-    with one_blas_thread() if helpers else contextlib.nullcontext():
+    with one_blas_thread() if threads > 1 else contextlib.nullcontext():
+        futures = _helpers(os.getpid()).submit(take_items, threads - 1) if threads > 1 else []
         try:
-            with contextlib.suppress(RuntimeError):  # The system has no more threads.
-                for helper in helpers:
-                    helper.start()
-            take_items(shared=bool(helpers))
-        except BaseException:
+            take_items()
+        except BaseException:  # On Ctrl-C, the others finish only the item that they have.
             ends.append(-1)
             raise
         finally:
-            for helper in filter(_Helper.is_alive, helpers):
-                helper.join()
+            for future in futures:
+                if not future.cancel():
+                    future.result()
     if min(ends) in errors:
         raise errors[min(ends)]
     return [results[number] for number in range(min(ends) + 1)]
+
+
+def by_rows(function: Callable[..., Array], *arrays: NDArray[Any]) -> Array:
+    """For a function that treats each row by itself. It gets as many at a time as stay in the cache."""
+    step = max(1, _ELEMENTS_AT_ONCE * len(arrays[0]) // max(1, arrays[0].size))
+    starts = range(0, len(arrays[0]), step)
+    return np.concatenate(
+        in_threads(lambda start: function(*[x[start : start + step] for x in arrays]), starts)
+    )
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:

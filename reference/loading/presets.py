@@ -102,7 +102,7 @@ def make_tensors(shape: Shape, seed: int) -> dict[str, Tensor]:
             matrix = _Uniform(key, dims, gains)
             # Only a few rows of the embedding are ever read together.
             keep = small and name != "emb.weight"
-            tensors[name] = Stored(np.concatenate(list(matrix.tiles()))) if keep else matrix
+            tensors[name] = _Kept(matrix) if keep else matrix
             continue
         low, high = span
         values = _Uniform(key, dims, np.full(dims[0], (high - low) / 2, np.float32)).read()
@@ -142,3 +142,17 @@ class _Uniform(Tensor):
         bits.advance(start * words)
         integers = bits.random_raw((stop - start, words)).view(np.int16)[:, :row]
         return integers.reshape(-1, *self.shape[1:]) * self._steps[start:stop]
+
+
+class _Kept(Tensor):
+    """Kept in memory from its second reading on. A worker reads it only once, to upload it."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.shape, self._source, self._readings = source.shape, source, 0
+
+    def rows(self, start: int, stop: int) -> Floats:
+        if start == 0:
+            self._readings += 1
+            if self._readings == 2:
+                self._source = Stored(self._source.read())
+        return self._source.rows(start, stop)

@@ -1,16 +1,20 @@
 import threading
 
+import numpy as np
 import pytest
 
-from reference import in_threads, thread_count, threads
+from reference import by_rows, in_threads, thread_count, threads
 
 pytestmark = pytest.mark.usefixtures("three_threads")
 
 
 def test_the_work_is_shared_and_no_thread_is_left():
-    before, together = threading.enumerate(), threading.Barrier(3, timeout=60)
+    together = threading.Barrier(3, timeout=60)
     assert in_threads(lambda n: (together.wait(), n * n)[1], range(9)) == [n * n for n in range(9)]
-    assert threading.enumerate() == before
+    for thread in [thread for thread in threading.enumerate() if thread.name == "crosscheck"]:
+        thread.join(60)
+        assert not thread.is_alive()
+    assert in_threads(lambda n: (together.wait(), n)[1], range(3)) == [0, 1, 2]
 
 
 def test_work_inside_work_stays_in_its_thread():
@@ -42,6 +46,13 @@ def test_it_works_where_no_thread_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threads._Helper, "start", refuse)
+    monkeypatch.setattr(threads, "_start", refuse)
+    monkeypatch.setattr(threads, "_helpers", lambda process: threads._Helpers())
     assert in_threads(str, range(3)) == ["0", "1", "2"]
     assert in_threads(str, []) == []
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 50_000), (3, 200_000), (1000, 300)])
+def test_rows_give_the_same_result_in_parts(shape):
+    x = np.random.default_rng(0).normal(size=shape)
+    np.testing.assert_array_equal(by_rows(lambda a, b: (a * b).max(1), x, -x), (x * -x).max(1))
