@@ -1,5 +1,7 @@
 """Runs a command, and turns what goes wrong into a message and an exit status."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -18,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parsed = None if arguments[:1] == ["suite"] else make_parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # Python's last collections take half a second if torch was imported.
     try:
         return _dispatch(parsed, arguments)
     except KeyboardInterrupt:

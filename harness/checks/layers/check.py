@@ -55,9 +55,7 @@ class _RwkvCheck(LayerCheck):
     def advance(self, shortcuts: frozenset[Shortcut]) -> Array:
         window = self._window
         del self._window  # The next one must not be gathered beside it.
-        # Then no logits are left to judge, since the steps decide for the traced run.
-        only_drift = self.steps.has_sites and self.positions_checked >= (self.untraced_positions or np.inf)
-        return self.steps.advance(window, shortcuts, bool(only_drift))
+        return self.steps.advance(window, shortcuts, self.untraced_positions)
 
     def findings(self) -> list[Finding]:
         findings = site_findings(self._site_errors(), self.steps.replay, len(self.context.prompt))

@@ -9,7 +9,7 @@ from harness.checks.layers.series import Worst
 from harness.checks.layers.window import Window
 from harness.checks.logits.steps import ExactSteps
 from harness.numerics import Arithmetic
-from reference import Array, Floats, Model, Op, Recurrence
+from reference import Array, Floats, Model, Op, Recurrence, by_rows
 
 
 class Drift(ExactSteps):
@@ -34,8 +34,8 @@ class Drift(ExactSteps):
             self._add(self.residual[self.layer], site, relative(got, exact))
         elif site == "head":
             got, recorded = self.window.filled(site, exact), self.window.recorded(site)
-            self._add(self.logits, site, relative(got, exact))
-            self._add(self.divergence, site, divergence(got, exact))
+            self._add(self.logits, site, by_rows(relative, got, exact))
+            self._add(self.divergence, site, by_rows(divergence, got, exact))
             agree = (got.argmax(-1) == exact.argmax(-1)) & np.isfinite(got).all(-1)
             self.top_tokens_agreeing += int(agree[recorded].sum())
             self.top_tokens_compared += int(recorded.sum())

@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.checks.layers.drift import divergence, relative
 from harness.checks.layers.series import Worst
-from reference import Array, Floats
+from reference import Array, Floats, by_rows
 
 
 class LogitDrift:
@@ -14,8 +14,8 @@ class LogitDrift:
 
     @np.errstate(all="ignore")
     def add(self, start: int, actual: Floats, exact: Array) -> None:
-        self.drift.add(start, relative(actual, exact))
-        self.divergence.add(start, divergence(actual.astype(np.float64), exact))
+        self.drift.add(start, by_rows(relative, actual, exact))
+        self.divergence.add(start, by_rows(divergence, actual.astype(np.float64), exact))
         self._agreeing += int(((actual.argmax(-1) == exact.argmax(-1)) & np.isfinite(actual).all(-1)).sum())
 
     @property

@@ -125,4 +125,5 @@ class LayerReplay(StepsFromTrace):
 
 
 def _largest_by_position(values: Array) -> Array:
-    return np.abs(values).reshape(len(values), -1).max(-1)
+    rows = values.reshape(len(values), -1)
+    return np.abs(np.maximum(rows.max(-1), -rows.min(-1)))

@@ -39,11 +39,18 @@ class TraceJudge:
         if self.has_sites:
             self.replay.check(window)
 
-    def advance(self, window: Window, shortcuts: frozenset[Shortcut], only_drift: bool = False) -> Array:
-        """Runs the reference on the window's tokens, and returns its logits."""
+    def advance(self, window: Window, shortcuts: frozenset[Shortcut], untraced: int | None = None) -> Array:
+        """Runs the reference on the window's tokens, and returns its logits.
+
+        `untraced` is how many positions the untraced runs have, if they stop early.
+        """
         self.drift.window = window
-        if only_drift:
-            exact = self._reference.advance_exactly(window.tokens)
+        if self.has_sites and untraced:  # The steps decide for the traced run, so its logits are not judged.
+            self._reference.simulated_positions = untraced
+            if self.drift.positions >= untraced:
+                exact = self._reference.advance_exactly(window.tokens)
+            else:
+                exact, _ = self.logits.advance(window.tokens, shortcuts)
         else:
             exact, _ = self.logits.advance(window.tokens, shortcuts)
             hidden = np.flatnonzero(~window.recorded("head")).tolist()

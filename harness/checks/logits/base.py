@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from harness.numerics import Shortcut
-from reference import Array, Floats
+from reference import Array, Floats, by_rows
 
 
 class ReferenceLogits(Protocol):
@@ -32,8 +32,12 @@ def shifted(exact: Array | Floats, logits: Array | Floats) -> Array:
 
 def distances(logits: Array | Floats, exact: Array | Floats, hidden: Sequence[int] = ()) -> Array:
     """For each position, the RMS and the largest difference. Both are infinite if a value is not finite."""
-    with np.errstate(all="ignore"):
-        differences = (np.subtract(*rows, dtype=np.float64) for rows in zip(logits, exact, strict=True))
-        both = np.array([(np.sqrt(np.einsum("i,i", d, d) / len(d)), np.abs(d).max()) for d in differences])
+
+    def rms_and_largest(actual: Array, expected: Array) -> Array:
+        d = np.subtract(actual, expected, dtype=np.float64)
+        return np.stack([np.sqrt(np.einsum("ij,ij->i", d, d) / d.shape[1]), np.abs(d).max(1)], 1)
+
+    assert len(logits) == len(exact)
+    both = by_rows(rms_and_largest, logits, exact)
     both[list(hidden)] = 0
     return np.where(np.isnan(both), np.inf, both)
