@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -74,8 +75,8 @@ class _Helpers:
 
 
 @functools.cache
-def _helpers(process: int) -> _Helpers:
-    """A forked child inherits no threads."""
+def _helpers(process: int, flushes: bool) -> _Helpers:
+    """A forked child inherits no threads. A thread keeps its creator's choice of flushing subnormals."""
     return _Helpers()
 
 
@@ -121,7 +122,11 @@ def in_threads(
             _sharing.active = before
 
     with one_blas_thread() if threads > 1 else contextlib.nullcontext():
-        futures = _helpers(os.getpid()).submit(take_items, threads - 1) if threads > 1 else []
+        futures = (
+            _helpers(os.getpid(), sys.float_info.min / 2 == 0).submit(take_items, threads - 1)
+            if threads > 1
+            else []
+        )
         try:
             take_items()
         except BaseException:  # On Ctrl-C, the others finish only the item that they have.
@@ -145,8 +150,31 @@ def by_rows(function: Callable[..., Array], *arrays: NDArray[Any]) -> Array:
     )
 
 
-def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if _sharing.active else _blas()[0].limit(limits=1)
+class _BlasLimit:
+    """The limit is the whole process's. So the first thread that needs it sets it, and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(_blas()[0].limit(limits=1))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.close()
+
+
+_blas_limits: dict[int, _BlasLimit] = {}
+"""By process, since a fork may inherit a lock that is held."""
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[None]:
+    return _blas_limits.get(os.getpid()) or _blas_limits.setdefault(os.getpid(), _BlasLimit())
 
 
 @functools.cache

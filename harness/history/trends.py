@@ -71,11 +71,16 @@ class Trends:
             shares[self._night] = rates[0] / ceiling
             share = self._shift((*name, "share"), rule, *(x / ceiling for x in rates), load=speed.other_load)
         subject = f"{part.capitalize()}{' at its best' if speed.full else ''}"
-        if absolute and not (share and (share.confirmed or not absolute.confirmed)):
+        # The share is reported rather than the rate, unless only the rate's change has lasted.
+        if absolute and (not share or (absolute.confirmed and not share.confirmed)):
             change = f"went from {_figure(absolute.before)} to {_figure(absolute.now)} tokens/s"
-            message, factor = f"{subject} {change}. {_noise(absolute)}", absolute.now / absolute.before
-            is_large = max(factor, 1 / factor) >= noise.BEYOND_LOAD
-            if not ceiling or changed[absolute.since] or is_large or _moved_too(shares, absolute):
+            message = f"{subject} {change}. {_noise(absolute)}"
+            if (
+                not ceiling
+                or changed[absolute.since]
+                or _is_beyond_load(absolute)
+                or _moved_too(shares, absolute)
+            ):
                 yield _speed_trend(message, absolute)
                 if absolute.confirmed:  # So that the share does not report it again.
                     self._levels.pop(((*name, "share"), self._setup), None)
@@ -88,6 +93,10 @@ class Trends:
             yield _speed_trend(f"{subject} {change}. {_noise(share)}", share)
             if share.confirmed and not (absolute and absolute.confirmed):
                 self._levels.pop((name, self._setup), None)
+
+
+def _is_beyond_load(shift: noise.Shift) -> bool:
+    return max(shift.now / shift.before, shift.before / shift.now) >= noise.BEYOND_LOAD
 
 
 def _moved_too(shares: Mapping[int, float], shift: noise.Shift) -> bool:

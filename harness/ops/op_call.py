@@ -120,9 +120,10 @@ class OpCall:
     options: tuple[str, ...] = ()
     """The names of the op's arguments that are true."""
 
-    @functools.cached_property
+    @property
     def pickled(self) -> bytes:
-        return pickle.dumps(self)
+        """Before Python 3.12, `cached_property` takes a lock, which a fork could inherit while it is held."""
+        return vars(self).get("_pickled") or vars(self).setdefault("_pickled", pickle.dumps(self))
 
     @property
     def op(self) -> str:

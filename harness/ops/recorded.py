@@ -64,6 +64,7 @@ class HostTensor:
             return np.asarray(np.left_shift(self.raw, 16, dtype=np.uint32)).view(np.float32)
         return self.raw
 
+    @np.errstate(all="ignore")
     def largest(self, axis: int | None = None) -> Values:
         """The largest finite magnitude of real floats, without masks."""
         assert self.format

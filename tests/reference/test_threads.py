@@ -2,8 +2,9 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
-from reference import by_rows, in_threads, thread_count, threads
+from reference import by_rows, in_threads, one_blas_thread, thread_count, threads
 
 pytestmark = pytest.mark.usefixtures("three_threads")
 
@@ -47,7 +48,7 @@ def test_it_works_where_no_thread_can_start(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threads, "_start", refuse)
-    monkeypatch.setattr(threads, "_helpers", lambda process: threads._Helpers())
+    monkeypatch.setattr(threads, "_helpers", lambda *_: threads._Helpers())
     assert in_threads(str, range(3)) == ["0", "1", "2"]
     assert in_threads(str, []) == []
 
@@ -56,3 +57,29 @@ def test_it_works_where_no_thread_can_start(monkeypatch):
 def test_rows_give_the_same_result_in_parts(shape):
     x = np.random.default_rng(0).normal(size=shape)
     np.testing.assert_array_equal(by_rows(lambda a, b: (a * b).max(1), x, -x), (x * -x).max(1))
+
+
+def test_helpers_flush_subnormals_only_while_their_caller_does():
+    together, tiny = threading.Barrier(3, timeout=60), np.full(4, 1e-310)
+
+    def flushed():
+        return in_threads(lambda _: (together.wait(), not (tiny * 1e300).any())[1], range(3))
+
+    try:
+        if not torch.set_flush_denormal(True):
+            pytest.skip("This processor cannot flush subnormals.")
+        assert any(flushed())
+    finally:
+        torch.set_flush_denormal(False)
+    assert not any(flushed())
+
+
+def test_blas_gets_its_threads_back_in_whatever_order_its_users_end():
+    blas = threads._blas()[0]
+    with blas.limit(limits=2):
+        before = blas.info()
+        (first := one_blas_thread()).__enter__()
+        with one_blas_thread():
+            first.__exit__(None, None, None)
+            assert all(library["num_threads"] == 1 for library in blas.info())
+        assert blas.info() == before

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.layers.findings import site_findings

@@ -1,9 +1,14 @@
 """Turns the check of a call into a verdict. A failure of the check must not affect the program."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+from torch import UntypedStorage
 
 from harness.core import FORMATS
 from harness.ops.aten.host import switched_off
@@ -16,6 +21,26 @@ one_at_a_time = threading.RLock()
 """Another thread's write to the same memory would look like an error of the call that is being checked."""
 if hasattr(os, "register_at_fork"):  # The thread that holds the lock may not exist in the child.
     os.register_at_fork(after_in_child=one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def sharing_between_calls() -> Iterator[None]:
+    """A queue's thread moves a tensor to shared memory and frees the old, which a check may be reading."""
+
+    def locked(share: Callable[..., Any]) -> Callable[..., Any]:
+        def share_locked(*args: Any, **kwargs: Any) -> Any:
+            with one_at_a_time:
+                return share(*args, **kwargs)
+
+        return share_locked
+
+    names = [name for name in ("_share_fd_cpu_", "_share_filename_cpu_") if hasattr(UntypedStorage, name)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            stack.enter_context(
+                mock.patch.object(UntypedStorage, name, locked(getattr(UntypedStorage, name)))
+            )
+        yield
 
 
 def first_error(calls: Iterator[RecordedCall], draws: DrawPool | None, measured: Measured) -> OpError | None:

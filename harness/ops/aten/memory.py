@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from harness.ops.aten.host import storage_id, storage_of, to_host
+from harness.ops.calls import has_memory_limit
 from harness.ops.op_call import strided_view, view_end
 from harness.ops.recorded import HostTensor, Untouched
 from reference import in_threads
@@ -43,7 +44,8 @@ def checksums(x: HostTensor) -> HostTensor:
     parts = [
         blocks[start : start + _BLOCKS_PER_THREAD] for start in range(0, len(blocks), _BLOCKS_PER_THREAD)
     ]
-    sums = in_threads(lambda part: np.einsum("ij,j->i", part, _FACTORS), parts)
+    threads = 1 if has_memory_limit() else len(parts)
+    sums = in_threads(lambda part: np.einsum("ij,j->i", part, _FACTORS), parts, threads)
     return HostTensor(np.concatenate([*sums, data[end:]]), "uint64")
 
 

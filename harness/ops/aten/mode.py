@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.core import Reason
 from harness.ops.aten import capture, graphs
-from harness.ops.aten.checking import first_error, one_at_a_time, verdict_of
+from harness.ops.aten.checking import first_error, one_at_a_time, sharing_between_calls, verdict_of
 from harness.ops.aten.graphs import OnVerdict
 from harness.ops.aten.host import tensors_in, to_cpu
 from harness.ops.aten.kinds import OpInfo, decomposed, info_of, is_decomposed
@@ -302,6 +302,7 @@ def watching(
     try:
         with (
             in_graphs,
+            sharing_between_calls(),
             queue.before_resizing() if queue else contextlib.nullcontext(),
             _eager_fallback(report),
             _in_every_thread(modes),

@@ -1,5 +1,6 @@
 """Splits a large call into tiles, so that checking it needs little memory beyond the call's own tensors."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ from harness.ops.verdicts import NotChecked
 
 TILE_ELEMENTS = 1 << 22
 """In all of a tile's tensors together."""
-_FULL_TILES_AT_ONCE = 4
 _BYTES_PER_OPERAND, _BYTES_PER_RESULT = 32, 80
 """For each element, what checking needs at most."""
+_BYTES_AT_ONCE = 1 << 29
+"""For the tiles that threads are checking."""
 _CACHED_ELEMENTS = 1 << 18
 """A matrix that is multiplied by only a few rows is widened in tiles that stay in the cache."""
 _CACHED_RESULTS = 1 << 17
@@ -41,18 +43,32 @@ Parts = dict[Key, Part]
 
 
 def tiles_at_once(tiled: Sequence[tuple[Tile, Parts]]) -> int:
-    """How many may be in memory together."""
-    largest = max(
-        _size(tile.pieces[0], tile.reference) + sum(part.got.size for part in parts.values() if part.got)
-        for tile, parts in tiled
-    )
-    return 1 if largest > TILE_ELEMENTS else _FULL_TILES_AT_ONCE * TILE_ELEMENTS // max(1, largest)
+    most = max(_bytes_needed(_size(tile.pieces[0], tile.reference), _results(parts)) for tile, parts in tiled)
+    return 1 if has_memory_limit() else max(1, _BYTES_AT_ONCE // max(1, most))
+
+
+def has_memory_limit() -> bool:
+    """As from `ulimit -v`. A thread reserves over 100 MB, and BLAS ends the process if it cannot get that."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
+
+
+def _bytes_needed(operands: int, results: int) -> int:
+    return _BYTES_PER_OPERAND * operands + _BYTES_PER_RESULT * results
+
+
+def _results(parts: Parts) -> int:
+    return sum(part.got.size for part in parts.values() if part.got)
 
 
 def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iterator[tuple[Tile, Parts]]:
     """Together, the tiles cover each of the results in `keys`."""
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
-    size, results = _size(call.args, reference), sum(part.got.size for part in parts.values() if part.got)
+    size, results = _size(call.args, reference), _results(parts)
     limit = _CACHED_ELEMENTS if "left" in call.args and results * 16 < size else TILE_ELEMENTS
     if (size + results <= limit and results <= _CACHED_RESULTS) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
@@ -72,7 +88,7 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
 
 def _tile(call: RecordedCall, reference: Reference, pieces: list[Arguments], results: int) -> Tile:
     operands = _size(pieces[0], reference)
-    size, needed = operands + results, _BYTES_PER_OPERAND * operands + _BYTES_PER_RESULT * results
+    size, needed = operands + results, _bytes_needed(operands, results)
     if size > TILE_ELEMENTS and not reference.exact and needed > psutil.virtual_memory().available:
         raise NotChecked("out_of_memory")  # Otherwise the system might kill the program.
     return Tile(call, reference, pieces, widens=size <= TILE_ELEMENTS or not reference.exact)
@@ -123,7 +139,7 @@ def _split(
     call: RecordedCall, reference: Reference, args: Arguments, parts: Parts, limit: int
 ) -> Iterator[tuple[Tile, Parts]]:
     assert reference.cuts
-    key, results = next(iter(parts)), sum(part.got.size for part in parts.values() if part.got)
+    key, results = next(iter(parts)), _results(parts)
     total, cuts = _size(args, reference) + results, [cut for cut in reference.cuts(args) if key in cut]
     summed = [cut for cut in cuts if cut[key] is None]
     tensors: dict[Key, object] = {name: x for name, x in args.items() if name not in reference.lookups}

@@ -87,3 +87,36 @@ def test_the_largest_value_leaves_out_masks_and_what_is_not_finite(dtype):
     assert [to_host(row).largest() for row in x] == expected
     assert to_host(x).largest(1).tolist() == expected
     assert to_host(x[:3]).largest(1).tolist() == expected[:3]
+
+
+def test_the_largest_value_gives_no_warning_for_a_signalling_nan():
+    x = torch.tensor([0x7F800001, 0x40000000], dtype=torch.int32).view(torch.float32)
+    with np.errstate(all="raise"):
+        assert to_host(x).largest() == 2
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_no_thread_starts_under_a_limit_of_address_space(limited, three_threads, monkeypatch):
+    resource, asked, helpers = pytest.importorskip("resource"), [], threads._helpers
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda _: (1 << 40 if limited else resource.RLIM_INFINITY,) * 2
+    )
+    monkeypatch.setattr(threads, "_helpers", lambda *key: asked.append(key) or helpers(*key))
+    x = torch.randn(1 << 22)
+    assert not verdict_on("neg", x.neg).not_checked
+    assert bool(asked) != limited
+
+
+def test_a_tensor_is_not_moved_to_shared_memory_while_its_call_is_checked():
+    x, moved = torch.ones(1000), []
+    mover = threading.Thread(target=x.untyped_storage().share_memory_)
+
+    def move(_):
+        threads._start(mover)  # Unwatched, as a queue's thread that is older than the watch.
+        mover.join(0.5)
+        moved.append(not mover.is_alive())
+
+    assert not verdict_on("mul", lambda: x * 2, move).wrong
+    mover.join()
+    assert moved == [False]
+    assert x.is_shared()
