@@ -249,11 +249,13 @@ class ResultsView:
 
     @property
     def own_model_command(self) -> str | None:
-        """The next thing to try, once only presets have run and all have passed."""
-        runs = [row.run for row in self.rows if row.run.model and backend_named(row.run.engine).runs_model]
-        if self.headline.tone != "good" or {run.model.preset for run in runs if run.model} != {True}:
+        """The next thing to try, once only presets have run, some have passed and none has failed."""
+        rows = [row for row in self.rows if row.run.model and backend_named(row.run.engine).runs_model]
+        passed = [row.run for row in rows if row.badge.tone == "good"]
+        only_presets = all(row.run.model and row.run.model.preset for row in rows)
+        if self.failed or not (self.complete and passed and only_presets):
             return None
-        run = min(runs, key=lambda run: "cpu" in (run.device, (run.device_type or "").lower()))
+        run = min(passed, key=lambda run: "cpu" in (run.device, (run.device_type or "").lower()))
         engine = [] if words.engine_is_implied(run) else ["--engine", run.engine]
         where = ["--strategy", run.strategy] if run.strategy else ["--device", run.device]
         return shlex.join(["crosscheck", "run", "--model", "MODEL.pth", *engine, *where])

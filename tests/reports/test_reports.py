@@ -67,6 +67,23 @@ def outcomes(xml):
     return [next((child.tag for child in case if child.tag != "system-out"), "passed") for case in cases]
 
 
+@pytest.mark.parametrize(
+    ("others", "preset", "advised"),
+    [
+        ([], True, True),
+        ([ABSENT], True, True),
+        ([replace(ABSENT, verdict="unsupported")], True, True),
+        ([FAILED], True, False),
+        ([], False, False),
+    ],
+)
+def test_a_pass_on_presets_alone_says_how_to_check_ones_own_model(others, preset, advised, tmp_path):
+    runs = [*(replace(run, device="mps") for run in others), replace(PASSED, device="cpu")]
+    text = terminal(tmp_path, *(replace(run, model=replace(PASSED.model, preset=preset)) for run in runs))
+    commands = re.findall("To check your own model: (.*)", text)
+    assert commands == ["crosscheck run --model MODEL.pth --device cpu"] * advised
+
+
 def test_a_report_has_every_part_in_order(tmp_path):
     (tmp_path / "repro").mkdir()
     (tmp_path / "repro" / "repro.py").write_text("import torch  # the repro")
