@@ -84,6 +84,12 @@ def test_a_pass_on_presets_alone_says_how_to_check_ones_own_model(others, preset
     assert commands == ["crosscheck run --model MODEL.pth --device cpu"] * advised
 
 
+@pytest.mark.parametrize(("run", "complete"), [(ABSENT, True), (PASSED, False)])
+def test_no_next_step_is_advised_without_a_pass_or_after_an_interruption(run, complete, tmp_path):
+    preset = replace(run, model=replace(PASSED.model, preset=True))
+    assert "your own model" not in terminal(tmp_path, preset, complete=complete)
+
+
 def test_a_report_has_every_part_in_order(tmp_path):
     (tmp_path / "repro").mkdir()
     (tmp_path / "repro" / "repro.py").write_text("import torch  # the repro")
