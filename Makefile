@@ -62,5 +62,5 @@ $(VENV)/.installed: pyproject.toml $(TORCH_STAMP)
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml $(TORCH_STAMP)
-	$(BIN)/pip install --quiet --editable ".[dev,opencl]"
+	$(BIN)/pip install --quiet --editable ".[dev,opencl,mlx]"
 	touch $@ $(VENV)/.installed

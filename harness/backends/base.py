@@ -63,7 +63,7 @@ class Backend:
     default_models: tuple[str, ...] = DEFAULT_MODELS
     probes_ops: bool = False
     """Whether the engine has a `call_op` method, which the op probes need."""
-    repro: Literal["torch_op", "kernel_launch", "ggml_node"] | None = None
+    repro: Literal["torch_op", "kernel_launch", "ggml_node", "mlx_op"] | None = None
     """What a repro script runs. For `kernel_launch`, the engine needs a `launch_of` method."""
     model_kinds: tuple[str, ...] = ("rwkv",)
     """The values of `Model.kind` that it runs. For `language`, it has the methods of `LanguageInference`."""
@@ -166,6 +166,10 @@ class Candidate:
     simulate_as: str | None = None
     """Other devices than the simulated one ignore it."""
     llama_cpp: str | None = None
+    cache_type_k: str | None = None
+    """`cache_type_k`, `cache_type_v` and `flash_attn` are llama.cpp's options. None keeps its default."""
+    cache_type_v: str | None = None
+    flash_attn: str | None = None
     positions: int = 0
     """The most tokens in one stream, for an engine that allocates its cache in advance."""
 

@@ -42,6 +42,11 @@ Code = Literal[
     "logits_too_noisy",
     "reference_overflow",
     "stuck_sampler",
+    # A port against its original
+    "wrong_conversion",
+    "wrong_tokens",
+    "ruined_by_quantising",
+    "ruined_by_setting",
     # Why two runs part
     "wrong_op",
     "other_data",

@@ -51,7 +51,7 @@ class RunOptions:
         (),
         "D",
         "cpu, cuda[:N], mps, opencl[:N], sim or another torch device; for llama.cpp also vulkan[:N] and "
-        "metal (default: all present)",
+        "metal; for MLX gpu or cpu (default: all present)",
     )
     simulate_as: str | None = _option(
         None, "D", "mps or cuda: give the simulated device, sim, that device's ops, flags and errors"
@@ -65,7 +65,7 @@ class RunOptions:
     engine: str | None = _option(
         None,
         "E",
-        "torch, opencl, rwkv, transformers, llama.cpp or module:Class (default: by device and model)",
+        "torch, opencl, rwkv, transformers, llama.cpp, mlx or module:Class (default: by device and model)",
     )
     strategy: tuple[str, ...] = _option((), "S", "for the rwkv package, as in 'cuda fp16 *10 -> cpu fp32'")
     prompt: str | None = _option(None, "TEXT", "the text to start from")
@@ -118,6 +118,12 @@ class RunOptions:
         "the build of llama.cpp: its prefix, or the folder of libllama (default: beside llama-cli)",
     )
     full: bool = _switch("repeat every token in the untraced runs, and time more calls, as the nightly does")
+    original: str | None = _option(
+        None, "NAME_OR_PATH", "the model that a GGUF file or an MLX conversion was made from, to compare with"
+    )
+    cache_type_k: str | None = _option(None, "T", "the type of llama.cpp's key cache, such as q8_0")
+    cache_type_v: str | None = _option(None, "T", "the type of llama.cpp's value cache")
+    flash_attn: str | None = _option(None, "HOW", "on, off or auto, for llama.cpp's flash attention")
 
     @property
     def sampling(self) -> Sampling:

@@ -16,7 +16,7 @@ else:
     import tomli as tomllib
 
 _DEFAULTS: dict[str, Any] = {"full": True}
-_PATHS = ("model", "prompt_file", "tokenizer", "known_bugs", "llama_cpp")
+_PATHS = ("model", "prompt_file", "tokenizer", "known_bugs", "llama_cpp", "original")
 _FOR_SCRIPTS_TOO = {"machine", "fault", "simulate_as", "known_bugs", "repro_seconds"}
 """Any other option asks for a matrix, even in a file that has only `[[watch]]` tables."""
 _ALTERNATIVES = (({"strategy"}, {"device", "dtype"}), ({"prompt"}, {"prompt_file"}, {"prompt_tokens"}))
@@ -115,7 +115,7 @@ def _options(table: dict[str, Any], file: Path) -> dict[str, Any]:
 def _may_be_a_folder(key: str, name: str) -> bool:
     """A folder of results may have the name of a preset, and must not be used instead of it."""
     built_in = is_preset(name) if key == "model" else name.lower() in ("bytes", *TOKENIZER_FILES)
-    return key in ("model", "tokenizer", "llama_cpp") and bool(name) and not built_in
+    return key in ("model", "original", "tokenizer", "llama_cpp") and bool(name) and not built_in
 
 
 def _beside(file: Path, name: str, or_folder: bool) -> str:
