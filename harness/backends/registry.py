@@ -6,13 +6,21 @@ from harness.backends.base import Backend
 from harness.backends.custom import custom_backend
 from harness.backends.hugging_face import TRANSFORMERS_BACKEND
 from harness.backends.llama_cpp import LLAMA_CPP_BACKEND
+from harness.backends.mlx import MLX_BACKEND
 from harness.backends.opencl import OPENCL_BACKEND
 from harness.backends.pytorch import TORCH_BACKEND
 from harness.backends.rwkv_package import RWKV_BACKEND
 
 BACKENDS = {
     backend.name: backend
-    for backend in (TORCH_BACKEND, OPENCL_BACKEND, RWKV_BACKEND, TRANSFORMERS_BACKEND, LLAMA_CPP_BACKEND)
+    for backend in (
+        TORCH_BACKEND,
+        OPENCL_BACKEND,
+        RWKV_BACKEND,
+        TRANSFORMERS_BACKEND,
+        LLAMA_CPP_BACKEND,
+        MLX_BACKEND,
+    )
 }
 BUILT_IN = tuple(backend for backend in BACKENDS.values() if backend.built_in)
 

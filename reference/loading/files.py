@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from reference.errors import InputError, reading
 from reference.loading import refusals
@@ -20,7 +21,7 @@ from reference.loading.refusals import FETCH_AGAIN
 from reference.loading.torch_import import import_torch, release
 from reference.tensors import Stored
 
-_SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SAFETENSORS_MAGIC = b"\0\0\0\0{"
 """The high half of the header's length, and the header's first character."""
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -42,7 +43,7 @@ def read_file(path: Path) -> Contents:
     with reading(path, "Check its permissions."), path.open("rb") as file:
         start = file.read(refusals.SIGNATURE_BYTES)
     if start[4:9] == _SAFETENSORS_MAGIC:
-        return Contents(_read_safetensors(path), safetensors=True)
+        return Contents({name: Stored(x) for name, x in map_safetensors(path).items()}, safetensors=True)
     if start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         return _read_pth(path, zipped=start.startswith(_ZIP_MAGIC))
     raise refusals.not_a_checkpoint(path, start)
@@ -52,29 +53,32 @@ def _wrong_type(path: Path, name: str, dtype: object) -> InputError:
     return InputError(f"{path}: {name} is {dtype}. Give the original checkpoint, in fp32, fp16 or bf16.")
 
 
-def _read_safetensors(path: Path) -> dict[str, Stored]:
+def safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The entry of each tensor and `__metadata__`, and the offset at which the data start."""
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(str(path), framework="numpy") as file:
-            names = list(file.keys())
+        with safe_open(str(path), framework="numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return json.loads(file.read(length)), 8 + length
     except SafetensorError as error:
         raise InputError(f"{path} is cut off or damaged ({error}). {FETCH_AGAIN}") from error
-    refusals.refuse_by_names(path, names)
 
-    # The library has checked the header. Its NumPy reader copies and lacks bf16, so map the data here.
-    raw = np.asarray(np.memmap(path, mode="r"))
-    data_start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
-    header = json.loads(raw[8:data_start].tobytes())
-    tensors = {}
+
+def map_safetensors(path: Path, types: Mapping[str, Any] = FLOAT_TYPES) -> dict[str, NDArray[Any]]:
+    """The library's NumPy reader copies and lacks bf16, so it only checks the header."""
+    header, data_start = safetensors_header(path)
+    names = sorted(header.keys() - {"__metadata__"})
+    refusals.refuse_by_names(path, names)
+    raw, arrays = np.asarray(np.memmap(path, mode="r")), {}
     for name in names:
         entry = header[name]
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
+        if entry["dtype"] not in types:
             raise _wrong_type(path, name, entry["dtype"])
         begin, end = entry["data_offsets"]
-        values = raw[data_start + begin : data_start + end].view(_SAFETENSORS_TYPES[entry["dtype"]])
-        tensors[name] = Stored(values.reshape(entry["shape"]))
-    return tensors
+        values = raw[data_start + begin : data_start + end].view(types[entry["dtype"]])
+        arrays[name] = values.reshape(entry["shape"])
+    return arrays
 
 
 def _read_pth(path: Path, zipped: bool) -> Contents:
