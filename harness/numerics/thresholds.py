@@ -154,6 +154,23 @@ CERTAIN_DRIFT = 50.0
 DECISIVE_SHARE = 0.5
 """If the tolerance is over this share of the values' spread, garbage could pass, so they are not checked."""
 
+# A port against its original
+
+OTHER_QUANTITY = 0.3
+"""Relative. A port's module that is this far off at most tokens may just end at another place than the
+original's does. The next site shows whether that is so."""
+
+WEIGHT_STEPS = 0.75
+"""The largest RMS error of a group of quantised weights, in steps of the grid that spans the group. Rounding
+to nearest gives 0.29. The rest is for methods that clip, or that round some weights worse to spare others."""
+
+WEIGHT_GAIN_SHARE = 0.2
+"""A quantised weight may be scaled as a whole by this share of its relative error, since clipping shrinks it.
+A least-squares fit shrinks it too, by the square of that error."""
+
+GARBAGE_SHARE = 2**0.5
+"""The error of unrelated values of the right size, as a share of their standard deviation."""
+
 # Tokens
 
 SCORE_TIE = 1e-6

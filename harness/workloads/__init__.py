@@ -3,15 +3,22 @@
 from harness.workloads.gguf_model import GgufModel, GgufSource
 from harness.workloads.language_model import (
     LANGUAGE_PRESETS,
+    BlockwiseModel,
     LanguageModel,
+    MlxModel,
+    MlxSource,
+    Weights,
     LanguageSource,
     require_transformers,
 )
+from harness.workloads.port_names import common_path, names_in_gguf, names_in_mlx
 from harness.workloads.prompts import read_prompt
 from harness.workloads.sites import Outline, as_rows, outline
 from harness.workloads.tokenizers import MOST_PADDING, Pieces
 from harness.workloads.workload import (
     ModelSource,
+    Original,
+    Use,
     ReadText,
     Workload,
     find_model,

@@ -1,10 +1,11 @@
 """What names a language model that is not RWKV, and what is known about it once it is loaded."""
 
 import importlib.util
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from reference import InputError, Model
+from reference import InputError, Model, Tensor
 from reference.loading import import_torch
 
 _SIZES = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2}
@@ -32,6 +33,15 @@ class LanguageSource:
     trust_remote_code: bool = False
 
 
+@dataclass(frozen=True)
+class MlxSource(LanguageSource):
+    """A folder that mlx-lm is to run: a transformers model, or an MLX conversion."""
+
+
+Weights = Callable[[int | None], Mapping[str, Tensor]]
+"""Takes a block's number, or None for what is outside the blocks. Gives those weights, by their full names."""
+
+
 @dataclass(frozen=True, eq=False)
 class LanguageModel(Model):
     """`version` is its `model_type`. `tensors` are its parameters, by their names in transformers."""
@@ -49,6 +59,28 @@ class LanguageModel(Model):
     def layer_of(self, module: str) -> int | None:
         number = module.removeprefix(f"{self.blocks}.").partition(".")[0]
         return int(number) if module.startswith(f"{self.blocks}.") and number.isdigit() else None
+
+
+@dataclass(frozen=True, eq=False)
+class BlockwiseModel(LanguageModel):
+    """Its `module` holds the weights of a block only while that block runs."""
+
+    weights: Weights = field(default=lambda layer: {}, repr=False)
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    """Of all the weights that `module` needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class MlxModel(BlockwiseModel):
+    """`module` is what transformers computes with the folder's own config and dequantised weights.
+
+    `tensors` has the names in the folder's files.
+    """
+
+    kind = "mlx"
+
+    stored_dtype: str | None = None
+    """Only for a conversion: the dtype of its activations, unless the user names another."""
 
 
 def require_transformers(name: object) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Literal
 
 import numpy as np
 
 import reference
 from harness.core import MOST_TOKENS, ModelInfo, RunOptions
 from harness.workloads.gguf_model import GgufModel, GgufSource, gguf_model
-from harness.workloads.language_model import LANGUAGE_PRESETS, LanguageSource, require_transformers
+from harness.workloads.language_model import LANGUAGE_PRESETS, LanguageSource, MlxSource, require_transformers
 from harness.workloads.tokenizers import (
     Pieces,
     Tokenizer,
@@ -49,6 +50,30 @@ ReadText = Callable[[Path, str | None], tuple[list[int], dict[int, bytes]] | Non
 """Lets llama.cpp load a GGUF file. Returns a text's tokens and each token's bytes. None if it cannot run."""
 
 
+Use = Literal["whole", "blockwise", "mlx"]
+"""What a language model is loaded for: to run in torch, to be compared with a block at a time, or for MLX."""
+
+_PASSAGE = (
+    " the road to the harbour was empty. A woman in a grey coat counted the boats, wrote the number in a small "
+    "book, and walked back to the office. There were 14 boats that morning, three fewer than on Monday. "
+    '"Has anyone seen the ferry?" she asked. Nobody had, so she picked up the telephone and called the island.'
+)
+"""Ordinary text, on which the cost of quantising is measured."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model that a port was made from."""
+
+    name: str
+    model: Model
+    """RWKV, or a `BlockwiseModel`."""
+    prompt: tuple[int, ...] | None
+    """Its own tokenizer's ids for the prompt. None if there is no text, or no tokenizer."""
+    passage: tuple[int, ...]
+    """More tokens, to follow a short prompt."""
+
+
 @dataclass(frozen=True)
 class Workload:
     source: ModelSource
@@ -58,11 +83,16 @@ class Workload:
     prompt_text: str | None = None
     tokenizer: Tokenizer | None = None
     """None if the output cannot be shown as text."""
+    original: Original | None = None
 
 
-def load_model(source: ModelSource, seed: int) -> Model:
+def load_model(source: ModelSource, seed: int, use: Use = "whole") -> Model:
     if isinstance(source, str):
         source = find_model(source)[0]
+    if isinstance(source, MlxSource):
+        return _language(source.place).load_mlx_model(source)
+    if isinstance(source, LanguageSource) and use == "blockwise":
+        return _language(source.place).load_blockwise(source, seed)
     if isinstance(source, LanguageSource):
         return _language(source.place).load_language_model(source, seed)
     if isinstance(source, GgufSource):
@@ -79,11 +109,14 @@ def _language(name: object) -> ModuleType:
     return language
 
 
-def find_model(given: str, trust_remote_code: bool = False) -> tuple[str | LanguageSource, bool]:
+def find_model(given: str, trust_remote_code: bool = False, for_mlx: bool = False) -> tuple[str | LanguageSource, bool]:
     """Also says whether it came from the hub. Then it is downloaded, and named by its path in the cache."""
 
     def check_config(path: Path) -> None:
-        read_config(path) if is_rwkv(path) else _language(given).check_config(path, trust_remote_code)
+        if is_rwkv(path):
+            read_config(path)
+        else:
+            _language(given).check_config(path, trust_remote_code, for_mlx)
 
     if is_preset(given):
         return given, False
@@ -129,13 +162,16 @@ def make_workload(
     options: RunOptions,
     precheck: Callable[[Model], None] = lambda _: None,
     read_text: ReadText | None = None,
+    use: Use = "whole",
 ) -> Workload:
     """`precheck` may refuse the model before its weights are read. With `read_text`, it is for llama.cpp."""
     source: ModelSource
-    source, downloaded = find_model(given, options.trust_remote_code)
+    source, downloaded = find_model(given, options.trust_remote_code, for_mlx=use == "mlx")
+    if use == "mlx" and isinstance(source, LanguageSource):
+        source = MlxSource(_language(given).folder_of(source, options.seed), source.trust_remote_code)
     if read_text and (file := _gguf_file(source)):
         source = GgufSource(file.absolute())
-    model = load_model(source, options.seed)
+    model = load_model(source, options.seed, use)
     # A folder in the hub's cache is named after a commit.
     name = given if downloaded and Path(model.name).is_dir() else model.name
     precheck(model)
@@ -175,13 +211,36 @@ def make_workload(
             f"{given} reads at most {model.context:,} tokens, but the prompt has {len(prompt):,} and "
             f"--tokens is {options.tokens:,}. Shorten the prompt, or lower --tokens."
         )
-    return Workload(source, model, _info(source, model, name), tuple(prompt), text, tokenizer)
+    original = None if options.original is None else _original_of(model, text if tokenizer else None, options)
+    info = _info(source, model, name, preset=given.lower() in LANGUAGE_PRESETS)
+    return Workload(source, model, info, tuple(prompt), text, tokenizer, original)
 
 
-def _info(source: ModelSource, model: Model, path: str) -> ModelInfo:
+def _original_of(port: Model, text: str | None, options: RunOptions) -> Original:
+    given = str(options.original)
+    source, downloaded = find_model(given, options.trust_remote_code)
+    model = load_model(source, options.seed, "blockwise")
+    is_rwkv_port = port.kind == "rwkv" or bool(getattr(port, "rwkv", None))
+    if is_rwkv_port != (model.kind == "rwkv"):
+        raise InputError(
+            f"Only one of {port.name} and {given} is RWKV. For --original, give the model that was converted."
+        )
+    tokenizer: Tokenizer | None = None
+    if isinstance(source, LanguageSource):
+        tokenizer = _language(given).load_tokenizer(source, model.vocab)
+    elif given.lower() not in PRESETS:
+        tokenizer = choose_tokenizer(None, model, downloaded)
+    prompt = tuple(tokenizer.encode(text)) if tokenizer and text is not None else None
+    passage = _random_prompt(model, options.seed + 1, len(_PASSAGE.split()))
+    if tokenizer:
+        passage = tokenizer.encode(DEFAULT_PROMPT + _PASSAGE)[len(tokenizer.encode(DEFAULT_PROMPT)) :]
+    return Original(given, model, prompt, tuple(passage))
+
+
+def _info(source: ModelSource, model: Model, path: str, preset: bool = False) -> ModelInfo:
     name = Path(os.path.abspath(path)).name  # noqa: PTH100 - resolve() would follow links.
     sizes = (model.layers, model.width, model.vocab, model.parameters)
-    preset = isinstance(source, Shape) or is_preset(source) or model.name in LANGUAGE_PRESETS
+    preset = preset or isinstance(source, Shape) or is_preset(source) or model.name in LANGUAGE_PRESETS
     digest = fingerprint(model)
     warn_of_zeros(getattr(model, "rwkv", None) or model)  # A GGUF file may hold RWKV.
     return ModelInfo(name, model.version, *sizes, digest, preset, model.architecture)

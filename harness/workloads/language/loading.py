@@ -1,9 +1,12 @@
 """Loads a language model and its tokenizer, and refuses one that cannot be checked."""
 
+import atexit
 import contextlib
+import functools
 import json
+import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,7 @@ from harness.core import first_few, first_sentence
 from harness.workloads.language.running import is_recurrent
 from harness.workloads.language_model import LANGUAGE_PRESETS, LanguageModel, LanguageSource
 from harness.workloads.tokenizers import Tokenizer
-from reference import InputError, Stored
+from reference import InputError, Stored, Tensor
 from reference.loading import CONFIG, read_json
 
 _USE_WATCH = "Check it with crosscheck.check_model, or its script with `crosscheck watch`."
@@ -27,7 +30,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenize
 
 
 @contextlib.contextmanager
-def _explained(what: object, fix: str) -> Iterator[None]:
+def explained(what: object, fix: str = "Download it again, or run: pip install -U transformers") -> Iterator[None]:
     """transformers raises many types of exception for a file that it cannot use."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -42,13 +45,15 @@ def _explained(what: object, fix: str) -> Iterator[None]:
         ) from error
 
 
-def check_config(path: Path, trust_remote_code: bool) -> None:
+def check_config(path: Path, trust_remote_code: bool, for_mlx: bool = False) -> None:
     """Makes every check that needs no weights. It runs none of the model's own code."""
     settings = read_json(path)
     kind, own_code = str(settings["model_type"]), "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     if json.detect_encoding(path.read_bytes()) != "utf-8":
         raise InputError(f"transformers cannot read {path} in its encoding. Save it as UTF-8 without a BOM.")
-    if settings.get("quantization_config"):
+    if "quantization" in settings and not for_mlx:
+        raise InputError(f"{path} describes a model that MLX quantised. Run it with --engine mlx.")
+    if settings.get("quantization_config") and "quantization" not in settings:
         raise InputError(f"{path} describes quantised weights. Give the original model. Or: {_USE_WATCH}")
     if own_code and trust_remote_code:
         return
@@ -77,26 +82,45 @@ def in_dtype(dtype: torch.dtype | str) -> dict[str, Any]:
 
 def load_module(source: LanguageSource, seed: int, dtype: torch.dtype | str = "auto") -> Any:
     """On the CPU, as `from_pretrained` gives it in that dtype."""
-    options = in_dtype(dtype) | {"output_loading_info": True}
-    fix = "Download it again, or run: pip install -U transformers"
-    # A planted fault must not change the weights.
-    with _explained(source.place, fix), _disable_current_modes():
-        if source.place in LANGUAGE_PRESETS:
+    if source.place in LANGUAGE_PRESETS:
+        with _disable_current_modes():
             made = _seeded(source.place, seed)
-            module, info = type(made).from_pretrained(
-                None, config=made.config, state_dict=made.state_dict(), **options
-            )
-        else:
-            check_config(Path(source.place, CONFIG), source.trust_remote_code)
-            module, info = transformers.AutoModelForCausalLM.from_pretrained(
-                source.place, trust_remote_code=source.trust_remote_code, **options
-            )
+        return pretrained(type(made), source, dtype, config=made.config, state_dict=made.state_dict())
+    check_config(Path(source.place, CONFIG), source.trust_remote_code)
+    trust = source.trust_remote_code
+    return pretrained(transformers.AutoModelForCausalLM, source, dtype, trust_remote_code=trust)
+
+
+def pretrained(model_class: Any, source: LanguageSource, dtype: torch.dtype | str, **options: Any) -> Any:
+    """Calls `from_pretrained`, and refuses a checkpoint that lacks weights."""
+    place = None if "state_dict" in options else source.place
+    # A planted fault must not change the weights.
+    with explained(source.place), _disable_current_modes():
+        module, info = model_class.from_pretrained(
+            place, output_loading_info=True, **in_dtype(dtype), **options
+        )
     if missing := sorted(info["missing_keys"]):
         raise InputError(
             f"{source.place} lacks the weights {first_few(missing)}. transformers would fill them with "
             "random values, which gives gibberish on any device. Give a whole checkpoint."
         )
     return module.eval()
+
+
+@functools.cache
+def _saved_preset(preset: str, seed: int) -> "tempfile.TemporaryDirectory[str]":
+    folder = tempfile.TemporaryDirectory(prefix="crosscheck-", ignore_cleanup_errors=True)
+    atexit.register(folder.cleanup)
+    with explained(preset, "Free some space, or set another TMPDIR."), _disable_current_modes():
+        _seeded(preset, seed).save_pretrained(Path(folder.name, preset))
+    return folder
+
+
+def folder_of(source: LanguageSource, seed: int) -> str:
+    """A preset is saved in a temporary folder, which lasts as long as this process."""
+    if source.place not in LANGUAGE_PRESETS:
+        return source.place
+    return str(Path(_saved_preset(source.place, seed).name, source.place))
 
 
 def _seeded(preset: str, seed: int) -> Any:
@@ -114,20 +138,26 @@ def _seeded(preset: str, seed: int) -> Any:
 
 def load_language_model(source: LanguageSource, seed: int) -> LanguageModel:
     module = load_module(source, seed)
+    tensors = {name: as_stored(weight) for name, weight in module.named_parameters() if weight.numel()}
+    return describe(source.place, module, tensors)
+
+
+def describe(name: str, module: Any, tensors: Mapping[str, Tensor]) -> LanguageModel:
+    """Needs only the shapes of the module's weights."""
     config, embedding = module.config.get_text_config(), module.get_input_embeddings().weight
-    lists = [(name, inner) for name, inner in module.named_modules() if isinstance(inner, nn.ModuleList)]
+    lists = [(path, inner) for path, inner in module.named_modules() if isinstance(inner, nn.ModuleList)]
     path, blocks = max(lists, key=lambda pair: sum(x.numel() for x in pair[1].parameters()), default=("", ()))
     head = getattr(module.get_output_embeddings(), "weight", embedding)
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return LanguageModel(
-        source.place,
+        name,
         module.config.model_type,
         len(blocks),
         getattr(config, "hidden_size", None) or embedding.shape[1],
         len(head),
         group_norm_eps=0.0,
         sizes={},
-        tensors={name: _stored(weight) for name, weight in module.named_parameters() if weight.numel()},
+        tensors=tensors,
         architecture=type(module).__name__,
         module=module,
         context=context if context and context > 0 else None,
@@ -136,7 +166,7 @@ def load_language_model(source: LanguageSource, seed: int) -> LanguageModel:
     )
 
 
-def _stored(weight: torch.Tensor) -> Stored:
+def as_stored(weight: torch.Tensor) -> Stored:
     with _disable_current_modes():
         x = torch.atleast_1d(weight.detach())
         return Stored(x.view(torch.int16).numpy().view(np.uint16) if x.dtype == torch.bfloat16 else x.numpy())
@@ -146,7 +176,7 @@ def load_tokenizer(source: LanguageSource, vocab: int) -> Tokenizer | None:
     if source.place in LANGUAGE_PRESETS or not any(Path(source.place, x).is_file() for x in _TOKENIZER_FILES):
         return None
     try:
-        with _explained(f"the tokenizer in {source.place}", "The prompt is random tokens instead."):
+        with explained(f"the tokenizer in {source.place}", "The prompt is random tokens instead."):
             own = transformers.AutoTokenizer.from_pretrained(
                 source.place, trust_remote_code=source.trust_remote_code
             )

@@ -1,0 +1,155 @@
+"""Compares a port's weight with the original's, and finds the layout in which the port stores it."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.core import BF16, FP16, FP32, describe_wrong_values
+from harness.numerics import A, round_to, thresholds
+from reference import Array, Floats, Stored, Tensor
+from reference.loading import GgufTensor, MlxQuantised, block_of
+
+_Change = Callable[[Floats], Floats]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Of a quantised weight."""
+
+    name: str
+    bits: int
+    group: int
+    """How many neighbours in a row share a scale. 0 for the whole tensor."""
+
+
+def precision_of(tensor: Tensor) -> Precision | None:
+    if isinstance(tensor, MlxQuantised):
+        # An 8-bit float has 4 significant bits and a sign.
+        bits = 5 if tensor.mode == "mxfp8" else tensor.bits
+        name = f"{tensor.bits} bits" if tensor.mode == "affine" else tensor.mode
+        return Precision(name, bits, tensor.group_size)
+    if isinstance(tensor, GgufTensor) and (group := block_of(tensor.type)[0]) > 1:
+        return Precision(tensor.type, int(re.findall(r"\d", tensor.type)[0]), group)
+    return None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Converters change weights in these ways. Only the block's result shows whether that was right."""
+
+    words: str
+    to_port: _Change
+    to_original: _Change
+
+
+@dataclass(frozen=True)
+class WeightMatch:
+    layout: _Layout | None
+    """None if the port stores it as the original does."""
+    error: float
+    """Relative."""
+    wrong: str | None
+    """How it differs, if rounding and quantising do not explain that."""
+
+    def as_original(self, port: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The port's values, in the original's layout."""
+        return Stored(self.layout.to_original(port.read()).reshape(shape)) if self.layout else port
+
+
+def match_weight(
+    original: Tensor, port: Tensor, precision: Precision | None, heads: Sequence[int] | None = None
+) -> WeightMatch | None:
+    """The first layout that fits, or else the nearest. None if no layout has the port's shape.
+
+    `heads` are the numbers of attention heads that its rows may hold. Without them, no layout is tried.
+    """
+    tried = []
+    if original.shape[1:] == port.shape[1:] and (len(port.shape) > 1 or original.shape == port.shape):
+        tried.append(_compare(original, port, precision, None))  # A vocabulary may be padded.
+    if heads is not None and all(match.wrong for match in tried) and original.size == port.size:
+        for layout in _layouts(original.shape, port.shape, heads):
+            changed = Stored(layout.to_port(original.read()).reshape(port.shape))
+            tried.append(_compare(changed, port, precision, layout))
+            if not tried[-1].wrong:
+                break
+    return min(tried, key=lambda match: (bool(match.wrong), match.error), default=None)
+
+
+def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]) -> Iterator[_Layout]:
+    def reordered(words: str, order: Array) -> _Layout:
+        return _Layout(words, lambda x: x[order.ravel()], lambda x: x[order.ravel().argsort()])
+
+    def swapped(x: Floats) -> Floats:
+        return x.swapaxes(-1, -2)
+
+    same = [size for size in shape if size > 1] == [size for size in port if size > 1]
+    if same and shape != port:
+        yield _Layout("without its axes of size 1", np.asarray, np.asarray)
+    if len(shape) > 1 and port == (*shape[:-2], shape[-1], shape[-2]):
+        yield _Layout("transposed", swapped, swapped)
+    rows = np.arange(shape[0])
+    for count in dict.fromkeys(heads) if shape == port and len(shape) < 3 else ():
+        if len(rows) % (2 * count) == 0:
+            yield reordered("with each head's halves interleaved", rows.reshape(count, 2, -1).swapaxes(1, 2))
+        if len(rows) % (3 * count) == 0:
+            yield reordered("with all queries first", rows.reshape(count, 3, -1).swapaxes(0, 1))
+    if same:
+        yield _Layout("with 1 added", lambda x: x + np.float32(1), lambda x: x - np.float32(1))
+        yield _Layout("as -exp of it", lambda x: -np.exp(x), lambda x: np.log(np.abs(x)))
+
+
+@np.errstate(all="ignore")
+def _compare(original: Tensor, port: Tensor, precision: Precision | None, layout: _Layout | None) -> WeightMatch:
+    sums, wrong, total, start = np.zeros(3), 0, 0, 0
+    example: tuple[int, float, float] | None = None
+    for actual in port.tiles():
+        expected = original.rows(start, start + len(actual))
+        actual = actual[: len(expected)]
+        errors = actual - expected
+        pairs = ((expected, expected), (errors, errors), (errors, expected))
+        sums += [np.einsum("i,i", x.ravel(), y.ravel(), dtype=np.float64) for x, y in pairs]
+        beyond = _beyond_grid(errors, expected, precision) if precision else _beyond_rounding(actual, expected)
+        if example is None and beyond.any():
+            worst = np.unravel_index(np.where(beyond, np.abs(errors), -1).argmax(), errors.shape)
+            example = (start + int(worst[0]), float(expected[worst]), float(actual[worst]))
+        wrong, total, start = wrong + int(beyond.sum()), total + errors.size, start + len(actual)
+        if start >= original.shape[0]:
+            break
+    size, squares, along = sums
+    size = max(size, np.finfo(np.float32).tiny)
+    error, gain = float(np.nan_to_num(np.sqrt(squares / size), nan=np.inf)), along / size
+    rest = np.sqrt(max(squares / size - gain**2, 0.0))
+    usual_gain = rest * (2 * rest + thresholds.WEIGHT_GAIN_SHARE + thresholds.BIAS_DEVIATIONS / total**0.5)
+    if abs(gain) > usual_gain and (example or precision) and gain > -1:
+        how = f"{abs(gain):.2%} too {'large' if gain > 0 else 'small'}"
+        return WeightMatch(layout, error, f"Its values are {how if abs(gain) < 0.2 else f'{1 + gain:.3g} times as large'}.")
+    if example:
+        row, expected_value, got = example
+        where = f" The first is in row {row:,}." if wrong < total / 2 and len(port.shape) > 1 else ""
+        return WeightMatch(layout, error, describe_wrong_values(wrong, total, expected_value, got) + where)
+    return WeightMatch(layout, error, None)
+
+
+def _beyond_rounding(actual: Floats, expected: Floats) -> Array:
+    """A converter may go through any 16-bit format that holds all its results."""
+    errors = np.abs(actual - expected)
+    for dtype in (FP32, FP16, BF16):
+        limit = (dtype.roundoff + thresholds.EXP_ULPS * A) * np.abs(expected)
+        limit += dtype.smallest_normal if dtype == FP32 else FP16.underflow
+        if dtype == FP32 or np.array_equal(round_to(dtype, actual), actual):
+            if not (beyond := ~(errors <= limit)).any():
+                break
+    return beyond
+
+
+def _beyond_grid(errors: Floats, expected: Floats, precision: Precision) -> Array:
+    length = precision.group or errors.size
+    groups = errors.reshape(-1, length)
+    largest = np.abs(expected).reshape(-1, length).max(1)
+    # A scale may be rounded to bf16, or be a subnormal of fp16. In large groups, 64 sub-scales multiply it.
+    step = largest * (2.0 ** (1 - precision.bits) + BF16.roundoff)
+    step += FP16.underflow * 2**precision.bits * (64 if length >= 256 else 1)
+    beyond = ~(np.sqrt(np.einsum("ij,ij->i", groups, groups) / length) <= thresholds.WEIGHT_STEPS * step)
+    return beyond.repeat(length).reshape(errors.shape)
