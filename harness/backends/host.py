@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from harness.backends.registry import backend_named
 from harness.core import Device, EngineFailure, Finding, Sampling, Setting
 from harness.faults import Plant
 from harness.ggml import Kernels, Node, NodeTensor
+from harness.mlx_ops import MlxVerdict, OpChecker
 from harness.numerics import Arithmetic, TokenIds
 from harness.ops import OpVerdict
 from harness.process import Pool
@@ -105,6 +107,18 @@ class Host:
 
     def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
         return cast(LanguageInference, self.engine).explain_overflow(tokens)
+
+    def mlx_checker(self, module: str | None = None) -> OpChecker:
+        """For a backend whose `repro` is an MLX op, as the next one is."""
+        return OpChecker(cast(Any, self.engine).model, module, self._device)
+
+    def first_wrong_op(self, calls: Sequence[Sequence[int]], module: str | None) -> MlxVerdict:
+        """Makes these calls on a fresh cache, and checks the ops inside the MLX module with this path."""
+        checker, stream, start = self.mlx_checker(module), uuid.uuid4().hex, 0
+        for tokens in calls:
+            positions = range(start, start := start + len(tokens))
+            checker.run(functools.partial(self.engine.forward, stream, tokens, False), positions)
+        return checker.verdict
 
     def read_text(
         self, llama_cpp: str | None, path: Path, text: str | None
