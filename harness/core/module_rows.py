@@ -35,4 +35,5 @@ def _one_module(first: Module, second: Module) -> Module:
         wrong_calls=first.wrong_calls + second.wrong_calls,
         unchecked_calls=first.unchecked_calls + second.unchecked_calls,
         drift=largest(first.drift, second.drift),
+        quantising_error=largest(first.quantising_error, second.quantising_error),
     )

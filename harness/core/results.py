@@ -140,6 +140,8 @@ class Module:
     unchecked_calls: int = 0
     drift: float | None = None
     """Of its output, against the model in fp64. None if that was not measured, or not finite."""
+    quantising_error: float | None = None
+    """For a quantised module: the relative error of its output, against the original's on the same input."""
 
     @property
     def headroom(self) -> float | None:
@@ -203,6 +205,8 @@ class Quantisation:
     logit_drift: float | None
     kl_divergence: float | None
     top_token_agreement: float
+    error_share: float | None = None
+    """The logits' error as a share of their standard deviation. Above a half, the output is ruined."""
 
 
 @dataclass(frozen=True)
@@ -319,6 +323,8 @@ class Run:
     shard: str | None = None
     """Which part of the ops was probed, as in 1/4."""
     diff: Diff | None = None
+    original: str | None = None
+    """The model that this one was compared with."""
 
     @property
     def is_diff(self) -> bool:

@@ -41,3 +41,5 @@ from harness.numerics.tolerances.sums import (
     serial_bias,
     sum_error,
 )
+from harness.numerics.shares import mean_share, shares
+from harness.numerics.weights import Precision, WeightMatch, match_weight, precision_of

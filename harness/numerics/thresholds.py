@@ -168,6 +168,9 @@ WEIGHT_GAIN_SHARE = 0.2
 """A quantised weight may be scaled as a whole by this share of its relative error, since clipping shrinks it.
 A least-squares fit shrinks it too, by the square of that error."""
 
+HARMLESS_SHARE = 0.01
+"""A setting that a port cannot hold is no error if it moves the logits less than this, as 8 bits also do."""
+
 GARBAGE_SHARE = 2**0.5
 """The error of unrelated values of the right size, as a share of their standard deviation."""
 

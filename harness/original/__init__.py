@@ -1,8 +1,6 @@
 """A port against its original: each step of the original in fp64, on the port's own values. This imports torch."""
 
-from harness.original.cost import mean_share, shares
 from harness.original.simulation import PortSimulation
 from harness.original.sites import INPUT, LOGITS, language_pass, module_pass, recorded_sites
 from harness.original.steps import Recomputed, Step, judge_steps
 from harness.original.variants import swap_gelu, variants
-from harness.original.weights import Precision, WeightMatch, match_weight, precision_of

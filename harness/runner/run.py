@@ -27,7 +27,8 @@ from harness.checks import (
     OpsSetup,
     Progress,
     makes_logits_wrong,
-    quantisation_cost,
+    check_original,
+    quantising_cost,
 )
 from harness.core import (
     FORMATS,
@@ -44,7 +45,7 @@ from harness.core import (
 from harness.numerics import Arithmetic, as_quantised
 from harness.ops import OpVerdict
 from harness.runner.gguf import as_gguf, eps_note
-from harness.runner.request import OPS, Request, require_ops
+from harness.runner.request import OPS, ORIGINAL, Request, require_ops
 from harness.sweep import Connection, SavedRows, Subject, findings_of, run_subjects, scorecard
 from harness.workloads import GgufSource, LanguageModel, Workload
 from reference import InputError, Model
@@ -117,6 +118,7 @@ def _blank_run(request: Request, case: PlannedRun) -> Run:
     run = replace(
         run, mode=candidate.mode, model=workload.info, checks=dict.fromkeys(request.model_checks, "unchecked")
     )
+    run = replace(run, original=workload.original and Path(workload.original.name).name)
     return replace(
         run, prompt=workload.prompt_text, prompt_tokens=len(workload.prompt), tokens=options.tokens
     )
@@ -197,9 +199,13 @@ class _Runner:
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
             context = replace(context, known_bugs=known, strict=request.probing.strict, full=options.full)
             for name in request.model_checks:
-                known_wrong = any(map(makes_logits_wrong, self.run.findings))
+                # The other checks compare a port with itself, so its conversion does not affect them.
+                known_wrong = any(makes_logits_wrong(x) for x in self.run.findings if x.check != ORIGINAL)
                 self.journal.check = name
-                result = CHECKS[name](replace(context, known_wrong=known_wrong))
+                if name == ORIGINAL and workload.original:
+                    result = check_original(context, workload.original)
+                else:
+                    result = CHECKS[name](replace(context, known_wrong=known_wrong))
                 self._add(name, result)
                 if self.candidate.mode == "compile" and not result.failure:
                     self._add_graphs(name, *host.graph_verdicts())
@@ -228,8 +234,12 @@ class _Runner:
             model, notes = as_quantised(original, arithmetic), arithmetic.notes
             quantised = None if model is original else model
         self.update(settings=host.settings(), notes=notes)
-        if quantised:
-            self.update(quantisation=quantisation_cost(original, quantised, workload.prompt))
+        if quantised and not workload.original:
+            name = "i8" if arithmetic.quantised else self.candidate.dtype
+            cost = quantising_cost(original, quantised, workload.prompt, name, 4 if name == "q4_0" else 8)
+            self.update(quantisation=cost.quantisation)
+            if cost.findings:
+                self._add(ORIGINAL, cost)
         return model, arithmetic
 
     def _add_graphs(self, check: str, checked: int, graph: OpVerdict | None) -> None:
@@ -297,7 +307,7 @@ class _Runner:
     def _add(self, check: str, result: CheckResult) -> None:
         measured = {
             name: getattr(result, name)
-            for name in ("layers", "generations", "speed", "coverage", "modules", "ops")
+            for name in ("layers", "generations", "speed", "coverage", "modules", "ops", "quantisation")
         }
         self.update(**{name: value for name, value in measured.items() if value})
         self.update(checks=self.run.checks | {check: result.status}, notes=(*self.run.notes, *result.notes))

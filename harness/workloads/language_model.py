@@ -56,6 +56,16 @@ class LanguageModel(Model):
     recurrent: bool = False
     """Whether its cache holds a state, as Mamba's does. That goes on only one token at a time."""
 
+    def call_lengths(self, tokens: int, longest: int) -> list[int]:
+        """Splits tokens into calls whose length is none of the model's sizes, so a shape shows its tokens."""
+        config = self.module.config.get_text_config().to_dict()
+        sizes = {value for key, value in config.items() if type(value) is int and "token_id" not in key}
+        lengths: list[int] = []
+        while rest := tokens - sum(lengths):
+            most = 1 if lengths and self.recurrent else min(longest, rest)
+            lengths.append(next((n for n in range(most, 1, -1) if n not in sizes), 1))
+        return lengths
+
     def layer_of(self, module: str) -> int | None:
         number = module.removeprefix(f"{self.blocks}.").partition(".")[0]
         return int(number) if module.startswith(f"{self.blocks}.") and number.isdigit() else None

@@ -1,5 +1,6 @@
 """What the checks need for a transformers model. In its layer check, the worker checks each op it runs."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -27,35 +28,36 @@ _OUTPUTS_PER_LAYER = 24
 """About how many times a layer's width all its modules' outputs add up to."""
 
 
+def window_for(model: LanguageModel) -> int:
+    """How many tokens' activations are held at once."""
+    per_token = 4 * (model.layers * _OUTPUTS_PER_LAYER * model.width + 16 * model.vocab)
+    return int(np.clip(TRACE_BYTES // per_token, 8, LONGEST_CALL))
+
+
+def split_into(tokens: Sequence[int], lengths: Sequence[int]) -> list[Sequence[int]]:
+    return [tokens[end - length : end] for length, end in zip(lengths, itertools.accumulate(lengths), strict=True)]
+
+
 class _LanguageCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
         model = cast(LanguageModel, context.model)
         self.model, self.engine = model, cast(LanguageInference, context.engine)
-        per_token = 4 * (model.layers * _OUTPUTS_PER_LAYER * model.width + 16 * model.vocab)
-        self.window_size = int(np.clip(TRACE_BYTES // per_token, 8, LONGEST_CALL))
+        self.window_size = window_for(model)
         self.ops = ModuleOps(
             lambda call: model.layer_of(call.module or ""), self.positions, len(context.prompt)
         )
         self.drift = RunDrift(model.layers, self.positions)
         self.module_drift = ModuleDrift(model, self.drift)
-        reference = language_logits(context, self.module_drift.comparing)
+        reference = language_logits(model, context.arithmetic.dtype, self.module_drift.comparing)
         self.logits = LogitJudge(reference, context.arithmetic.dtype)
         self.tokens: list[int] = []
         self.modules: tuple[Module, ...] = ()
         self.too_large = beyond_range(model.module.named_parameters(), context.arithmetic.dtype)
 
     def prefill(self) -> list[Sequence[int]]:
-        """A call's length is none of the model's own sizes, so that a tensor's shape shows its tokens."""
-        config = self.model.module.config.get_text_config().to_dict()
-        sizes = {value for key, value in config.items() if type(value) is int and "token_id" not in key}
-        rest, calls = self.context.prompt, list[Sequence[int]]()
         longest = self.window_size if self.model.recurrent else len(super().prefill()[0])
-        while rest and not (calls and self.model.recurrent):
-            length = next((n for n in range(min(longest, len(rest)), 1, -1) if n not in sizes), 1)
-            calls.append(rest[:length])
-            rest = rest[length:]
-        return calls + chunks(rest, 1)
+        return split_into(self.context.prompt, self.model.call_lengths(len(self.context.prompt), longest))
 
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
         return self.engine.trace_modules("traced", tokens)
@@ -161,7 +163,7 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
 
 LANGUAGE = ModelKind(
     check_layers=lambda context: _LanguageCheck(context).run(),
-    logits=language_logits,
+    logits=lambda context: language_logits(cast(LanguageModel, context.model), context.arithmetic.dtype),
     reader=lambda model, engine: Pass(Fp64Model(model.module)).read,
     reads=_reads,
 )

@@ -31,7 +31,7 @@ class ModuleDrift:
 
         def compare(name: str, y: Tensor) -> None:
             parts = [call.output.sites[name] for call in self.calls if name in call.output.sites]
-            if len(parts) == len(self.calls) and all(part.shape[1] * length == y.numel() for part in parts):
+            if len(parts) == len(self.calls) and sum(part.size for part in parts) == y.numel():
                 actual = np.concatenate(parts)
                 with switched_off("TorchDispatch"), np.errstate(all="ignore"):
                     drifts[name] = relative(actual, y.numpy().reshape(length, -1))
@@ -45,7 +45,8 @@ class ModuleDrift:
                 self.worst[name] = max(self.worst.get(name, 0.0), float(drift.max()))
                 if name == f"{self._model.blocks}.{(layer := self._model.layer_of(name))}":
                     self._run.outputs[layer].add(self._start, drift)
-        self._compare_caches(exact, length)
+        if all(call.output.ops for call in self.calls):
+            self._compare_caches(exact, length)
         self._start, self.calls = self._start + length, []
 
     @np.errstate(all="ignore")

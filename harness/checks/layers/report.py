@@ -2,15 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 
-from harness.checks.layers.module_ops import ModuleOps
-from harness.checks.layers.replay import LayerReplay
 from harness.checks.layers.series import Worst, bucket_size
 from harness.core import Layer, LayerReport, Site
 from harness.numerics import OWN_ERROR_LIMIT, Mask
 from reference import Array, Floats, by_rows
+
+
+class JudgedSteps(Protocol):
+    checked: int
+    not_checked: int
+    by_layer: dict[tuple[int | None, bool], Worst]
+    """The own errors by layer, and by whether they are the state's."""
 
 
 class RunDrift:
@@ -35,7 +41,7 @@ class RunDrift:
         self.logits_compared += int(known.sum())
 
     def report(
-        self, steps: LayerReplay | ModuleOps, site: str | None, worst: float | None, sites: Iterable[Site]
+        self, steps: JudgedSteps, site: str | None, worst: float | None, sites: Iterable[Site]
     ) -> LayerReport:
         """`worst` is the highest own error, at `site`. `LayerCheck` adds what the untraced runs showed."""
         return LayerReport(

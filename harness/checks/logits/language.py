@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.checks.base import CheckContext
 from harness.checks.logits.base import distances
 from harness.checks.logits.sequences import SequenceLogits
-from harness.core import EngineFailure, first_sentence
+from harness.core import EngineFailure, Format, first_sentence
 from harness.modules import Fp64Model, SimulatedModel
 from harness.numerics import Shortcut
 from harness.workloads import LanguageModel
@@ -60,8 +60,7 @@ class _Passes:
         return logits, distances(simulated, logits)
 
 
-def language_logits(context: CheckContext, observer: Observer | None = None) -> SequenceLogits:
-    module, dtype = cast(LanguageModel, context.model).module, context.arithmetic.dtype
-    exact = Fp64Model(module)
-    simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, module, dtype))
+def language_logits(model: LanguageModel, dtype: Format, observer: Observer | None = None) -> SequenceLogits:
+    exact = Fp64Model(model.module)
+    simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
     return SequenceLogits(lambda draw: _Passes(exact, simulated(draw)), observer)

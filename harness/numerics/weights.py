@@ -1,5 +1,6 @@
 """Compares a port's weight with the original's, and finds the layout in which the port stores it."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.core import BF16, FP16, FP32, describe_wrong_values
-from harness.numerics import A, round_to, thresholds
+from harness.numerics import thresholds
+from harness.numerics.casting import round_to
+from harness.numerics.rounding import A
 from reference import Array, Floats, Stored, Tensor
 from reference.loading import GgufTensor, MlxQuantised, block_of
 
 _Change = Callable[[Floats], Floats]
+_VALUES_FOR_PAIRING = 256
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def match_weight(
     if original.shape[1:] == port.shape[1:] and (len(port.shape) > 1 or original.shape == port.shape):
         tried.append(_compare(original, port, precision, None))  # A vocabulary may be padded.
     if heads is not None and all(match.wrong for match in tried) and original.size == port.size:
-        for layout in _layouts(original.shape, port.shape, heads):
+        for layout in itertools.chain(_layouts(original.shape, port.shape, heads), _orders(original, port)):
             changed = Stored(layout.to_port(original.read()).reshape(port.shape))
             tried.append(_compare(changed, port, precision, layout))
             if not tried[-1].wrong:
@@ -78,9 +82,6 @@ def match_weight(
 
 
 def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]) -> Iterator[_Layout]:
-    def reordered(words: str, order: Array) -> _Layout:
-        return _Layout(words, lambda x: x[order.ravel()], lambda x: x[order.ravel().argsort()])
-
     def swapped(x: Floats) -> Floats:
         return x.swapaxes(-1, -2)
 
@@ -92,12 +93,34 @@ def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]
     rows = np.arange(shape[0])
     for count in dict.fromkeys(heads) if shape == port and len(shape) < 3 else ():
         if len(rows) % (2 * count) == 0:
-            yield reordered("with each head's halves interleaved", rows.reshape(count, 2, -1).swapaxes(1, 2))
-        if len(rows) % (3 * count) == 0:
-            yield reordered("with all queries first", rows.reshape(count, 3, -1).swapaxes(0, 1))
+            order = rows.reshape(count, 2, -1).swapaxes(1, 2).ravel()
+            yield _reordered("with each head's halves interleaved", order, 0)
     if same:
         yield _Layout("with 1 added", lambda x: x + np.float32(1), lambda x: x - np.float32(1))
         yield _Layout("as -exp of it", lambda x: -np.exp(x), lambda x: np.log(np.abs(x)))
+
+
+def _reordered(words: str, order: Array, axis: int) -> _Layout:
+    return _Layout(words, lambda x: x.take(order, axis), lambda x: x.take(order.argsort(), axis))
+
+
+def _orders(original: Tensor, port: Tensor) -> Iterator[_Layout]:
+    """Any other order of the rows or the columns. It is found by pairing each with its nearest."""
+    shape = tuple(size for size in original.shape if size > 1)
+    if original.shape != port.shape and port.shape != shape or not 0 < len(shape) < 3:
+        return
+    expected, actual = (x.read().reshape(shape) for x in (original, port))
+    if len(shape) == 1:
+        yield _reordered("in another order", expected.argsort()[actual.argsort().argsort()], 0)
+        return
+    for axis, words in enumerate(("with its rows in another order", "with its columns in another order")):
+        if axis and original.shape != shape:
+            return
+        x, y = (values.swapaxes(0, axis)[:, :_VALUES_FOR_PAIRING] for values in (actual, expected))
+        halves = np.square(y).sum(1) / 2
+        order = np.concatenate([(part @ y.T - halves).argmax(1) for part in np.array_split(x, len(x) // 512 + 1)])
+        if len(set(order.tolist())) == len(order):
+            yield _reordered(words, order, axis)
 
 
 @np.errstate(all="ignore")

@@ -1,0 +1,223 @@
+"""Compares what a port of a language model recorded with its original, a window of tokens at a time."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.checks.layers.series import Worst, figure
+from harness.checks.logits.language import Pass
+from harness.core import Finding, Format, Kind, Module, Site, counted, first_few
+from harness.modules import Fp64Model
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut
+from harness.original import (
+    INPUT,
+    LOGITS,
+    PortSimulation,
+    Recomputed,
+    Step,
+    judge_steps,
+    language_pass,
+    swap_gelu,
+    variants,
+)
+from harness.workloads import BlockwiseModel
+from reference import Array, Floats
+
+Sites = Mapping[str, Array | Floats]
+
+_OTHER_GELU = (
+    "Only one of the port and the original approximates GELU with tanh. That changes a value by at most "
+    "0.0005, so the original was computed in the port's way."
+)
+
+
+@dataclass(frozen=True)
+class WrongStep:
+    step: Step
+    position: int
+    variant: str | None
+    """A change to the original after which the port agrees with it."""
+
+
+class BlockCheck:
+    def __init__(self, model: BlockwiseModel, dtype: Format, positions: int, names_are_guessed: bool) -> None:
+        """With `names_are_guessed`, a site inside a block may hold another quantity than the original's."""
+        self._model, self._dtype, self._guesses = model, dtype, names_are_guessed
+        self._exact = Pass(Fp64Model(model.module))
+        self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
+        self.checked = self.not_checked = 0
+        self.steps: dict[str, Step] = {}
+        """By site, in order: the step with the highest own error."""
+        self.undecided: dict[str, None] = {}
+        self._last_only: set[str] = set()
+        self._wrong: dict[str, WrongStep] = {}
+        self.notes: tuple[str, ...] = ()
+
+    def add(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut] = frozenset()) -> None:
+        """Takes the next tokens. A recurrent model must get all at once. A site may have just the last row."""
+        lengths = [len(tokens)] if self._model.recurrent else self._model.call_lengths(len(tokens), len(tokens))
+        self._last_only |= {site for site, rows in sites.items() if len(rows) < len(tokens)}
+        end = 0
+        for length in lengths:
+            start, end = end, end + length
+            part = {
+                site: rows[start:end] if len(rows) == len(tokens) else rows
+                for site, rows in sites.items()
+                if len(rows) == len(tokens) or end == len(tokens)
+            }
+            self._add_call(tokens[start:end], part, shortcuts)
+
+    def _add_call(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> None:
+        start = self._exact.stream.length
+        steps = self._judge(tokens, sites, shortcuts)
+        wrong, variant = next((step for step in steps if step.correct is False), None), None
+        if wrong and not start:
+            if self._differs_in_gelu(tokens, sites, wrong):
+                return self._add_call(tokens, sites, shortcuts)
+            variant = self._variant_that_agrees(tokens, sites, wrong)
+        for step in steps:
+            first = start + len(tokens) - len(step.own_errors)
+            self.by_layer[self._model.layer_of(step.module), False].add(first, step.own_errors)
+            self.checked += len(step.own_errors) * (step.correct is not None)
+            self.not_checked += len(step.own_errors) * (step.correct is None)
+            if step.site not in self.steps or step.own_errors.max() > self.steps[step.site].own_errors.max():
+                self.steps[step.site] = step
+            if step.correct is None:
+                self.undecided[step.site] = None
+            elif not step.correct and step.site not in self._wrong:
+                position = first + step.first_wrong_row
+                self._wrong[step.site] = WrongStep(step, position, variant if step is wrong else None)
+
+    def _guessed(self, sites: Sites) -> Collection[str]:
+        blocks = {f"{self._model.blocks}.{layer}" for layer in range(self._model.layers)}
+        return sites.keys() - blocks - {LOGITS} if self._guesses else ()
+
+    def _judge(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> list[Step]:
+        exact, before = self._exact, copy.deepcopy(self._exact.stream)
+        recomputed = Recomputed(language_pass(exact.model.module, exact.read, tokens), sites, self._guessed(sites))
+
+        def simulate(draw: int) -> Callable[..., None]:
+            simulated = Pass(model := PortSimulation(self._model.module, self._dtype, draw))
+            simulated.stream = copy.deepcopy(before)
+            model.allow(shortcuts, exact.scores)
+            return language_pass(model.module, simulated.read, tokens)
+
+        return judge_steps(recomputed, simulate, self._dtype)
+
+    def _agrees(self, changed: Fp64Model, tokens: Sequence[int], sites: Sites, step: Step) -> bool:
+        run = language_pass(changed.module, Pass(changed).read, tokens)
+        again = Recomputed(run, sites, self._guessed(sites), until=step.site)
+        return bool((again.distances(step.site, sites[step.site], self._dtype) <= step.limits).all())
+
+    def _differs_in_gelu(self, tokens: Sequence[int], sites: Sites, step: Step) -> bool:
+        """If so, the model is changed for good, so that its logits agree too."""
+        changed = Fp64Model(self._model.module)
+        if self.notes or not swap_gelu(changed.module) or not self._agrees(changed, tokens, sites, step):
+            return False
+        swap_gelu(self._model.module)
+        self._exact, self.notes = Pass(changed), (_OTHER_GELU,)
+        return True
+
+    def _variant_that_agrees(self, tokens: Sequence[int], sites: Sites, step: Step) -> str | None:
+        for words, change in variants(self._model.module):
+            with contextlib.ExitStack() as stack:
+                change((changed := Fp64Model(self._model.module)).module, stack)
+                if self._agrees(changed, tokens, sites, step):
+                    return words
+        return None
+
+    def wrong_steps(self) -> list[WrongStep]:
+        """In the order in which the model computes them."""
+        return [self._wrong[site] for site in self.steps if site in self._wrong]
+
+    def finding(self, wrong: Sequence[WrongStep], port: str, original: str, cause: str = "") -> Finding:
+        """Of the first step. `port` and `original` are what a message calls them."""
+        step, position, dtype = wrong[0].step, wrong[0].position, self._dtype
+        error, own_error = (x[step.first_wrong_row] for x in (step.relative, step.own_errors))
+        what = "its output"
+        if step.site == LOGITS:
+            what = "the row"
+        elif step.site.removesuffix(INPUT).startswith(f"{step.module}."):
+            what = f"the input of {step.site.removesuffix(INPUT).removeprefix(f'{step.module}.')}"
+        elif step.site == step.module + INPUT:
+            what = "its input"
+        kind: Kind = "mismatch"
+        if np.isfinite(error):
+            how = f"is {100 * error:.2g}% off" if error < 0.995 else f"is {error:,.0%} off"
+            how += f". That is {own_error:,.0f} times the normal rounding error"
+        elif step.largest > dtype.largest:
+            kind, how = "overflow", f"overflows {dtype.name}, since it should reach {step.largest:,.0f}"
+        else:
+            kind, how = "non_finite", "holds NaN or infinity"
+        since = f", which are right up to {step.after}" if step.after not in (None, step.module) else ""
+        sentences = [
+            f"{step.module}, token {position}: in {port}, {what} {how}.",
+            f"It was compared with {original} in fp64, on the values of {port}{since}.",
+            "The dtype is the cause. Use bf16 or fp32." if kind == "overflow" else cause,
+            wrong[0].variant and f"The two agree if {original} {wrong[0].variant}.",
+        ]
+        others = tuple(dict.fromkeys(x.step.module for x in wrong if x.step.module != step.module))
+        if others:
+            sentences.append(f"Also wrong in {counted(len(others), 'other module')}: {first_few(others)}.")
+        return Finding(
+            kind,
+            "error",
+            " ".join(filter(None, sentences)),
+            layer=self._model.layer_of(step.module),
+            site=step.module,
+            position=position,
+            own_error=figure(own_error),
+            code="overflow" if kind == "overflow" else None,
+            other_sites=others,
+        )
+
+    def warnings(self) -> list[Finding]:
+        if not self.undecided or self._wrong:
+            return []
+        message = (
+            f"Not checked: {first_few(list(self.undecided))}. There the original has NaN too, or normal "
+            f"{self._dtype.name} rounding changes it so much that an error would not show. Use a more precise dtype."
+        )
+        return [Finding("precision", "warning", message)]
+
+    def coverage(self) -> str | None:
+        """None if every block has a site of its own, at every position."""
+        layers = {self._model.layer_of(site) for site, step in self.steps.items() if site not in self._last_only}
+        if not (missing := self._model.layers - len(layers - {None})):
+            return None
+        return (
+            f"{missing:,} of {counted(self._model.layers, 'block')} had no site at every position. Each is checked "
+            "together with the next recorded site, so a small error in it can pass."
+        )
+
+    def worst(self) -> tuple[str | None, float | None]:
+        """The module with the highest own error, and that error."""
+        step = max(self.steps.values(), key=lambda x: x.own_errors.max(), default=None)
+        return (step.module, figure(step.own_errors.max())) if step else (None, None)
+
+    def modules(self, drifts: Mapping[str, float]) -> tuple[Module, ...]:
+        by_module: dict[str, list[Step]] = defaultdict(list)
+        for step in self.steps.values():
+            by_module[step.module].append(step)
+        types = {path: type(module).__name__.lstrip("_") for path, module in self._model.module.named_modules()}
+        return tuple(
+            Module(
+                name,
+                types.get(name, ""),
+                len(steps),
+                figure(max(step.own_errors.max() for step in steps)),
+                figure(max(step.largest for step in steps)),
+                self._dtype.name,
+                wrong_calls=sum(bool(step.own_errors.max() > OWN_ERROR_LIMIT) for step in steps),
+                unchecked_calls=sum(step.site in self.undecided for step in steps),
+                drift=figure(drifts.get(name, np.nan)) if name in self.steps else None,
+            )
+            for name, steps in by_module.items()
+        )
+
+    def sites(self) -> list[Site]:
+        return [Site(x.name, x.own_error, x.largest_value, self._model.layer_of(x.name)) for x in self.modules({})]

@@ -1,0 +1,87 @@
+"""Compares a language model's weights and blocks with its original's, and measures the cost of quantising.
+
+The port is computed in fp64 here, from its own files: llama.cpp's graph, or the model that an MLX conversion's
+config describes. So no backend takes part, and a mistake shows as clearly in 4 bits as in 32.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from harness.checks.base import CheckContext, CheckResult, chunks
+from harness.checks.layers.blocks import BlockCheck, Sites, WrongStep
+from harness.checks.layers.language import window_for
+from harness.checks.original.cost import Cost
+from harness.checks.original.ports import Port, port_of
+from harness.checks.original.ruin import language_ruin
+from harness.checks.original.weights import PortWeights
+from harness.checks.logits.language import Pass
+from harness.core import FP32, EngineFailure, Finding, first_few, status_of
+from harness.modules import Fp64Model
+from harness.numerics import thresholds
+from harness.original import LOGITS
+from harness.workloads import BlockwiseModel, Original
+from harness.workloads.language import with_weights
+from reference import Model
+
+_CONVERSION = "The conversion is the cause, not the quantisation or the backend."
+
+
+def check_language_port(context: CheckContext, original: Model, tokens: Sequence[int]) -> CheckResult:
+    model = cast(BlockwiseModel, original)
+    port = port_of(context, model)
+    weights = PortWeights(model, port, lambda share: context.progress("comparing the weights", 0.3 * share))
+    findings = weights.findings()
+    blocks = BlockCheck(with_weights(model, weights.of_port), FP32, len(tokens), port.names_are_guessed)
+    unquantised, cost = Pass(Fp64Model(model.module)), Cost()
+    first_window: tuple[Sequence[int], Sites] | None = None
+    size, done = len(tokens) if model.recurrent else window_for(model) // 2, 0
+    try:
+        for window in chunks(tokens, size):
+            context.progress(f"comparing the blocks at token {done}", 0.3 + 0.7 * done / len(tokens))
+            blocks.add(window, sites := port.read(window))
+            first_window, done = first_window or (window, sites), done + len(window)
+            if weights.types and not findings and not blocks.wrong_steps():
+                cost.add(sites[LOGITS], unquantised.read(window))
+    except EngineFailure as failure:
+        return CheckResult(status_of(findings, decided=False), tuple(findings), failure)
+
+    findings += _block_findings(blocks, weights, port)
+    findings.sort(key=lambda x: -1 if x.site == weights.embedding else model.layers if x.layer is None else x.layer)
+    is_converted_rightly = not findings
+    if is_converted_rightly and first_window and cost.is_ruinous:
+        context.progress("trying fewer quantised weights", 0.9)
+        findings.append(language_ruin(model, weights, cost, *first_window))
+    doubts = [*_not_compared(weights), *blocks.warnings()]
+    return CheckResult(
+        status_of(findings, decided=not doubts),
+        (*findings, *doubts),
+        notes=(*blocks.notes, *port.notes),
+        quantisation=cost.result() if is_converted_rightly else None,
+    )
+
+
+def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> list[Finding]:
+    def counts(wrong: WrongStep) -> bool:
+        """With a weight that is not the port's own, only an error that quantising cannot cause does."""
+        layer = weights.original.layer_of(wrong.step.module)
+        if layer in weights.unpaired:
+            return bool(np.median(wrong.step.relative) > thresholds.DECISIVE_SHARE)
+        return layer not in weights.wrong_layers
+
+    if not (wrong := list(filter(counts, blocks.wrong_steps()))):
+        return []
+    module = wrong[0].step.module
+    hints = [_CONVERSION, *port.other_settings(), *weights.hints(module)]
+    return [replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")]
+
+
+def _not_compared(weights: PortWeights) -> Iterator[Finding]:
+    if names := [name for names in weights.unpaired.values() for name in names]:
+        message = (
+            f"Not compared with the original: {first_few(names)}. Crosscheck does not know how these were "
+            "converted, so only a gross error in their blocks would show."
+        )
+        yield Finding("precision", "warning", message)

@@ -1,0 +1,31 @@
+"""The finding for weights that are not the original's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.core import Finding, counted, first_few
+
+
+@dataclass(frozen=True)
+class WrongWeight:
+    name: str
+    in_port: str
+    layer: int | None
+    how: str
+
+
+def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:
+    first, others = wrong[0], [x.name for x in wrong[1:]]
+    alias = "" if first.in_port == first.name else f" (stored as {first.in_port})"
+    message = (
+        f"{first.name}{alias} is not the original's weight, and rounding or quantising does not explain that. "
+        f"{first.how} The conversion is the cause, not the backend."
+    )
+    if others:
+        message += f" Also wrong: {counted(len(others), 'other weight')}, {first_few(others)}."
+    if len(wrong) > total / 2:
+        message += " Check that --original is the very model that was converted, and not its base or a later version."
+    site, *other_sites = dict.fromkeys(x.name.removesuffix(".weight").removesuffix(".bias") for x in wrong)
+    return Finding("mismatch", "error", message, first.layer, site, code="wrong_conversion", other_sites=tuple(other_sites))
+
+
