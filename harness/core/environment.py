@@ -25,6 +25,10 @@ _VARIABLES = (
     "GGML_VK_DISABLE_INTEGER_DOT_PRODUCT",
     "GGML_VK_VISIBLE_DEVICES",
     "HSA_OVERRIDE_GFX_VERSION",
+    "LLAMA_ARG_CACHE_TYPE_K",
+    "LLAMA_ARG_CACHE_TYPE_V",
+    "LLAMA_ARG_FLASH_ATTN",
+    "LLAMA_ATTN_ROT_DISABLE",
     "MKL_NUM_THREADS",
     "NVIDIA_TF32_OVERRIDE",
     "OMP_NUM_THREADS",
@@ -92,7 +96,7 @@ def _sysctl(name: str) -> str | None:
     return command_output("/usr/sbin/sysctl", "-n", name) if platform.system() == "Darwin" else None
 
 
-def command_output(*command: str) -> str | None:
+def command_output(*command: str, with_stderr: bool = False) -> str | None:
     """None if the command is missing, fails or hangs."""
     try:
         done = subprocess.run(
@@ -100,4 +104,4 @@ def command_output(*command: str) -> str | None:
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.strip()
+    return (done.stdout + done.stderr * with_stderr).strip()

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from harness import numerics
-from harness.core import FP16
 from harness.ggml.node import Node
-from harness.ggml.products import flushed, fp16_sum_error
-from harness.numerics import A, Rounding, Sum, thresholds
-from harness.ops import Arguments, HostTensor, Key, NotChecked, Values
+from harness.ggml.products import eight_bit_error, flushed, fp16_sum_error, operand_format, with_rounded
+from harness.numerics import A, Rounding, Shortcut, Sum, thresholds
+from harness.ops import Arguments, HostTensor, Key, NotChecked, RecordedCall, Values
 from harness.ops.references import Cut, Reference, Tile
 
 _NEIGHBOURS, _HALVES, _SECTIONS, _INTERLEAVED_SECTIONS = 0, 2, 8, 40
@@ -160,7 +159,13 @@ def flash_arguments(
         keys = 1 + int(np.flatnonzero((mask.raw != -np.inf).any((0, 1, 2))).max(initial=0))
         k, v, mask = k[:, :, :keys], v[:, :, :keys], mask[..., :keys]
     sinks = sinks and sinks.holding(sinks.raw.reshape(1, -1, 1, 1))
-    return {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks, "scale": scale, "cap": cap}
+    tensors = {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks}
+    return tensors | {"scale": scale, "cap": cap, "key_type": node.source(1).type}
+
+
+def _with_rounded_queries(call: RecordedCall) -> RecordedCall:
+    """The CPU rounds queries to suit the keys' type, as it rounds activations to suit a weight's."""
+    return with_rounded(call, "q") if call.allowed & {"Q8_0 activations", "bf16 activations"} else call
 
 
 def _head_matmul(left: Values, right: Values) -> Values:
@@ -178,10 +183,20 @@ def _flash(args: Arguments) -> Values:
     return _head_matmul(_softmax(_flash_scores(args), args["sinks"]), args["v"]).swapaxes(1, 2)
 
 
+def _query_error(args: Arguments, shortcuts: frozenset[Shortcut]) -> Values | float:
+    """The error in each score from rounding the queries to 8 bits."""
+    q, k, ties = args["q"], args["k"], args.get("ties")
+    grouped = (len(q), k.shape[1], -1, q.shape[-1])
+    ties = None if ties is None else ties.reshape(grouped)
+    error = eight_bit_error(q.reshape(grouped), k, ties, args["key_type"], shortcuts) * abs(args["scale"])
+    return np.reshape(error, (*q.shape[:-1], -1)) if np.ndim(error) else error
+
+
 def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
     args, shortcuts, y = tile.args, tile.whole.allowed, tile.y(key).swapaxes(1, 2)
     q, k, v, scores = args["q"], args["k"].swapaxes(-1, -2), args["v"], _flash_scores(args)
-    weights, rounding = _softmax(scores, args["sinks"]), FP16.roundoff * ("fp16 operands" in shortcuts)
+    weights, dtype = _softmax(scores, args["sinks"]), operand_format(shortcuts)
+    rounding = dtype.roundoff if dtype else 0.0
 
     def spread(left: Values, right: Values) -> Values:
         return np.sqrt(_head_matmul(np.square(left), np.square(right)))
@@ -199,6 +214,7 @@ def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
     size = (products.spread + products.largest(r) / 2) * abs(args["scale"])
     relative = (A * math.sqrt(q.shape[-1]) + rounding) * size + _exponent_error(scores)
     relative += A * thresholds.TANH_ULPS * args["cap"]
+    relative += _query_error(args, shortcuts)
     moved = weights * relative
     # Scaling a row's only weight changes nothing.
     moved *= 1 - weights
@@ -206,11 +222,17 @@ def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
 
     terms, total = np.count_nonzero(weights, axis=-1)[..., None], summed(weights, v, y)
     error += (A * (np.sqrt(terms) + thresholds.EXP_ULPS) + rounding) * (total.spread + total.largest(r))
-    if rounding:
+    if "fp16 operands" in shortcuts:
         error += _head_matmul(flushed(weights), np.abs(v)) / 4 + _head_matmul(weights, np.abs(flushed(v))) / 4
     if "16-bit sums" in shortcuts:
         error += fp16_sum_error(r, total, terms)
     return error.swapaxes(1, 2)
 
 
-FLASH_ATTN_EXT = Reference(_flash, _flash_error, cuts=lambda args: [{"q": 2, "mask": 2, 0: 1}], masks=True)
+FLASH_ATTN_EXT = Reference(
+    _flash,
+    _flash_error,
+    cuts=lambda args: [{"q": 2, "ties": 2, "mask": 2, 0: 1}],
+    prepare=_with_rounded_queries,
+    masks=True,
+)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.ggml import attention, functions, products, recurrences
+from harness.ggml import attention, cache, functions, products, recurrences
 from harness.ggml.node import Node, QuantisedTensor
 from harness.numerics import A, Rounding
 from harness.ops import Arguments, HostTensor, Key, NotChecked, Values
@@ -34,6 +34,8 @@ _SHORTEST_BLOCK = 32
 def _dequantising_error(r: Rounding, tile: Tile, key: Key) -> Values:
     """Allows one rounding, since a kernel may round a block's scale · level before it adds the offset."""
     y = tile.y(key)
+    if "8-bit rows" in tile.whole.allowed:  # Half a step is the most, so a quarter of a step is typical.
+        return np.broadcast_to(np.abs(y).max(-1, keepdims=True) / 127 / 4, y.shape)
     blocks = np.abs(y).reshape(-1, math.gcd(y.shape[-1], _SHORTEST_BLOCK))
     return A * np.repeat(blocks.max(-1), blocks.shape[-1]).reshape(y.shape)
 
@@ -63,13 +65,19 @@ def _get_rows(node: Node, table: HostTensor, ids: HostTensor) -> Iterator[NodeCa
     )
 
 
+def _write(node: Node, op: str, x: HostTensor, index: tuple[Values, ...] | None = None) -> NodeCall:
+    if node.result.is_quantised:
+        return NodeCall(op, cache.QUANTISED_WRITE, {"x": x, "type_name": node.result.type}, index)
+    return NodeCall(op, _COPY, {"x": x}, index)
+
+
 def _set_rows(node: Node, x: HostTensor, ids: HostTensor) -> Iterator[NodeCall]:
     table = HostTensor(np.broadcast_to(0.0, node.result.shape), "fp32")
-    yield NodeCall("set_rows", _COPY, {"x": x}, _row_index(table, ids))
+    yield _write(node, "set_rows", x, _row_index(table, ids))
 
 
 def _copy(node: Node, x: HostTensor) -> Iterator[NodeCall]:
-    yield NodeCall("copy", _COPY, {"x": HostTensor(x.values().reshape(node.result.shape), x.dtype)})
+    yield _write(node, "copy", HostTensor(x.values().reshape(node.result.shape), x.dtype))
 
 
 def _mul_mat(node: Node, weight: HostTensor, x: HostTensor) -> Iterator[NodeCall]:
@@ -185,7 +193,8 @@ def calls_of(node: Node, inputs: Sequence[HostTensor | None]) -> list[NodeCall]:
 
     ggml widens every input to fp32, so an input's own type adds nothing to a tolerance.
     """
-    if node.op not in _OPS or node.result.is_quantised:
+    writes_cache = node.op in ("SET_ROWS", "CPY") and node.result.type in cache.QUANTISED_TYPES
+    if node.op not in _OPS or (node.result.is_quantised and not writes_cache):
         raise NotChecked("unknown_node")
     return list(_OPS[node.op](node, *(x and _as_fp32(x) for x in inputs)))
 

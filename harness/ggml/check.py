@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.core import FP16, Reason
 from harness.ggml.calls import NodeCall, calls_of
-from harness.ggml.node import Node
+from harness.ggml.node import Node, QuantisedTensor
 from harness.ggml.shortcuts import PRODUCTS, Choices, choices_for, may_requantise
 from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.ops import (
@@ -128,18 +128,13 @@ def _check_calls(
     result, warning, used = node.result.host(), None, choice
     measured = blank.measured if calls[0].index is None else Measured()
     for call in calls:
-        got, source, untouched = result.raw, "result", []
+        got, source = result, "result"
         if call.index is not None:
-            got = got[call.index]
+            got = result.holding(result.raw[call.index])
             rows = np.ravel_multi_index(call.index, result.shape[:3]).ravel().tolist()
             source = f"result.reshape(-1, {result.shape[-1]})[{rows}]"
-        if node.before is not None:
-            written = np.zeros(result.shape, bool)
-            written[call.index] = True
-            before = replace(node.result, data=node.before).host()
-            after = result.holding(np.where(written, before.raw, result.raw))
-            untouched = [Untouched(before, replace(after, source="result"), is_input=False)]
-        part = HostTensor(got.reshape(call.shape or got.shape), result.dtype, source)
+        part = HostTensor(_plain(got).raw.reshape(call.shape or got.shape), result.dtype, source)
+        untouched = _untouched(node, call)
         recorded = RecordedCall(call.op, call.args, {0: part}, choice, untouched=untouched, measured=measured)
         for error in check_call(recorded, reference=call.reference):
             if error.is_backend_error:
@@ -149,6 +144,23 @@ def _check_calls(
             else:
                 warning = warning or error
     return CheckedNode(replace(blank, wrong=warning, measured=measured), used)
+
+
+def _plain(x: HostTensor) -> HostTensor:
+    return HostTensor(x.values(), "fp32") if isinstance(x, QuantisedTensor) else x
+
+
+def _untouched(node: Node, call: NodeCall) -> list[Untouched]:
+    """The rows that the call should not write. They are dequantised only if their bytes have changed."""
+    if node.before is None:
+        return []
+    before, after = replace(node.result, data=node.before).host(), node.result.host().raw.copy()
+    after[call.index] = before.raw[call.index]
+    if after.tobytes() == before.raw.tobytes():
+        return []
+    return [
+        Untouched(_plain(before), replace(_plain(before.holding(after)), source="result"), is_input=False)
+    ]
 
 
 def _explain_error(error: OpError, node: Node, shortcuts: frozenset[Shortcut]) -> OpError:

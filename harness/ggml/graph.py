@@ -4,7 +4,7 @@ The first pass is the reference for a model that has no other. The distance betw
 correct logits may drift.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from harness.core import FORMATS
 from harness.ggml import products
+from harness.ggml.cache import QUANTISED_WRITE, as_cached
 from harness.ggml.calls import NodeCall, calls_of
 from harness.ggml.node import Kernels, Node, NodeTensor
 from harness.ggml.shortcuts import PRODUCTS, choices_for
@@ -45,9 +46,12 @@ class GraphPasses:
 
     @np.errstate(all="ignore")
     def run(
-        self, nodes: Sequence[Node], observe: Callable[[Node, Values], None] | None = None
+        self, nodes: Iterable[Node], observe: Callable[[Node, Values], None] | None = None
     ) -> list[Values]:
-        """Returns the last node's result in each pass. `observe` gets each node and its exact result."""
+        """Returns the last node's result in each pass. `nodes` is read twice.
+
+        `observe` gets each node and its exact result. If it changes that, later nodes read the new values.
+        """
         last_use = {
             x.owner_id: number
             for number, node in enumerate(nodes)
@@ -67,9 +71,10 @@ class GraphPasses:
         if x.owner_id not in self._memory:
             dtype = np.float64 if x.dtype in FORMATS else np.int64
             self._memory[x.owner_id] = np.zeros((len(self._passes), x.owner_size), dtype)
-        memory, size = self._memory[x.owner_id][which], block_of(x.type)[1]
-        strides = [stride // size * memory.itemsize for stride in x.strides]
-        return np.ndarray(x.shape, memory.dtype, memory, x.offset // size * memory.itemsize, strides)
+        memory, (values, size) = self._memory[x.owner_id][which], block_of(x.type)
+        offset, *strides = (at // size * values * memory.itemsize for at in (x.offset, *x.strides))
+        strides[-1] //= values
+        return np.ndarray(x.shape, memory.dtype, memory, offset, strides)
 
     def _inputs(self, node: Node, which: int) -> list[HostTensor | None]:
         def read(x: NodeTensor) -> HostTensor:
@@ -93,7 +98,11 @@ class GraphPasses:
             else:
                 for which in self._passes:
                     for call in calls_of(node, inputs[which]):
-                        y = _evaluate(call, node, shortcuts, noise if which == _SIMULATED else None)
+                        if call.reference is QUANTISED_WRITE:
+                            y = call.args["x"].wide()
+                            y = y if which == _EXACT else as_cached(y, node.result.type)
+                        else:
+                            y = _evaluate(call, node, *(() if which == _EXACT else (shortcuts, noise)))
                         self._store(node, results[which], call, y, which)
         except NotChecked:
             for which in self._passes:
@@ -135,6 +144,8 @@ class GraphPasses:
         def stored(x: NodeTensor, values: Values) -> NodeTensor:
             if x.kind == "weight":
                 return x.with_weights(self._weights)
+            if x.is_quantised or x.dtype == "bf16":  # NumPy has no such types.
+                x = replace(x, type="F32")
             return x.holding(values.astype(x.dtype.replace("fp", "float")))
 
         pairs = zip(node.sources, inputs, strict=True)

@@ -19,17 +19,17 @@ from reference.loading import block_of
 _BLOCK = 32
 LARGEST_LEVELS = {"Q4_0": 15, "Q4_1": 15, "Q4_K": 15 * 63}
 """The most that a block's scale is multiplied by, for the types whose scale Metal divides by 16 in fp16."""
-_TIE = 8 * A
+TIE = 8 * A
 """Kernels scale activations with different fp32 steps, so a value this near a tie may round either way."""
 
 
-def _blocks(x: Values, length: int = _BLOCK) -> Values:
+def in_blocks(x: Values, length: int = _BLOCK) -> Values:
     return x.reshape(*x.shape[:-1], -1, length)
 
 
 def _in_8_bits(x: Values, length: int, nudge: float) -> Values:
     """Rounds to 8 bits in blocks of `length`. Blocks of 32 also round their scale to fp16."""
-    blocks = _blocks(x, length)
+    blocks = in_blocks(x, length)
     scale = np.abs(blocks).max(-1, keepdims=True) / 127
     levels = np.round(blocks / np.where(scale == 0, 1, scale) * nudge)
     return (levels * (numerics.round_to(FP16, scale * nudge) if length == _BLOCK else scale)).reshape(x.shape)
@@ -44,13 +44,14 @@ def rounded_activations(x: Values, shortcuts: frozenset[Shortcut], nudge: float 
     return x
 
 
-def _prepare(call: RecordedCall) -> RecordedCall:
+def with_rounded(call: RecordedCall, name: str = "left") -> RecordedCall:
+    """Rounds the activations in the argument `name`, and adds the argument `ties`."""
     if not call.allowed:
         return call
-    x = call.args["left"].wide()
-    low, high = (rounded_activations(x, call.allowed, 1 + nudge) for nudge in (-_TIE, _TIE))
+    x = call.args[name].wide()
+    low, high = (rounded_activations(x, call.allowed, 1 + nudge) for nudge in (-TIE, TIE))
     ties = None if np.array_equal(low, high) else HostTensor(np.abs(high - low) / 2, "fp32")
-    return call.with_args(left=HostTensor((low + high) / 2, "fp32"), ties=ties)
+    return call.with_args(**{name: HostTensor((low + high) / 2, "fp32")}, ties=ties)
 
 
 def _product(left: Values, right: Values) -> Values:
@@ -81,13 +82,25 @@ def fp16_sum_error(r: Rounding, total: Sum, terms: Values) -> Values:
 
 def _q8_1_error(x: Values, w: Values, unrounded_sums: bool) -> Values:
     """The error of 8-bit activations. CUDA adds more, by multiplying offsets with their unrounded sums."""
-    half_step = np.abs(_blocks(x)).max(-1, keepdims=True) / 254
-    lost = np.minimum(np.abs(_blocks(x)), half_step).reshape(x.shape)
+    half_step = np.abs(in_blocks(x)).max(-1, keepdims=True) / 254
+    lost = np.minimum(np.abs(in_blocks(x)), half_step).reshape(x.shape)
     error = _spread(lost, w)
     if unrounded_sums:
-        sums = _blocks(_in_8_bits(x, _BLOCK, 1.0) - x).sum(-1)
-        offsets = np.abs(_blocks(w)).max(-1)
+        sums = in_blocks(_in_8_bits(x, _BLOCK, 1.0) - x).sum(-1)
+        offsets = np.abs(in_blocks(w)).max(-1)
         error += _spread(sums, offsets) + np.abs(_product(sums, offsets)) / 2
+    return error
+
+
+def eight_bit_error(
+    x: Values, w: Values, ties: Values | None, type_name: str, shortcuts: frozenset[Shortcut]
+) -> Values | float:
+    """The error of `x @ w.T` from rounding `x`, beyond what `with_rounded` has repeated."""
+    error = 0.0 if ties is None else _product(ties, np.abs(w))
+    if "Q8_0 activations" in shortcuts and type_name in ("Q4_1", "Q5_1"):  # Each block's sum is in fp16.
+        error += FP16.roundoff * _spread(in_blocks(x).sum(-1), np.abs(in_blocks(w)).max(-1))
+    if "Q8_1 activations" in shortcuts:
+        error += _q8_1_error(x, w, "unrounded block sums" in shortcuts)
     return error
 
 
@@ -101,10 +114,7 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
     spread, type_name = _spread(x, w), tile.args["type"]
     total = Sum(x.shape[-1], y, spread, lambda: numerics.partial_products(x, w.swapaxes(-1, -2)))
     error = numerics.sum_error(r.of_fp32(), total)
-    if (ties := tile.args.get("ties")) is not None:
-        error += _product(ties, np.abs(w))
-    if "Q8_0 activations" in shortcuts and type_name in ("Q4_1", "Q5_1"):  # Each block's sum is in fp16.
-        error += FP16.roundoff * _spread(_blocks(x).sum(-1), np.abs(_blocks(w)).max(-1))
+    error += eight_bit_error(x, w, tile.args.get("ties"), type_name, shortcuts)
     if dtype := operand_format(shortcuts):
         error += 2 * dtype.roundoff * (spread + np.abs(y) / 2)
         if "fp16 operands" in shortcuts:
@@ -113,13 +123,11 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
                 np.linalg.norm(x, axis=-1)[..., None] + np.linalg.norm(w, axis=-1)[..., None, :]
             )
     if "fp16 scales" in shortcuts:
-        sums = _blocks(x, block_of(type_name)[0]).sum(-1)
+        sums = in_blocks(x, block_of(type_name)[0]).sum(-1)
         sizes = np.linalg.norm(x, axis=-1, keepdims=True) + np.linalg.norm(sums, axis=-1, keepdims=True)
         error += _scale_error(type_name) * sizes
     if "16-bit sums" in shortcuts:
         error += fp16_sum_error(r, total, np.count_nonzero(x, axis=-1)[..., None])
-    if "Q8_1 activations" in shortcuts:
-        error += _q8_1_error(x, w, "unrounded block sums" in shortcuts)
     return error
 
 
@@ -129,7 +137,9 @@ def _cuts(args: Arguments) -> list[Cut]:
     return [*cuts, {"right": -2, 0: -1}, {"left": -2, "ties": -2, 0: -2}]
 
 
-PRODUCT = Reference(_product, _error, cuts=_cuts, prepare=_prepare, matmul=Matmul("left", "right", "bias"))
+PRODUCT = Reference(
+    _product, _error, cuts=_cuts, prepare=with_rounded, matmul=Matmul("left", "right", "bias")
+)
 
 
 def in_groups(left: HostTensor, right: HostTensor) -> tuple[HostTensor, HostTensor]:

@@ -2,11 +2,12 @@
 
 A backend that is not known here is allowed what OpenCL is, which is the most. In ggml's source, see:
 - CPU: `type_traits_cpu` (rounded activations), `ggml_vec_dot_f16` (fp16 sums on Arm and AVX-512),
-  `GGML_GELU_FP16` (a table), and `ggml_compute_forward_flash_attn_ext_f16_one_chunk`.
+  `GGML_GELU_FP16` (a table), `ggml_compute_forward_flash_attn_ext_f16_one_chunk`, and `kleidiai.cpp`.
 - Vulkan: `ggml_vk_mul_mat` (16-bit operands and sums), `ggml_vk_should_use_mmvq` and `mul_mmq.comp` (8-bit
   activations), and `flash_attn.comp`.
 - Metal: `kernel_mul_mm` and `dequantize_q4_K`. Only older builds keep attention's sums in fp16.
-- CUDA: `quantize.cu`, `mmvf.cu` and `ggml-cuda.cu`. OpenCL: the Adreno `gemm_noshuffle` kernels.
+- CUDA: `quantize.cu`, `mmvf.cu`, `mmf.cu`, `fattn-common.cuh` and `ggml-cuda.cu`.
+- OpenCL: the Adreno `gemm_noshuffle` kernels.
 Every GPU also estimates sine, cosine, power and tanh, under fast-math or Vulkan's limits on precision.
 """
 
@@ -28,6 +29,7 @@ SHORTCUT_PHRASES: dict[Shortcut, str] = {
     "TF32": "TF32",
     "16-bit sums": "sums in fp16",
     "fp16 lookup table": "a lookup table in fp16",
+    "8-bit rows": "weights quantised again, with one scale for each row",
     "fast-math": "estimated functions",
     "fp16 flushing": "fp16 subnormals flushed to zero",
 }
@@ -42,8 +44,8 @@ _VULKAN_VECTORS = 4
 _FP32_SUMS, _BF16_SUMS = 10, 15
 """Values of `ggml_prec`, with which a model forbids sums in fp16."""
 
-_ATTENTION_SHORTCUTS: dict[str, list[Shortcut]] = {"opencl": ["fp16 operands"]}
-"""The shortcuts of flash attention, for the backends that keep its sums in fp32."""
+_RWKV_HEADS = {"metal": (64,), "cuda": (64, 128)}
+"""These backends accept RWKV's recurrence with any head size, and then abort unless it is one of these."""
 
 Choices = list[frozenset[Shortcut]]
 
@@ -54,8 +56,9 @@ def choices_for(node: Node) -> Choices:
     if node.op in PRODUCTS:
         steps = _cpu_product(node) if on_cpu else _gpu_product(node)
     elif node.op == "FLASH_ATTN_EXT":
-        if node.kernels.backend != "vulkan" or node.kernels.fp16:
-            steps = _ATTENTION_SHORTCUTS.get(node.kernels.backend, ["fp16 operands", "16-bit sums"])
+        steps = _cpu_attention(node) if on_cpu else _gpu_attention(node)
+    elif node.op == "GET_ROWS" and "KLEIDIAI" in node.source(0).buffer and node.source(0).type == "Q8_0":
+        steps = ["8-bit rows"]
     elif on_cpu and node.op in _TABLE_OPS:
         steps = ["fp16 lookup table"]
     elif not on_cpu and node.op in _FAST_MATH_OPS:
@@ -73,6 +76,32 @@ def _cpu_product(node: Node) -> list[Shortcut]:
     return ["bf16 activations"] if weight.type == "BF16" else []
 
 
+def _cpu_attention(node: Node) -> list[Shortcut]:
+    """The keys' type decides how queries are rounded. Only F16 values are summed in fp16."""
+    keys, values = node.source(1), node.source(2)
+    steps: dict[Shortcut, bool] = {
+        "Q8_0 activations": keys.is_quantised,
+        "bf16 activations": keys.type == "BF16",
+        "fp16 operands": "F16" in (keys.type, values.type),
+        "16-bit sums": values.type == "F16" or (keys.type == "F16" and node.kernels.fp16),
+    }
+    return [shortcut for shortcut, is_used in steps.items() if is_used]
+
+
+def _gpu_attention(node: Node) -> list[Shortcut]:
+    keys, values, backend = node.source(1), node.source(2), node.kernels.backend
+    in_fp16 = backend != "vulkan" or node.kernels.fp16
+    eight_bit = keys.is_quantised and backend != "metal" and node.kernels.integer_dot
+    steps: dict[Shortcut, bool] = {
+        "fp16 operands": in_fp16,
+        "16-bit sums": in_fp16 and backend != "opencl",
+        "bf16 products": "BF16" in (keys.type, values.type),
+        "Q8_1 activations": eight_bit,
+        "unrounded block sums": eight_bit and backend != "vulkan" and keys.type in _OFFSET_TYPES,
+    }
+    return [shortcut for shortcut, is_used in steps.items() if is_used]
+
+
 def _gpu_product(node: Node) -> list[Shortcut]:
     weight, x, kernels = node.source(0), node.source(1), node.kernels
     tokens, (precision,) = x.shape[2 if node.op == "MUL_MAT" else 1], node.unpack("i")
@@ -88,6 +117,8 @@ def _gpu_product(node: Node) -> list[Shortcut]:
     elif kernels.backend == "metal":
         in_16_bits, wide_sums, eight_bit = is_matrix, True, False
     elif kernels.backend == "cuda":
+        # On NVIDIA, only quantised experts have a matrix-vector kernel.
+        is_matrix |= node.op == "MUL_MAT_ID" and not weight.is_quantised
         in_16_bits = weight.type == "F16" or (is_matrix and weight.type != "F32")
     else:
         in_16_bits, wide_sums = is_matrix or weight.type != "F32", False
@@ -102,6 +133,17 @@ def _gpu_product(node: Node) -> list[Shortcut]:
         "unrounded block sums": eight_bit and kernels.backend != "vulkan" and weight.type in _OFFSET_TYPES,
     }
     return [shortcut for shortcut, is_used in steps.items() if is_used]
+
+
+def why_unsupported(node: Node) -> str | None:
+    """For a node that its backend accepts but cannot run. It completes a sentence about the device."""
+    sizes = _RWKV_HEADS.get(node.kernels.backend)
+    if not (sizes and node.op.startswith("RWKV_WKV")) or (size := node.source(0).shape[-1]) in sizes:
+        return None
+    return (
+        f"runs RWKV only with heads of {' or '.join(map(str, sizes))}, and this model's have {size}. "
+        "Use --device cpu, or another model."
+    )
 
 
 def may_requantise(node: Node) -> bool:

@@ -24,6 +24,7 @@ Shortcut = Literal[
     "fp16 operands",
     "fp16 scales",
     "fp16 lookup table",
+    "8-bit rows",
 ]
 """Cheaper arithmetic. A backend's flags can allow the first five. The others are how some kernels work."""
 

@@ -20,8 +20,9 @@ from harness.backends import (
     refuse_if_none_fits,
 )
 from harness.checks import CHECKS, GENERATED_CASES, ProbeSettings
-from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions
+from harness.core import DEFAULT_DTYPES, FORMATS, MODES, RunOptions, flag_of
 from harness.faults import Fault, Plant, find_fault
+from harness.ggml import LlamaSettings
 from harness.runner.gguf import text_reader
 from harness.sweep import PROBES, load_known_bugs
 from harness.torch_runtime import SIM_DEVICE
@@ -76,6 +77,12 @@ def build_request(
     backend = _named_backend(options.in_range())
     mode = _mode(options.mode, backend)
     runs_gguf = bool(backend and backend.runs_gguf)
+    if runs_gguf:
+        LlamaSettings.chosen_by(options)
+    elif given := next(iter(LlamaSettings.given_in(options)), None):
+        raise InputError(
+            f"{flag_of(given)} is only for llama.cpp. Leave it out, or give a GGUF file as --model."
+        )
     only_files = runs_gguf and bool(options.model) and all(map(names_gguf, options.model))
     dtypes = _dtypes(options.dtype or DEFAULT_DTYPES, backend, only_files)
     fault = find_fault(options.fault) if options.fault is not None else None
@@ -112,6 +119,9 @@ def build_request(
         fast_math=options.opencl_fast_math,
         simulate_as=options.simulate_as,
         llama_cpp=options.llama_cpp,
+        cache_type_k=options.cache_type_k,
+        cache_type_v=options.cache_type_v,
+        flash_attn=options.flash_attn,
     )
     if fault:
         settings = replace(settings, **fault.opencl_options)

@@ -1,6 +1,6 @@
 """Runs the layer check on GGUF files in one process, which is much quicker than a command for each.
 
-python tests/support/ggml_runs.py BUILD DEVICE FILE[=FAULT]...
+python tests/support/ggml_runs.py BUILD DEVICE FILE[=FAULT[=OPTIONS]]...
 
 It prints a line of JSON for each. llama.cpp stays out of the tests' own processes, which have loaded torch.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from harness.backends import LLAMA_CPP_BACKEND, Candidate
 from harness.checks.base import CheckContext
 from harness.checks.kinds import check_layers
-from harness.core import Sampling
+from harness.core import EngineFailure, Sampling
 from harness.workloads import GgufSource, load_model
 from reference import InputError
 
@@ -29,16 +29,23 @@ def checked(build, device, cases, variables=()):
 
 def main(build, device, *cases):
     for case in cases:
-        path, _, os.environ["GGML_FAULT"] = case.partition("=")
+        path, os.environ["GGML_FAULT"], options, *_ = f"{case}==".split("=")
+        flags = dict(zip(options.split()[::2], options.split()[1::2], strict=True))
+        given = {flag[2:].replace("-", "_"): value for flag, value in flags.items()}
+        length, tokens = int(given.pop("prompt_tokens", 16)), int(given.pop("tokens", 2))
         engine, model = LLAMA_CPP_BACKEND.make_engine(), load_model(GgufSource(Path(path)), 0)
-        found = engine.start(Candidate(device, model.only_dtype, llama_cpp=build))
+        found = engine.start(
+            Candidate(device, model.only_dtype, llama_cpp=build, positions=length + tokens, **given)
+        )
         assert found.available, found.reason
         try:
-            prompt, arithmetic = tuple(range(3, 115, 7)), engine.load(model)
-        except InputError:  # The build is older than the architecture.
-            print(json.dumps({"status": "unsupported", "layers": None, "findings": []}))
+            prompt, arithmetic = tuple(3 + 7 * (n % 16) for n in range(length)), engine.load(model)
+        except (InputError, EngineFailure) as why:  # The build lacks the architecture, or refuses a setting.
+            print(json.dumps({"status": "unsupported", "layers": None, "findings": [], "reason": str(why)}))
             continue
-        context = CheckContext(engine, model, arithmetic, prompt, 2, 0, Sampling(), None, lambda *_: None)
+        context = CheckContext(
+            engine, model, arithmetic, prompt, tokens, 0, Sampling(), None, lambda *_: None
+        )
         print(
             json.dumps(
                 dataclasses.asdict(dataclasses.replace(check_layers(context), node=None, failure=None))

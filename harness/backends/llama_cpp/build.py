@@ -23,6 +23,8 @@ _BACKEND_NAMES = {"mtl": "metal", "rocm": "cuda", "musa": "cuda"}
 """ROCm's and MUSA's kernels are CUDA's."""
 _NOT_DEVICES = ("blas", "zendnn", "zdnn")
 """They take over some of the CPU's nodes."""
+_VERSION = re.compile(r"version: (?:\S+ \(build )?(\d+)(?: \(|, commit )(\w+)\)")
+"""As in "version: 5649 (cb07e12)", and later "version: 0.4.1-dev (build 11200, commit 87f31d8)"."""
 _SOFTWARE_DRIVERS = re.compile("llvmpipe|swiftshader", re.IGNORECASE)
 
 
@@ -95,8 +97,8 @@ class Build:
         if number:
             return f"b{number[1]} ({commit})"
         program = shutil.which("llama-cli", path=os.pathsep.join(map(str, (folder, folder.parent / "bin"))))
-        said = re.search(r"version: (\d+ \(\w+\))", (program and command_output(program, "--version")) or "")
-        return f"b{said[1]}" if said else f"of unknown number (ggml {commit or 'unknown'})"
+        said = _VERSION.search((program and command_output(program, "--version", with_stderr=True)) or "")
+        return f"b{said[1]} ({said[2]})" if said else f"of unknown number (ggml {commit or 'unknown'})"
 
     def _devices(self) -> list[GgmlDevice]:
         ggml, found, counts = self.ggml, [], Counter[str]()

@@ -5,7 +5,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,25 @@ from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey
 from harness.backends.llama_cpp import ceilings
 from harness.backends.llama_cpp.build import NAME, Build, library_path
 from harness.backends.llama_cpp.ggml import Operand, SingleNodes, UnreadableBuild
-from harness.backends.llama_cpp.llama import MOST_TOKENS, Context, LlamaModel, prove_layouts, threads
+from harness.backends.llama_cpp.llama import (
+    MOST_TOKENS,
+    Context,
+    LlamaModel,
+    prove_layouts,
+    threads,
+    unknown_layout,
+)
 from harness.backends.llama_cpp.tracing import GraphReader, Recorder
 from harness.core import FP32, Device, EngineFailure, Sampling, Setting, first_sentence
-from harness.ggml import Kernels, Node, NodeTensor, choices_for
+from harness.ggml import (
+    Kernels,
+    LlamaSettings,
+    Node,
+    NodeTensor,
+    choices_for,
+    variable_notes,
+    why_unsupported,
+)
 from harness.numerics import Arithmetic, TokenIds
 from harness.workloads import GgufModel
 from reference import InputError, Model, suggestion
@@ -91,16 +106,47 @@ class LlamaCppEngine:
         self._model = LlamaModel(
             build, model.path, device.handle if device.kernels.backend != "cpu" else None
         )
-        length = (
-            max(self._candidate.positions, MOST_TOKENS) + MOST_TOKENS
-        )  # The checks add tokens of their own.
+        # The checks add tokens of their own.
+        length = self._length = max(self._candidate.positions, MOST_TOKENS) + MOST_TOKENS
+        settings = self._settings = LlamaSettings.chosen_by(self._candidate)
         observed = (build.ggml, model.weights, build.devices["cpu"].kernels, device.kernels)
         self._recorder, self._reader = Recorder(*observed), GraphReader(*observed)
-        self._untraced = _Streams(lambda: Context(self._model, length), 2)
-        self._traced = _Streams(lambda: Context(self._model, length, self._recorder.callback), 1)
-        self._graphs = _Streams(lambda: Context(self._model_on_cpu, length, self._reader.callback), 1)
-        # Its tolerances come from each node's own types. This only names the run in messages.
-        return Arithmetic(replace(FP32, name=model.only_dtype), frozenset(), frozenset(), sampler="library")
+        self._inspect_graph()
+        # With `auto`, the CPU may decide otherwise than the device did.
+        as_run = replace(settings, flash_attn="off") if self._uses_flash is False else settings
+        self._untraced = _Streams(lambda: Context(self._model, length, settings), 2)
+        self._traced = _Streams(lambda: Context(self._model, length, settings, self._recorder.callback), 1)
+        self._graphs = _Streams(lambda: Context(self._model_on_cpu, length, as_run, self._reader.callback), 1)
+        self._trial: tuple[str, Context] | None = None
+        notes = tuple(variable_notes(self._candidate))
+        if self._uses_flash is None and (flags := settings.flags(LlamaSettings())):
+            notes += (f"This model has no attention, so {flags} changes nothing.",)
+        # Its tolerances come from each node's own types. The dtype only names the run in messages.
+        dtype = replace(FP32, name=model.only_dtype)
+        return Arithmetic(dtype, frozenset(), frozenset(), sampler="library", notes=notes)
+
+    def _inspect_graph(self) -> None:
+        """Sees which kernels will run, and that llama.cpp has taken the settings."""
+        own, settings = self._device.kernels, self._settings
+        # A device may take an op in decode and leave it to the CPU in prefill.
+        counts = (1,) if own.backend == "cpu" else (MOST_TOKENS // 2, 1)
+        with contextlib.closing(
+            Context(self._model, MOST_TOKENS, settings, self._reader.callback)
+        ) as context:
+            nodes = [node for count in counts for node in self._reader.read(context, [0] * count)]
+        for node in nodes:
+            if why := why_unsupported(node):
+                raise EngineFailure.unsupported(why, f"ggml.{node.op}")
+        self._kernels = (*{x.kernels for x in nodes if x.kernels != own and choices_for(x)[-1]}, own)
+        ops = {node.op for node in nodes}
+        self._uses_flash = "FLASH_ATTN_EXT" in ops if ops & {"FLASH_ATTN_EXT", "SOFT_MAX"} else None
+        # Older builds keep a recurrent state under the same names, in F32.
+        caches = (node.result for node in nodes if node.result.kind == "cache")
+        keys = {x.type.lower() for x in caches if x.owner.startswith("cache_k_")} - {"f32"}
+        if (keys and settings.cache_type_k not in keys) or (
+            self._uses_flash and settings.flash_attn == "off"
+        ):
+            raise unknown_layout("llama_context_params")
 
     @functools.cached_property
     def _model_on_cpu(self) -> LlamaModel:
@@ -109,10 +155,23 @@ class LlamaCppEngine:
         return LlamaModel(self._build, self._gguf.path, None, repacks=False)
 
     def settings(self) -> dict[str, Setting]:
-        return {"threads": threads()}
+        return {"threads": threads(), **asdict(self._settings), "flash_attn_used": self._uses_flash}
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        return ForwardOutput(self._untraced[stream].decode(tokens).copy(), frozenset())
+        """A stream's name may end in options, as in "trial: --flash-attn off". It then runs with those."""
+        flags = stream.partition(": ")[2]
+        context = self._trial_context(stream, flags) if flags else self._untraced[stream]
+        return ForwardOutput(context.decode(tokens).copy(), frozenset())
+
+    def _trial_context(self, stream: str, flags: str) -> Context:
+        if self._trial and self._trial[0] != stream:
+            self._trial[1].close()
+            self._trial = None
+        self._trial = self._trial or (
+            stream,
+            Context(self._model, self._length, self._settings.with_flags(flags)),
+        )
+        return self._trial[1]
 
     def trace_nodes(self, stream: str, tokens: Sequence[int], path: Path) -> ForwardOutput:
         return ForwardOutput(self._recorder.record(self._traced[stream], tokens, path).copy(), frozenset())
@@ -122,18 +181,6 @@ class LlamaCppEngine:
 
     def kernels(self) -> tuple[Kernels, ...]:
         return self._kernels
-
-    @functools.cached_property
-    def _kernels(self) -> tuple[Kernels, ...]:
-        own = self._device.kernels
-        if own.backend == "cpu":
-            return (own,)
-        # A device may take an op in decode and leave it to the CPU in prefill.
-        with contextlib.closing(Context(self._model, MOST_TOKENS, self._reader.callback)) as context:
-            nodes = [
-                node for count in (MOST_TOKENS // 2, 1) for node in self._reader.read(context, [0] * count)
-            ]
-        return (*{node.kernels for node in nodes if node.kernels != own and choices_for(node)[-1]}, own)
 
     def run_on_cpu(self, node: Node) -> NodeTensor:
         sources = [operand_of(x)._replace(buffer="") if x else None for x in node.sources]

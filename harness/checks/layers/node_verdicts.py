@@ -1,6 +1,5 @@
 """Reads the nodes that llama.cpp's worker recorded, and gathers the verdicts on them in order."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -12,12 +11,10 @@ from harness.backends import GgmlInference, ModuleOp, SavedNode, recorded_nodes
 from harness.checks.layers.module_ops import ModuleOps
 from harness.checks.layers.node_tally import NodeTally
 from harness.core import EngineFailure, Finding
-from harness.ggml import CheckedNode, Node, NodeChecker
+from harness.ggml import CheckedNode, Node, NodeChecker, label_of_node, layer_of_node
 from harness.numerics import OWN_ERROR_LIMIT
 from harness.ops import OpError
 from harness.workloads import GgufModel
-
-_LAYER = re.compile(r"^blk\.(\d+)\.|^cache_\w+_l(\d+)|^[\w.]+-(\d+)\b")
 
 
 @dataclass
@@ -55,8 +52,10 @@ class NodeVerdicts:
         self._pending.append((positions, entries))
         self._positions_read = positions.stop
         for node in recorded_nodes(path):
-            layer, is_input = _layer_of(node, layer), is_input and node.kernels.backend != self._backend
-            entry = _Entry(node.name, _label(node, layer), layer, node.result.kind == "cache", is_input, node)
+            layer, is_input = layer_of_node(node, layer), is_input and node.kernels.backend != self._backend
+            entry = _Entry(
+                node.name, label_of_node(node, layer), layer, node.result.kind == "cache", is_input, node
+            )
             if node.result.data is None:
                 self._running = entry
                 return
@@ -128,19 +127,3 @@ class NodeVerdicts:
         self.flush()
         first = [self._changed_input] if self._changed_input else []
         return first + self.ops.findings(after_overflow=bool(first)) + self.tally.findings()
-
-
-def _layer_of(node: Node, previous: int | None) -> int | None:
-    """Most nodes of RWKV have no name of their own. Such a node is in the layer of the one before it."""
-    weights = [x.owner for x in node.sources if x and x.kind == "weight"]
-    if any(not name.startswith(("blk.", "rope_")) for name in weights) or node.name.startswith("result_"):
-        return None
-    caches = [x.owner for x in (node.result, *node.sources) if x and x.kind == "cache"]
-    match = next(filter(None, map(_LAYER.match, (*weights, *caches, node.name))), None)
-    return int(match[match.lastindex or 0]) if match else previous
-
-
-def _label(node: Node, layer: int | None) -> str:
-    weight = next((f"weight {x.owner}, {x.type}" for x in node.sources if x and x.kind == "weight"), None)
-    where = weight or (None if layer is None or node.name.endswith(f"-{layer}") else f"layer {layer}")
-    return f"{node.name} ({where})" if where else node.name

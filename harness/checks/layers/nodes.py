@@ -1,13 +1,12 @@
 """What the checks need for a GGUF file. In its layer check, the worker records every node of ggml's graph."""
 
 import math
-import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,17 +19,16 @@ from harness.checks.layers.report import RunDrift, relative
 from harness.checks.layers.runs import FIRST, HIDDEN, UNTRACED, LayerCheck
 from harness.checks.layers.series import figure
 from harness.checks.layers.tracing import TRACE_BYTES
-from harness.checks.logits.ggml import GgufSequence, gguf_logits
+from harness.checks.logits.ggml import GgufLogits, GgufSequence
 from harness.checks.logits.judge import LogitJudge, LogitVerdict
-from harness.core import EngineFailure, Finding, errors_first, first_few, status_of
-from harness.ggml import Node
+from harness.core import EngineFailure, Finding, Status, errors_first, first_few, status_of
+from harness.ggml import LAYER_OUTPUT, LlamaSettings, Node
 from harness.numerics import judge_drift, thresholds
 from harness.workloads import GgufModel
 from reference import Array, Floats
 
 LARGE_BATCH = 72
 """Backends switch to other kernels at up to 64 tokens. This also leaves their last tile partly empty."""
-_LAYER_OUTPUT = re.compile(r"l_out-(\d+)")
 _BETWEEN_NODES = (
     "No node was wrong on its own inputs. Look for a bad copy to the device, or overwritten memory."
 )
@@ -50,7 +48,7 @@ class _NodeCheck(LayerCheck):
         self.window_size = int(np.clip(TRACE_BYTES // per_token, LARGE_BATCH, LONGEST_CALL))
 
         self.nodes = NodeVerdicts(model, self.engine, self.positions, len(context.prompt))
-        self.reference = gguf_logits(context, self._compare_layer)
+        self.reference = GgufLogits(context, self._compare_layer)
         self.logits = LogitJudge(self.reference, context.arithmetic.dtype)
         self.drift = RunDrift(model.layers, self.positions)
         self.layer_outputs: dict[int, list[Floats]] = defaultdict(list)
@@ -66,7 +64,7 @@ class _NodeCheck(LayerCheck):
 
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
         def keep_layer_output(node: Node) -> None:
-            if match := _LAYER_OUTPUT.fullmatch(node.name):
+            if match := LAYER_OUTPUT.fullmatch(node.name):
                 self.layer_outputs[int(match[1])] += list(
                     node.result.host().values().reshape(len(tokens), -1)
                 )
@@ -91,7 +89,7 @@ class _NodeCheck(LayerCheck):
         self.nodes.flush()
 
     def _compare_layer(self, node: Node, exact: Array) -> None:
-        if (match := _LAYER_OUTPUT.fullmatch(node.name)) and (
+        if (match := LAYER_OUTPUT.fullmatch(node.name)) and (
             rows := self.layer_outputs[layer := int(match[1])]
         ):
             count = exact.size // len(rows[0])
@@ -109,11 +107,19 @@ class _NodeCheck(LayerCheck):
         if not self.failure and not any(map(makes_logits_wrong, findings)):
             first = self.logits.judge(FIRST)
             if first.correct is False and (finding := first.finding):
-                hint = "" if finding.site or self.nodes.ops.not_checked else f" {_BETWEEN_NODES}"
+                hint = "" if finding.code or self.nodes.ops.not_checked else f" {_BETWEEN_NODES}"
                 findings.append(replace(finding, message=finding.message + hint))
         return list(errors_first(findings))
 
-    def compare_with_traced(self, result: CheckResult) -> Finding | None:
+    def _untraced_findings(self, untraced: LogitVerdict) -> list[Finding]:
+        """A setting is not blamed for ruin that the traced run, with the same setting, is far from."""
+        ruin = untraced.finding
+        if not ruin or ruin.code != "ruined_by_setting":
+            return super()._untraced_findings(untraced)
+        doubt = self.compare_with_traced(None)
+        return [doubt if doubt and doubt.severity == "error" else ruin]
+
+    def compare_with_traced(self, result: CheckResult | None) -> Finding | None:
         """Untraced runs may fuse nodes, so their bits may differ. But every node of the traced run was right,
         so its drift is a tighter measure than the simulation's."""
         traced, untraced = (self.logits.recorded(name)[:, 0] for name in (FIRST, UNTRACED))
@@ -142,10 +148,20 @@ class _NodeCheck(LayerCheck):
     def result(self, findings: tuple[Finding, ...], untraced: LogitVerdict) -> CheckResult:
         nodes = self.nodes
         report = self.drift.report(nodes.ops, nodes.own_error_site, figure(nodes.own_error), sites=())
-        status, notes = status_of(findings, decided=True), nodes.tally.notes()
+        status = status_of(findings, decided=all(x.code != "ruined_by_setting" for x in findings))
+        notes = (*self.context.arithmetic.notes, *self._cost_of_settings(status), *nodes.tally.notes())
         if ops := sorted(cast(GgufSequence, self.reference.sequence).left_to_cpu):
             notes += (f"The reference's logits rely on llama.cpp's own CPU kernels for {first_few(ops)}.",)
         return CheckResult(status, findings, layers=report, coverage=nodes.tally.coverage(), notes=notes)
+
+    def _cost_of_settings(self, status: Status) -> Iterator[str]:
+        flags = LlamaSettings.recorded_in(cast(Any, self.engine).settings()).flags(LlamaSettings())
+        if flags and status == "pass":
+            shares = self.logits.shares(FIRST)
+            yield (
+                f"With {flags}, the logits are off by {np.median(shares):.1%} of their standard deviation, "
+                f"and at most by {shares.max():.1%}. That is the cost of all rounding, and no error."
+            )
 
 
 def _reads(context: CheckContext, cached_tokens: int) -> Reads:
@@ -161,7 +177,7 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
 
 GGUF = ModelKind(
     check_layers=lambda context: _NodeCheck(context).run(),
-    logits=gguf_logits,
+    logits=GgufLogits,
     reader=lambda model, engine: GgufSequence(model, engine).read,
     reads=_reads,
     reference_cost=8,  # It dequantises the weights.

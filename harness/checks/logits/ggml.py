@@ -10,6 +10,7 @@ import numpy as np
 from harness.backends import GgmlInference
 from harness.checks.base import LONGEST_CALL, CheckContext, chunks
 from harness.checks.logits.base import distances, shifted
+from harness.checks.logits.ruin import Ruin
 from harness.checks.logits.sequences import SequenceLogits
 from harness.checks.logits.steps import ExactSteps
 from harness.core import EngineFailure
@@ -58,9 +59,11 @@ class GgufSequence:
         logits, self._state = run(ExactSteps(rwkv, arithmetic), tokens, self._state)
         return logits
 
-    def read(self, tokens: Sequence[int]) -> Array:
-        logits = self._own_reference(tokens)
-        return self._graph(tokens, None)[0] if logits is None else logits
+    def read(self, tokens: Sequence[int], observer: Observer | None = None) -> Array:
+        """The logits in fp64. The cache is never rounded here, whatever its type is in llama.cpp."""
+        own = self._own_reference(tokens)
+        from_graph = self._graph(tokens, observer) if observer or own is None else []
+        return from_graph[0] if own is None else own
 
     @property
     def overflow(self) -> str | None:
@@ -73,6 +76,12 @@ class GgufSequence:
         return exact if own is None else own, distances(simulated, shifted(exact, simulated))
 
 
-def gguf_logits(context: CheckContext, observer: Observer | None = None) -> SequenceLogits:
-    model, engine = cast(GgufModel, context.model), cast(GgmlInference, context.engine)
-    return SequenceLogits(lambda draw: GgufSequence(model, engine, draw), observer, is_quantised=True)
+class GgufLogits(SequenceLogits):
+    def __init__(self, context: CheckContext, observer: Observer | None = None) -> None:
+        model, engine = cast(GgufModel, context.model), cast(GgmlInference, context.engine)
+        self.ruin = Ruin(context)
+        super().__init__(lambda draw: GgufSequence(model, engine, draw), observer, is_quantised=True)
+
+    def restart(self) -> None:
+        super().restart()
+        self.ruin.restart()

@@ -10,6 +10,7 @@ import numpy as np
 from harness.backends import joined
 from harness.checks.base import ForwardCall
 from harness.checks.logits.base import ReferenceLogits, distances, shifted
+from harness.checks.logits.ggml import GgufLogits
 from harness.core import Finding, Format
 from harness.numerics import SIMULATIONS, Shortcut, judge_drift, layer_of, thresholds
 from reference import Array, Floats
@@ -34,6 +35,7 @@ class LogitJudge:
     def __init__(self, reference: ReferenceLogits, dtype: Format) -> None:
         self.reference, self._dtype = reference, dtype.name
         self._draws, self._flushes = 1, False
+        self._ruin = reference.ruin if isinstance(reference, GgufLogits) else None
         self._simulated: list[Array] = []
         self._spreads: list[Array] = []
         self._distances: dict[str, list[Array]] = defaultdict(list)
@@ -57,6 +59,11 @@ class LogitJudge:
     def recorded(self, name: str) -> Array:
         return np.concatenate(self._distances[name])
 
+    def shares(self, name: str) -> Array:
+        """The RMS error at each position, as a share of the standard deviation of the reference's logits."""
+        errors, spreads = self.recorded(name)[:, 0], np.concatenate(self._spreads)
+        return errors / np.maximum(spreads[: len(errors)], np.finfo(np.float32).tiny)
+
     @np.errstate(all="ignore")
     def add_calls(
         self, name: str, calls: Sequence[ForwardCall], shortcuts: frozenset[Shortcut] | None = None
@@ -65,6 +72,8 @@ class LogitJudge:
         output = joined([call.output for call in calls])
         tokens = [token for call in calls for token in call.tokens]
         exact, tolerance = self.advance(tokens, output.shortcuts if shortcuts is None else shortcuts)
+        if self._ruin:
+            self._ruin.keep(calls, exact)
         exact = self.aligned(exact, output.logits)
         self.record(name, distances(output.logits, exact, output.hidden))
         return output.logits, exact, tolerance
@@ -77,9 +86,11 @@ class LogitJudge:
         worst = float(verdict.ratios.max())
         if verdict.correct is False:
             return LogitVerdict(False, worst, self._wrong(name, errors, verdict.ratios, verdict.limits))
+        if self._ruin and (ruin := self._ruin.finding(self.shares(name), explains=thorough)):
+            return LogitVerdict(False if ruin.severity == "error" else None, worst, ruin)
         if verdict.correct is None:
             may_blame_dtype = thorough and not self.reference.is_quantised
-            return LogitVerdict(None, worst, self._too_noisy(errors[:, 0], may_blame_dtype))
+            return LogitVerdict(None, worst, self._too_noisy(name, may_blame_dtype))
         warning = Finding("precision", "warning", FLUSH_ADVICE, code="fp16_flushing")
         return LogitVerdict(True, worst, warning if self._flushes else None)
 
@@ -91,10 +102,10 @@ class LogitJudge:
             self._simulated, self._draws = [simulated], self._draws + 1
             yield _pooled(simulated)
 
-    def _too_noisy(self, errors: Array, may_blame_dtype: bool) -> Finding:
+    def _too_noisy(self, name: str, may_blame_dtype: bool) -> Finding:
         """Rounding may ruin the logits. If it did so at most positions, that is an error of the dtype."""
-        dtype, spreads = self._dtype, np.concatenate(self._spreads)[: len(errors)]
-        shares = (errors / np.maximum(spreads, np.finfo(np.float32).tiny))[errors > 0]  # 0 if not recorded.
+        dtype, shares = self._dtype, self.shares(name)
+        shares = shares[shares > 0]  # 0 if not recorded.
         if may_blame_dtype and len(shares) and (share := np.median(shares)) > thresholds.DECISIVE_SHARE:
             text = (
                 f"{dtype} ruins this model's output: the logits are off by {share:.0%} of their standard "
@@ -105,6 +116,11 @@ class LogitJudge:
             f"Normal {dtype} rounding changes this model's logits so much that a "
             "run cannot be checked by its logits alone. Use a more precise dtype."
         )
+        if self._ruin:
+            text = (
+                "llama.cpp's normal rounding may change this model's logits so much that a run cannot be "
+                "checked by its logits alone. Use a more precise cache or file, or --flash-attn off."
+            )
         return Finding("precision", "warning", text, code="logits_too_noisy")
 
     def _wrong(self, name: str, errors: Array, ratios: Array, tolerances: Array) -> Finding:
