@@ -30,7 +30,7 @@ class Model:
     file: Path | None = field(default=None, repr=False)
     """The checkpoint, if it is one `.pth` that the `rwkv` package can open without conversion."""
     folder: Path | None = field(default=None, repr=False)
-    """The folder, if it is an RWKV-4 that transformers can open without conversion."""
+    """The folder, if it is an RWKV-4 that transformers can open as it is, or an RWKV-7 that mlx-lm may."""
     context: int | None = None
     """The most tokens that it can read. RWKV has no limit."""
     architecture: str | None = None

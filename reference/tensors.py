@@ -60,3 +60,13 @@ class Scaled(Tensor):
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._tensor.rows(start, stop) * self._factor
+
+
+class Transposed(Tensor):
+    """A small matrix that can be read only along its other axis."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.shape, self.matrix = matrix.shape[::-1], matrix
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self.matrix.read().T[start:stop]

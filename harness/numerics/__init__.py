@@ -1,14 +1,20 @@
 """The judge: tolerances, comparison, and the cause of an error. It does not depend on any backend."""
 
 from harness.numerics import thresholds
-from harness.numerics.arithmetic import RESCALE_EVERY, port_arithmetic, upload_scale, usual_arithmetic
+from harness.numerics.arithmetic import (
+    RESCALE_EVERY,
+    MlxArithmetic,
+    port_arithmetic,
+    upload_scale,
+    usual_arithmetic,
+)
 from harness.numerics.bias import Nudge, may_be_biased
 from harness.numerics.casting import round_to, stored_format
 from harness.numerics.declared import Arithmetic, Shortcut, layer_of, looks_like, within_block
 from harness.numerics.drift import judge_drift
 from harness.numerics.judge import Cause, Comparison, Mask, OutOfTolerance, common_factor, judge
 from harness.numerics.plausibility import Plausibility
-from harness.numerics.quantised import Quantised, as_quantised
+from harness.numerics.quantised import Quantised, as_packed, as_quantised
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.sampling import TokenIds, apply_filters, why_invalid
 from harness.numerics.simulation import SimulatedRounding

@@ -1,10 +1,10 @@
 """Where Crosscheck's engines use fp32 in a 16-bit run, and where they rescale. They follow `rwkv`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from harness.core import FORMATS
 from harness.numerics.declared import Arithmetic, layer_of
-from reference import RESIDUAL_WRITERS
+from reference import GROUP_NORM_EPS, RESIDUAL_WRITERS
 
 RESCALE_EVERY = 6
 """In fp16 the residual stream is halved after this many blocks, to keep it in range. RWKV-7 is not
@@ -34,6 +34,18 @@ def port_arithmetic(version: str, dtype: str, rescale_every: int) -> Arithmetic:
     usual = usual_arithmetic(version, dtype, fused=True, narrow_functions=True)
     wide = usual.wide_sites - {"att.wkv", "att.w0", "att.time_first"}
     return replace(usual, wide_sites=wide, rescale_every=rescale_every, narrow_recurrence=version == "7")
+
+
+@dataclass(frozen=True)
+class MlxArithmetic(Arithmetic):
+    """mlx-lm's RWKV-7. It keeps nothing in fp32, and multiplies by a conversion's packed weights."""
+
+    wide_sites: frozenset[str] = frozenset()
+    wide_weights: frozenset[str] = frozenset()
+    narrow_functions: bool = True
+    narrow_recurrence: bool = True
+    group_norm_eps: float = GROUP_NORM_EPS
+    """What it uses, whatever the model's is."""
 
 
 def upload_scale(arithmetic: Arithmetic, tensor: str) -> float:

@@ -1,4 +1,4 @@
-"""The `rwkv` package's `i8` weights, computed on the host from the checkpoint."""
+"""The weights that an engine restores, computed on the host: the `rwkv` package's `i8`, and MLX's."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,23 +6,67 @@ from dataclasses import replace
 import numpy as np
 
 from harness.core import Format
-from harness.numerics.arithmetic import upload_scale
+from harness.numerics.arithmetic import MlxArithmetic, upload_scale
 from harness.numerics.casting import round_to
 from harness.numerics.declared import Arithmetic
-from reference import Array, Floats, Model, Tensor
+from reference import Array, Floats, Model, Stored, Tensor, Transposed
+from reference.loading import MlxQuantised
 
 
 def as_quantised(model: Model, arithmetic: Arithmetic) -> Model:
     """The model that the engine really runs."""
     tensors = {
-        name: Quantised(tensor, upload_scale(arithmetic, name), arithmetic.dtype_at(name), arithmetic.stored)
+        name: _Int8(tensor, upload_scale(arithmetic, name), arithmetic.dtype_at(name), arithmetic.stored)
         for name, tensor in model.tensors.items()
         if arithmetic.quantises(name) and len(tensor.shape) == 2
     }
     return replace(model, tensors={**model.tensors, **tensors}) if tensors else model
 
 
+def as_packed(model: Model, arithmetic: Arithmetic) -> Model:
+    """An MLX conversion as MLX runs it. Any other engine gets its dequantised weights as plain ones."""
+    if not isinstance(arithmetic, MlxArithmetic):
+        return model
+    tensors = {name: _Packed(x, arithmetic.dtype) for name, x in model.tensors.items() if _packed_in(x)}
+    return replace(model, tensors={**model.tensors, **tensors}) if tensors else model
+
+
+def _packed_in(tensor: Tensor) -> MlxQuantised | None:
+    matrix = tensor.matrix if isinstance(tensor, Transposed) else tensor
+    return matrix if isinstance(matrix, MlxQuantised) else None
+
+
 class Quantised(Tensor):
+    error: Array
+    """For each output, how far a restored weight may be off, after rescaling."""
+    nbytes: int
+
+
+class _Packed(Quantised):
+    """Each weight is scale·level + bias, with the scale and the bias cast to the dtype.
+
+    Metal's kernel for many rows rounds scale·level to the dtype, and its kernel for one row may round the
+    sum of the inputs that the bias multiplies. Either term is about as large as the group's largest weight.
+    """
+
+    def __init__(self, tensor: Tensor, dtype: Format) -> None:
+        packed = _packed_in(tensor)
+        assert packed
+        floats = ("scales", "biases") if packed.mode == "affine" else ()
+        cast = {
+            name: round_to(dtype, Stored(packed.parts[name]).read()).astype(np.float32) for name in floats
+        }
+        matrix = MlxQuantised({**packed.parts, **cast}, packed.group_size, packed.bits, packed.mode)
+        self._tensor = matrix if tensor is packed else Stored(Transposed(matrix).read())
+        self.shape, self.nbytes = tensor.shape, packed.nbytes
+        largest = np.concatenate([np.abs(tile).max(-1) for tile in matrix.tiles()]).astype(np.float64)
+        self.error = dtype.roundoff * largest + dtype.underflow
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self._tensor.rows(start, stop)
+
+
+class _Int8(Quantised):
     """Each weight is (level + ½)·range[output]·range[input] + low[output] + low[input], with 256 levels.
 
     Levels come from `floor`, so the fp32 steps before it must match the package's bit for bit.
@@ -47,8 +91,8 @@ class Quantised(Tensor):
             above, whole = self._restored(start, stop)
             squares = 3 * above**2 + (above + self._kept_low[1]) ** 2 + whole**2
             sizes.append(np.sqrt(squares.mean(-1)))
-        self.error: Array = dtype.roundoff * np.concatenate(sizes) + 2 * dtype.underflow
-        """For each output, how far a restored weight may be off, after rescaling."""
+        self.error = dtype.roundoff * np.concatenate(sizes) + 2 * dtype.underflow
+        self.nbytes = self.size
 
     def _spans(self) -> Iterator[tuple[int, int]]:
         start = 0

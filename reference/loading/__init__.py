@@ -13,6 +13,7 @@ from reference.loading.gguf_rwkv import (
     write_gguf,
 )
 from reference.loading.hub import TOKENIZER_FILES, fetch_release
+from reference.loading.layouts import from_fla_name
 from reference.loading.mlx_files import MlxQuantised, dequantise_mlx, is_mlx_folder, read_mlx
 from reference.loading.presets import PRESETS, Shape, make_tensors
 from reference.loading.refusals import SIGNATURE_BYTES, failed_download

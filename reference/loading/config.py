@@ -27,7 +27,8 @@ _FIXED: dict[str, tuple[object, str]] = {
     "norm_first": (True, "a LayerNorm after the embedding"),
     "embedding_layer_norm_fused": (False, "a LayerNorm that is not folded into the embedding"),
     "attn": (None, "no softmax attention layers"),
-    "quantization_config": (None, "weights that are not quantised"),
+    "quantization_config": (None, "weights that are not quantised, or that MLX quantised"),
+    "quantize_activations": (False, "activations that are not quantised"),
 }
 """The only value of each setting that the reference and the engines support, and what it means."""
 
@@ -64,6 +65,8 @@ def read_config(path: Path) -> Config:
             "language model with `crosscheck run --model`, or any script with `crosscheck watch`."
         )
     fixed = dict(_FIXED)
+    if isinstance(settings.get("quantization"), dict):  # MLX writes both keys.
+        del fixed["quantization_config"]
     if "expand_k" in settings:
         fixed["expand_k"] = (settings.get("expand_v", 1), "keys as wide as values")
     if isinstance(widths := settings.get("value_dim"), int | list) and "hidden_size" in settings:
@@ -80,7 +83,7 @@ def read_config(path: Path) -> Config:
     return Config(path, settings)
 
 
-def completed(config: Config, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def completed(config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Adds the tensors that a setting implies: a tied head, and zero biases."""
     whole, path = dict(tensors), config.path
     embedding = tensors.get("emb.weight") if config.settings.get("tie_word_embeddings") else None
@@ -92,13 +95,13 @@ def completed(config: Config, tensors: Mapping[str, Stored]) -> dict[str, Stored
     if config.settings.get("norm_bias") is False:
         for key, scale in tensors.items():
             if norm := re.fullmatch(r"(blocks\.\d+\.ln[012]|ln_out)\.weight", key):
-                bias, zeros = f"{norm[1]}.bias", Stored(np.zeros_like(scale.array))
+                bias, zeros = f"{norm[1]}.bias", Stored(np.zeros(scale.shape, np.float32))
                 if not _equal(whole.setdefault(bias, zeros), zeros):
                     raise InputError(f"{path} sets norm_bias to false, but there is a {bias}. {_MATCHING}")
     return whole
 
 
-def _equal(one: Stored, other: Stored) -> bool:
+def _equal(one: Tensor, other: Tensor) -> bool:
     if one is other:
         return True
     if one.shape != other.shape or not one.shape or not one.size:

@@ -19,7 +19,7 @@ from reference.errors import InputError, reading
 from reference.loading import refusals
 from reference.loading.refusals import FETCH_AGAIN
 from reference.loading.torch_import import import_torch, release
-from reference.tensors import Stored
+from reference.tensors import Stored, Tensor
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _SAFETENSORS_MAGIC = b"\0\0\0\0{"
@@ -32,7 +32,7 @@ _DEEPEST_WRAPPER = 3
 
 
 class Contents(NamedTuple):
-    tensors: dict[str, Stored]
+    tensors: Mapping[str, Tensor]
     bare_pickle: bool = False
     """Whether `torch.load` gives these tensors and nothing else."""
     safetensors: bool = False

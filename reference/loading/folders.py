@@ -10,7 +10,7 @@ from reference.errors import InputError, reading
 from reference.loading.files import Contents, read_file
 from reference.loading.gguf_files import parts_of
 from reference.loading.refusals import FETCH_AGAIN, LORA, SIGNATURE_BYTES, failed_download, refuse_by_names
-from reference.tensors import Stored
+from reference.tensors import Tensor
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
@@ -90,7 +90,7 @@ def read_weights(path: Path) -> Contents:
     """`path` is one checkpoint, or an index of shards."""
     if not path.name.endswith(INDEX_SUFFIX):
         return read_file(path)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, Tensor] = {}
     shards = shards_of(path)
     refuse_by_names(path.parent, [key for keys in shards.values() for key in keys])
     for shard, keys in shards.items():

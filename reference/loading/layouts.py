@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reference.errors import InputError
-from reference.tensors import Stored
+from reference.tensors import Stored, Tensor, Transposed
 
 BLINKDL, TRANSFORMERS, FLA, VLLM = "BlinkDL", "transformers", "fla", "vllm-rwkv"
 
@@ -85,7 +85,7 @@ _LAYOUTS = {
 """For each name of the attention module, the layout and its renaming rules."""
 
 
-def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[str, Stored]]:
+def translate(name: object, tensors: Mapping[str, Tensor]) -> tuple[str, dict[str, Tensor]]:
     """Returns the original layout, and the tensors in BlinkDL's layout."""
     keys = {key: _WRAPPER_MODULES.sub("", key) for key in tensors}
     block = next(filter(None, map(_ATTENTION_MODULE.match, keys.values())), None)
@@ -94,21 +94,34 @@ def translate(name: object, tensors: Mapping[str, Stored]) -> tuple[str, dict[st
         return BLINKDL, dict(tensors)
     layout, renames = _LAYOUTS[block[2]]
 
-    translated: dict[str, Stored] = {}
+    translated: dict[str, Tensor] = {}
     origins: dict[str, str] = {}
     for origin, key in keys.items():
-        key = _without_prefix(key, block[1])
-        for pattern, replacement in renames.items():
-            key = re.sub(pattern, replacement, key)
-        whole = tensors[origin].array
-        for part, array in _from_fla(key, whole) if layout == FLA else [(key, whole)]:
+        key = _renamed(_without_prefix(key, block[1]), renames)
+        whole = tensors[origin]
+        parts = [(key, Transposed(whole) if key.endswith(("1", "2")) else whole)]
+        if isinstance(whole, Stored):
+            arrays = _from_fla(key, whole.array) if layout == FLA else [(key, whole.array)]
+            parts = [(part, Stored(array)) for part, array in arrays]
+        for part, tensor in parts:
             if origins.setdefault(part, origin) != origin:
                 raise InputError(
                     f"{name} holds both {origins[part]} and {origin}, which are the same weight. "
                     "Save only one model in the file."
                 )
-            translated[part] = Stored(array)
+            translated[part] = tensor
     return layout, translated
+
+
+def _renamed(key: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def from_fla_name(key: str) -> str:
+    """BlinkDL's name for a tensor of fla, or of mlx-lm, which has the same names."""
+    return _renamed(key.removeprefix("model."), _FLA_NAMES)
 
 
 def _without_prefix(key: str, prefix: str) -> str:
@@ -124,6 +137,8 @@ def _from_fla(key: str, array: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]
     if last in _FLA_STACKS and array.shape[:1] == (len(_FLA_STACKS[last][1]),):
         start, letters = _FLA_STACKS[last]
         yield from ((f"{module}.{start}{letter}", row) for letter, row in zip(letters, array, strict=True))
+    elif last in ("k_k", "k_a") or module.endswith("ln_x"):
+        yield key, array.reshape(-1)  # mlx-lm saves a row for each head.
     elif array.ndim != 2 or not array.size or not last.endswith(("1", "2")):
         yield key, array
     elif last.startswith("time_maa_w"):

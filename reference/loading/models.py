@@ -8,15 +8,17 @@ from pathlib import Path
 from reference.errors import InputError
 from reference.loading import config as configs
 from reference.loading.assembly import assemble
-from reference.loading.files import read_file
+from reference.loading.files import Contents, read_file
 from reference.loading.folders import CONFIG, STANDARD_WEIGHTS, read_weights, weights_in
 from reference.loading.gguf_files import is_gguf, read_gguf
 from reference.loading.gguf_rwkv import rwkv_from_gguf
-from reference.loading.layouts import BLINKDL, TRANSFORMERS, translate
+from reference.loading.layouts import BLINKDL, FLA, TRANSFORMERS, translate
+from reference.loading.mlx_files import is_mlx_folder, read_mlx
 from reference.loading.presets import PRESETS, make_tensors
 from reference.loading.sources import TRAINED, is_preset, locate
 from reference.loading.web_rwkv import unconverted
 from reference.model import Model
+from reference.tensors import Stored
 
 
 def load(source: str | os.PathLike[str], *, group_norm_eps: float | None = None, seed: int = 0) -> Model:
@@ -41,24 +43,26 @@ def _from_disk(path: Path, group_norm_eps: float | None) -> Model:
     standard = weights.name in STANDARD_WEIGHTS
     # Read the config first: it gives a clearer error for another architecture or for quantised weights.
     config = _config_beside(weights) if standard and path.is_dir() else None
-    contents = read_weights(weights)
+    from_mlx = standard and is_mlx_folder(weights.parent)
+    contents = Contents(read_mlx(weights.parent)) if from_mlx else read_weights(weights)
     layout, tensors = translate(path, contents.tensors)
     renamed = tensors.keys() != contents.tensors.keys()
     if config is None:
         # BlinkDL's own checkpoints have no config, so a config beside one belongs to another model.
         config = _config_beside(weights) if layout != BLINKDL or (standard and renamed) else configs.NO_CONFIG
 
-    original = unconverted(path, tensors, contents.safetensors) if layout == BLINKDL else None
+    stored = {key: x for key, x in tensors.items() if isinstance(x, Stored)}
+    original = unconverted(path, stored, contents.safetensors) if layout == BLINKDL and not from_mlx else None
     model = assemble(str(path), configs.completed(config, original or tensors))
     configs.check_sizes(config, model)
     if layout == TRANSFORMERS:
         configs.warn_if_rescaled(config, model)
     plain = contents.bare_pickle and not renamed and not original and weights.suffix == ".pth"
     preferred = next((name for name in STANDARD_WEIGHTS if weights.with_name(name).is_file()), None)
-    native = (
-        (layout, model.version, config.settings.get("model_type")) == (TRANSFORMERS, "4", "rwkv")
-        and "rwkv.embeddings.weight" in contents.tensors
-        and weights.name == preferred
+    kind = (layout, model.version, config.settings.get("model_type"))
+    native = weights.name == preferred and (
+        (kind == (TRANSFORMERS, "4", "rwkv") and "rwkv.embeddings.weight" in contents.tensors)
+        or kind == (FLA, "7", "rwkv7")
     )
     return replace(
         model,

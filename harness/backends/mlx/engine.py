@@ -15,7 +15,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey
-from harness.backends.mlx import ceilings
+from harness.backends.mlx import ceilings, rwkv
 from harness.backends.mlx.arrays import DTYPES, read_back
 from harness.backends.mlx.loading import load_folder
 from harness.backends.mlx.recording import module_rows, recording
@@ -66,7 +66,8 @@ class MlxEngine:
         return Device(name, True, str(info().get("device_name", name)), driver, type="GPU", engine="mlx")
 
     def load(self, model: Model) -> Arithmetic:
-        raise EngineFailure.unsupported("cannot run RWKV.")
+        self.model, arithmetic = rwkv.load(model, self._candidate.dtype)
+        return self._declared(arithmetic)
 
     def load_language_model(self, source: LanguageSource, seed: int) -> Arithmetic:
         self.model = load_folder(Path(source.place), self._candidate.dtype, source.trust_remote_code)
@@ -97,7 +98,11 @@ class MlxEngine:
         return ForwardOutput(read_back(logits)[0], self.shortcuts())
 
     def forward(self, stream: str, tokens: Sequence[int], trace: bool) -> ForwardOutput:
-        return self._finish(stream, self._launch(stream, tokens))
+        if not trace:
+            return self._finish(stream, self._launch(stream, tokens))
+        with rwkv.recording_sites(self.model, len(tokens)) as sites:
+            output = self._finish(stream, self._launch(stream, tokens))
+        return replace(output, sites=sites)
 
     def trace_modules(self, stream: str, tokens: Sequence[int]) -> ForwardOutput:
         with recording(self.model) as seen:

@@ -51,6 +51,8 @@ class LayerReplay(StepsFromTrace):
         if self.unrecorded and not self._unrecorded_steps:
             self._unrecorded_steps = UnrecordedSteps(self.model, self.arithmetic, self.state)
         self._inherited = self._unrecorded_steps.inherited(window) if self._unrecorded_steps else {}
+        if isinstance(table := self.model.tensors["emb.weight"], numerics.Quantised):
+            self._inherited["emb"] = table.error[list(window.tokens)]
         self._order, self._usable_until = 0, np.inf
         self._overflowed = np.zeros(len(window.tokens), bool)
         self.follow(window)

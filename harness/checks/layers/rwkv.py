@@ -1,11 +1,15 @@
 """What the checks need for RWKV. Its layer check replays every recorded site in fp64."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.kinds import ModelKind, Reads
 from harness.checks.layers.findings import site_findings
+from harness.checks.layers.nodes import LARGE_BATCH
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.runs import FIRST, LayerCheck
 from harness.checks.layers.tracing import TraceJudge, window_size
@@ -13,14 +17,23 @@ from harness.checks.layers.window import gather
 from harness.checks.logits.judge import LogitVerdict
 from harness.checks.logits.rwkv import RwkvLogits
 from harness.core import Finding, status_of
-from harness.numerics import OutOfTolerance, Shortcut
+from harness.numerics import MlxArithmetic, OutOfTolerance, Quantised, Shortcut, as_packed
 from reference import Array, Model, forward
 
 
 class _RwkvCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
-        super().__init__(context)
+        context, last_call = replace(context, model=as_packed(context.model, context.arithmetic)), []
         self.window_size = window_size(context.model)
+        first_call = min(self.window_size, 2 * len(context.prompt) // 3)
+        if isinstance(context.arithmetic, MlxArithmetic) and first_call < LARGE_BATCH:
+            last_call = (
+                np.random.default_rng([context.seed, 6])
+                .integers(context.model.vocab, size=LARGE_BATCH)
+                .tolist()
+            )
+            context = replace(context, full=True)
+        super().__init__(context, last_call)
         self.steps = TraceJudge(context.model, context.arithmetic, self.positions, FIRST)
         self.logits = self.steps.logits
         self.bad_writes: dict[tuple[str, str], tuple[BadWrite, int, int]] = {}
@@ -84,16 +97,20 @@ def _reader(model: Model, engine: object) -> Callable[[Sequence[int]], Array]:
 
 
 def _reads(context: CheckContext, cached_tokens: int) -> Reads:
-    sizes = {name: tensor.size for name, tensor in context.model.tensors.items() if name != "emb.weight"}
     arithmetic = context.arithmetic
-    widths = {name: 1 if arithmetic.quantises(name) else arithmetic.dtype_at(name).size for name in sizes}
-    total = sum(size * widths[name] for name, size in sizes.items())
-    return Reads(sum(sizes.values()), total, sizes["head.weight"], grows=False)
+    read = {
+        name: x for name, x in as_packed(context.model, arithmetic).tensors.items() if name != "emb.weight"
+    }
+    total = sum(
+        x.nbytes if isinstance(x, Quantised) else x.size * arithmetic.dtype_at(name).size
+        for name, x in read.items()
+    )
+    return Reads(sum(x.size for x in read.values()), total, read["head.weight"].size, grows=False)
 
 
 RWKV = ModelKind(
     check_layers=lambda context: _RwkvCheck(context).run(),
-    logits=lambda context: RwkvLogits(context.model, context.arithmetic),
+    logits=lambda context: RwkvLogits(as_packed(context.model, context.arithmetic), context.arithmetic),
     reader=_reader,
     reads=_reads,
 )

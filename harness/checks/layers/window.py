@@ -1,13 +1,13 @@
 """A window of consecutive tokens from a traced run. The engine may record any part of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from harness.checks.base import ForwardCall
 from harness.checks.logits.steps import RoundedWeights
-from harness.numerics import Mask, Shortcut, round_to
+from harness.numerics import Mask, Quantised, Rounding, Shortcut, round_to
 from reference import Array, Floats, Recurrence, State, run
 
 
@@ -72,6 +72,10 @@ class StepsFromTrace(RoundedWeights):
     """Runs the equations, but continues from the engine's own value wherever one was recorded."""
 
     state: State | None = None
+
+    def rounding(self, site: str) -> Rounding:
+        rounding, low_rank = super().rounding(site), self.model.tensors.get(site)
+        return replace(rounding, weight_error=low_rank.error) if isinstance(low_rank, Quantised) else rounding
 
     def follow(self, window: Window) -> None:
         self.window = window
