@@ -8,6 +8,7 @@ from typing import Any
 from harness.backends.base import ForwardOutput, SavedNode
 from harness.backends.host import Host
 from harness.core import Finding, Sampling
+from harness.mlx_ops import MlxVerdict, WrongOp
 from harness.numerics import TokenIds
 
 _MOST_CALLS = 1024
@@ -32,6 +33,8 @@ class Journal:
         self.check: str | None = None
         self.node: SavedNode | None = None
         """The first ggml node that went wrong. Its repro needs no earlier call."""
+        self.mlx_op: WrongOp | None = None
+        """The first MLX op that was found wrong, likewise."""
 
     def _record(self, method: Callable[..., Any], *args: Any) -> None:
         if len(self.calls[self.check]) < _MOST_CALLS:
@@ -44,6 +47,11 @@ class Journal:
     def trace_modules(self, stream: str, tokens: Sequence[int]) -> ForwardOutput:
         self._record(Host.forward, stream, tokens, False)  # The search for a wrong op checks every op itself.
         return self.host.trace_modules(stream, tokens)
+
+    def first_wrong_op(self, calls: Sequence[Sequence[int]], module: str | None) -> MlxVerdict:
+        verdict = self.host.first_wrong_op(calls, module)
+        self.mlx_op = self.mlx_op or verdict.wrong
+        return verdict
 
     def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         self._record(Host.choose, stream, sampling, history, seed)

@@ -1,4 +1,4 @@
-"""Faults: bugs that `--fault` and `selftest` plant on purpose, in torch's dispatcher or in a kernel's source.
+"""Faults: bugs that `--fault` and `selftest` plant on purpose, in torch, in MLX or in a kernel's source.
 
 The checks are not told about them. Only `catalogue` is imported outside a worker.
 """

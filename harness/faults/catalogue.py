@@ -13,6 +13,9 @@ _SMALL = replace(PRESETS["rwkv4-tiny"], layers=2)
 _SMALL_7 = replace(PRESETS["rwkv7-tiny"], layers=2)
 _WIDE = replace(PRESETS["rwkv4-wide"], layers=1)
 
+_LIBRARIES = {"kernels": "pyopencl", "mlx_kernels": "mlx"}
+"""By the file that holds a fault. The others are planted in torch."""
+
 RECIPES = {
     **dict.fromkeys(("sgd", "adam", "foreach-adam", "fused-adamw", "fused-sgd"), "fp32"),
     "grad-scaler": "fp16",
@@ -27,8 +30,13 @@ class Plant:
     location: str
     site: str | None = None
 
+    @property
+    def library(self) -> str:
+        """The library that it is planted in. It affects every backend that uses this library."""
+        return _LIBRARIES.get(self.location.partition(":")[0].rpartition(".")[2], "torch")
+
     def apply(self, model: Model | None = None) -> contextlib.AbstractContextManager[Any]:
-        """Imports torch or pyopencl. The fault is active inside the returned context."""
+        """Imports its library. The fault is active inside the returned context."""
         return pkgutil.resolve_name(self.location)(model, self.site)
 
 
@@ -59,6 +67,12 @@ class Fault:
     family: str = ""
     recipe: str | None = None
     """For a training fault: the one of `RECIPES` that triggers it."""
+    preset: str = "llama-tiny"
+    """For a fault in MLX: the model that `selftest` plants it in, in place of `model`."""
+    bits: int | None = None
+    """For a fault in MLX: what that model is quantised to."""
+    mlx_op: str | None = None
+    """For a fault in MLX: the op that must be blamed."""
 
     @property
     def training(self) -> bool:
@@ -67,8 +81,7 @@ class Fault:
 
     @property
     def library(self) -> str:
-        """The library that it is planted in. It affects every backend that uses this library."""
-        return "pyopencl" if self.module == "kernels" else "torch"
+        return self.plant.library
 
     @property
     def needs_the_model(self) -> bool:
@@ -110,6 +123,15 @@ def _training(
 ) -> Fault:
     return Fault(name, module, summary, source, shows_as, site, dtypes=(RECIPES[recipe],), recipe=recipe)
 
+
+def _in_mlx(name: str, op: str, summary: str, thread: str | None, site: str | None, **others: Any) -> Fault:
+    source = thread and _github(f"ml-explore/mlx/{thread}")
+    kinds = others.pop("shows_as", _WRONG)
+    return Fault(f"mlx-{name}", "mlx_kernels", summary, source, kinds, site, mlx_op=op, **others)
+
+
+_ATTENTION, _MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
+_SDPA = "mx.fast.scaled_dot_product_attention"
 
 # fmt: off
 _FAMILIES = {
@@ -323,6 +345,41 @@ _FAMILIES = {
         _training("strided-fill-lost", "draws",
                   "normal_, uniform_ and bernoulli_ write nothing to a non-contiguous tensor", "noise",
                   shows_as=_TOKEN, source=_torch(165267)),
+    ],
+    "mlx": [
+        _in_mlx("qmm-skips-last-tile", "mx.quantized_matmul",
+                "A quantised matmul leaves the outputs after its last whole tile of 64 at zero",
+                "issues/4250", f"{_ATTENTION}.k_proj", bits=4),
+        _in_mlx("qmm-large-batch", "mx.quantized_matmul",
+                "From 64 rows on, a quantised matmul leaves the last 16 terms out of each sum", "pull/3912",
+                f"{_ATTENTION}.q_proj", bits=4),
+        _in_mlx("matmul-large-batch", "mx.matmul",
+                "From 64 rows on, a matmul's last partial tile of rows repeats its first", "issues/3586",
+                f"{_ATTENTION}.q_proj"),
+        _in_mlx("matmul-gain", "mx.matmul", "Every matmul is 1% too large", None, f"{_ATTENTION}.q_proj"),
+        _in_mlx("matmul-in-fp16", "mx.matmul", "An fp32 matmul rounds its operands to fp16", "issues/3953",
+                f"{_ATTENTION}.q_proj", dtypes=("fp32",), shows_as=("precision",)),
+        _in_mlx("sorted-gather-stride", "mx.gather_mm",
+                "With sorted indices, the experts' matmul reads its rows one element apart", "issues/4253",
+                _MLP, dtypes=("fp32",), preset="mixtral-tiny"),
+        _in_mlx("rope-first-head", "mx.fast.rope", "For a single token, rope rotates only the first head",
+                "issues/3494", _ATTENTION),
+        _in_mlx("rope-offset", "mx.fast.rope", "After the first call, rope starts one position early", None,
+                _ATTENTION),
+        _in_mlx("causal-mask-ahead", _SDPA, "The causal mask lets each token see the next one", None,
+                _ATTENTION),
+        _in_mlx("decode-wrong-kv-head", _SDPA, "For a single token, grouped attention reads wrong key heads",
+                "pull/4431", _ATTENTION),
+        _in_mlx("norm-sums-in-bf16", "mx.fast.rms_norm", "RMSNorm keeps its sum of squares in bf16",
+                "pull/3909", "model.layers.0.input_layernorm"),
+        _in_mlx("stale-cache-start", "mx.array.__setitem__",
+                "A slice update of one token writes at the previous position", "issues/3880", _ATTENTION),
+        _in_mlx("fused-kernel-mixed-up", "mx.compile", "A compiled SiLU runs the fused kernel of a fast GELU",
+                "issues/2647", _MLP),
+        _in_mlx("argmax-first-block", "mx.argmax", "argmax looks only at the first 64 values", None, None,
+                shows_as=_TOKEN),
+        _in_mlx("missing-kernel", "mx.fast.rope", "rope's kernel for a single token aborts the process",
+                "issues/959", None, shows_as=("crash",)),
     ],
 }
 # fmt: on

@@ -19,6 +19,9 @@ class MlxTensor(HostTensor):
     strides: tuple[int, ...] = ()
     """In elements. They select the kernel, and pickling `raw` loses them."""
 
+    def __repr__(self) -> str:
+        return f"{self.source}: {self.dtype}{list(self.shape)}"
+
 
 @dataclass(frozen=True)
 class Named:

@@ -70,8 +70,3 @@ def intercepting(handler: Callable[..., Any], ops: Collection[str] | None = None
                 new = replacement(op, name, vars(owner)[name], owner is mx.array and name in methods)
                 stack.enter_context(mock.patch.object(owner, name, new))
         yield
-
-
-def uncompiled(compiled: Any) -> Callable[..., Any]:
-    """The Python function behind a compiled one, which passes all its attributes on to that."""
-    return compiled.__call__.__self__

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from harness import numerics
 from harness.mlx_ops.calls import Part, mapped
-from harness.numerics import A, Rounding, Sum
+from harness.numerics import A, Rounding
 from harness.ops import HostTensor, Key, NotChecked, Values
 from harness.ops.references import REFERENCES, Reference, Tile
 from reference.loading import dequantise_mlx
@@ -82,17 +81,14 @@ def _dequantize(
     return Part(reference, {"x": HostTensor(values, scales.dtype if scales.format else "bf16")})
 
 
-def _quantised_error(sizes: Callable[[], Values], r: Rounding, tile: Tile, key: Key) -> Values:
+def _quantised_error(sizes: Values, r: Rounding, tile: Tile, key: Key) -> Values:
     """A kernel for one row sums the levels and the biases apart, in fp32. A GPU's kernel for many rows rounds
     each weight to the dtype, and may round the sum of each part of a row too."""
     assert _PRODUCT.error
     x, is_gpu = tile.args["left"], "fast-math" in tile.whole.allowed
-    spread = np.sqrt(np.square(x) @ np.square(sizes()))
-    apart = r.product(x.shape[-1]) * spread + A * (np.abs(x) @ sizes())
-    error = _PRODUCT.error(r, tile, key) + apart + r.dtype.roundoff * spread * is_gpu
-    if r.sums_in_dtype:
-        error += numerics.rounded_sum_error(r, Sum(x.shape[-1], tile.y(key), spread, lambda: 0.0))
-    return error
+    spread = np.sqrt(np.square(x) @ np.square(sizes))
+    apart = r.product(x.shape[-1]) * spread + A * (np.abs(x) @ sizes)
+    return _PRODUCT.error(r, tile, key) + apart + r.dtype.roundoff * spread * is_gpu
 
 
 def _quantised_products(x: HostTensor, weights: _Quantised, transpose: bool) -> Iterator[Part]:
@@ -104,17 +100,11 @@ def _quantised_products(x: HostTensor, weights: _Quantised, transpose: bool) -> 
     for start in range(0, rows, step):
         span = slice(start, start + step)
         values = (some := weights[..., span, :]).values()
-        orient = (lambda w: w.swapaxes(-1, -2)) if transpose else (lambda w: w)
-        sizes = functools.cache(functools.partial(lambda f, some, w: f(some.sizes(w)), orient, some, values))
-        # In the modes that are not affine, the CPU keeps its sums in the dtype. That gets a warning.
+        right, sizes = (w.swapaxes(-1, -2) if transpose else w for w in (values, some.sizes(values)))
         reference = replace(
-            _PRODUCT,
-            error=functools.partial(_quantised_error, sizes),
-            cuts=None,
-            elements=None,
-            serial=weights.mode != "affine",
+            _PRODUCT, error=functools.partial(_quantised_error, sizes), cuts=None, elements=None
         )
-        args = {"left": x, "right": HostTensor(orient(values), "fp32"), "bias": None}
+        args = {"left": x, "right": HostTensor(right, "fp32"), "bias": None}
         yield Part(reference, args, functools.partial(_at, np.s_[..., span] if transpose else ...))
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from harness.core import Code, Reason
 from harness.mlx_ops.calls import FUSED, MlxCall, MlxTensor, MlxVerdict, Named, WrongOp, mapped, tensors_in
 from harness.mlx_ops.check import Mismatch, check_fused, check_op
 from harness.mlx_ops.movement import VIEWS
-from harness.mlx_ops.patching import Invocation, intercepting, uncompiled
+from harness.mlx_ops.patching import Invocation, intercepting
 from harness.ops import OpError, OpVerdict, token_axis, why_not_checked
 
 _FLOATS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -30,33 +32,35 @@ class _Found(BaseException):
 
 
 class _Variables:
-    """Names the arrays of one op, or of one compiled function, and copies none of their values."""
+    """Names the arrays of one op, or of one compiled function, and copies none of their values.
+
+    An array is known by its memory, since a compiled function gets and returns new Python objects.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[int, MlxTensor] = {}
-        self._kept: list[Any] = []
-        """The arrays, so that no other object gets their ids."""
+        self._known: dict[tuple[Any, ...], MlxTensor] = {}
+        self._numbers = itertools.count()
         self.steps: list[MlxCall] = []
 
     def read(self, value: Any) -> Any:
         import mlx.core as mx
 
         if isinstance(value, mx.array):
-            return self._known.get(id(value)) or self.write(value, "x")
+            return self.name(value, is_result=False)
         return Named(str(value).replace("mlx.core", "mx")) if isinstance(value, mx.Dtype) else value
 
-    def write(self, array: Any, prefix: str = "y") -> MlxTensor:
+    def name(self, array: Any, is_result: bool = True) -> MlxTensor:
         import mlx.core as mx
 
         # A second handle keeps these values, if the program later writes to the array.
         held, dtype = copy.copy(array), str(array.dtype).rpartition(".")[2]
         mx.eval(held := held.view(mx.uint16, stream=mx.cpu) if dtype == "bfloat16" else held)
         raw = np.asarray(held)
-        strides = tuple(stride // raw.itemsize for stride in raw.strides)
-        tensor = MlxTensor(raw, _FLOATS.get(dtype, dtype), f"{prefix}{len(self._kept)}", strides=strides)
-        self._known[id(array)] = tensor
-        self._kept.append(array)
-        return tensor
+        if (key := (raw.ctypes.data, raw.shape, raw.strides, dtype)) not in self._known or is_result:
+            name = f"{'y' if is_result else 'x'}{next(self._numbers)}"
+            strides = tuple(stride // raw.itemsize for stride in raw.strides)
+            self._known[key] = MlxTensor(raw, _FLOATS.get(dtype, dtype), name, strides=strides)
+        return self._known[key]
 
 
 class OpChecker:
@@ -129,10 +133,8 @@ class OpChecker:
     def _handle(self, invocation: Invocation, /, *args: Any, **kwargs: Any) -> Any:
         import mlx.core as mx
 
-        if not self._is_active():
+        if not self._is_active() or (invocation.op == FUSED and self._compiled):  # MLX inlines those.
             return invocation.run(*args, **kwargs)
-        if invocation.op == FUSED and self._compiled:  # MLX inlines it.
-            return uncompiled(args[0])(*args[1:], **kwargs)
         with self._paused():
             try:
                 mx.eval(list(tensors_in((args, kwargs), mx.array)))
@@ -147,26 +149,32 @@ class OpChecker:
         call = MlxCall(invocation.op, given[0], given[1], (), invocation.is_method)
         returned, arrays = self._evaluate(invocation, args, kwargs, (call,))
         if arrays:
-            variables.steps.append(call := replace(call, results=tuple(map(variables.write, arrays))))
+            variables.steps.append(call := replace(call, results=tuple(map(variables.name, arrays))))
             if call.op not in VIEWS:
                 self._judge(call.op, (call,), lambda: check_op(call, self._device))
         return returned
 
     def _fused(self, invocation: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Checks a compiled function's steps one by one, and then the fused kernels against those steps."""
+        """Checks a compiled function's steps one by one, and then the fused kernels against those steps.
+
+        The functions from `mx.vmap` and `mx.grad` have the same type, and so come here too.
+        """
         import mlx.core as mx
 
-        copies = mapped(lambda x: copy.copy(x) if isinstance(x, mx.array) else x, (args[1:], kwargs))
+        copies = mapped(lambda x: copy.copy(x) if isinstance(x, mx.array) else x, (args, kwargs))
         self._compiled = variables = _Variables()
+        mx.disable_compile()
         try:
             with self._paused(False):
-                unfused = uncompiled(args[0])(*copies[0], **copies[1])
+                unfused = invocation.run(*copies[0], **copies[1])
         finally:
             self._compiled = None
+            if "MLX_DISABLE_COMPILE" not in os.environ:
+                mx.enable_compile()
         outputs, steps = [variables.read(x) for x in tensors_in(unfused, mx.array)], tuple(variables.steps)
         names = tuple(x.source for x in outputs)
         returned, arrays = self._evaluate(invocation, args, kwargs, steps, names)
-        results = [replace(variables.write(y), source=name) for y, name in zip(arrays, names, strict=True)]
+        results = [replace(variables.name(y), source=name) for y, name in zip(arrays, names, strict=True)]
         self._judge(FUSED, steps, lambda: check_fused(steps, outputs, results, self._device), names)
         return returned
 

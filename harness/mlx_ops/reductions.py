@@ -11,7 +11,7 @@ from harness import numerics
 from harness.mlx_ops.calls import Part
 from harness.numerics import Rounding, Sum
 from harness.ops import HostTensor, Key, NotChecked, RecordedCall, Values
-from harness.ops.references import REFERENCES, Picks, Reference, Tile, axes_of
+from harness.ops.references import REFERENCES, Exemption, Picks, Reference, Tile, axes_of
 
 _Axes = int | tuple[int, ...] | list[int] | None
 
@@ -42,11 +42,24 @@ def _logsumexp(x: Values, axis: tuple[int, ...], keepdims: bool) -> Values:
     return y if keepdims else y.squeeze(axis)
 
 
+def _has_rounded_squares(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    y = tile.y(key)
+    lost = tile.args["self"].size / y.size * r.dtype.underflow + 2 * numerics.OWN_ERROR_LIMIT * r.u * y**2
+    return (np.abs(got**2 - y**2) <= lost) & (got >= 0) & (tile.args["ord"] == 2)
+
+
+_SUBNORMAL_SQUARES = "The dtype is the cause: MLX rounds each square to it, and these squares are tiny."
+_NORM = replace(
+    REFERENCES["linalg_vector_norm"],
+    exemptions=[Exemption(_has_rounded_squares, "cheaper_arithmetic", _SUBNORMAL_SQUARES)],
+)
+
+
 def _norm(a: HostTensor, ord: Any = None, axis: _Axes = None, keepdims: bool = False) -> Part:
     if ord is not None and len(axes_of(axis, len(a.shape))) > 1:  # A matrix norm.
         raise NotChecked("no_reference")
     args = {"self": a, "ord": 2 if ord is None else ord, "dim": axis, "keepdim": keepdims}
-    return Part(REFERENCES["linalg_vector_norm"], args)
+    return Part(_NORM, args)
 
 
 def _along_one_axis(a: HostTensor, axis: _Axes) -> tuple[HostTensor, int, Callable[[Values], Values]]:
@@ -144,7 +157,7 @@ def _largest(self: Values, dim: int, k: int) -> Values:
 def _in_order(call: RecordedCall) -> RecordedCall:
     got = call.results[0]
     assert got
-    return replace(call, results={0: HostTensor(np.sort(got.values(), call.args["dim"]), got.dtype)})
+    return replace(call, results={0: got.holding(np.sort(got.values(), call.args["dim"]))})
 
 
 def _sort(a: HostTensor, axis: int | None = -1) -> Part:

@@ -19,14 +19,17 @@ def boot_command(function: Callable[..., Any] | str, *args: Any) -> list[str]:
     return [__file__, pickle.dumps((function, args)).hex()]
 
 
-def boot_hook(folder: Path, function: Callable[..., Any] | str, *args: Any, follow: bool = False) -> None:
+def boot_hook(
+    folder: Path, function: Callable[..., Any] | str, *args: Any, follow: bool = False, library: str = "torch"
+) -> None:
     """Writes a `sitecustomize.py`, for processes that have `folder` first in their PYTHONPATH.
 
-    Each enters the context `function(*args)` when it imports torch, and leaves it at exit. See `hook.py`.
+    Each enters the context `function(*args)` when it imports `library`, and leaves it at exit.
+    See `hook.py`.
     """
     script, settings = (
         Path(__file__).with_name("hook.py"),
-        (str(folder), boot_command(function, *args)[1], follow),
+        (str(folder), boot_command(function, *args)[1], follow, library),
     )
     text = f"import runpy\nrunpy.run_path({str(script)!r})['start']{settings!r}\n"
     (folder / "sitecustomize.py").write_text(text, encoding="utf-8")

@@ -27,8 +27,11 @@ _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[1]
 
 
-def start(folder: str, call: str, follow: bool) -> None:
-    """`folder` holds the `sitecustomize.py`. If `follow`, the process also writes to the log there."""
+def start(folder: str, call: str, follow: bool, library: str = "torch") -> None:
+    """`folder` holds the `sitecustomize.py`. If `follow`, the process also writes to the log there.
+
+    `library` is the module to wait for, in place of torch.
+    """
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(folder)]
     log = runpy.run_path(str(_HERE / "process_log.py"))["ProcessLog"](folder) if follow else None
     script_call = log.take_script_call() if log else None  # Before another watch's hook runs.
@@ -38,10 +41,10 @@ def start(folder: str, call: str, follow: bool) -> None:
             module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(theirs)
             theirs.loader.exec_module(module)
     finally:
-        _arm(call, log, script_call)
+        _arm(call, log, script_call, library)
 
 
-def _arm(call: str, log: Any, script_call: str | None) -> None:
+def _arm(call: str, log: Any, script_call: str | None, library: str) -> None:
     stack, threads = contextlib.ExitStack(), None
     first_pid, first_path = os.getpid(), list(sys.path)
     if log:
@@ -73,23 +76,23 @@ def _arm(call: str, log: Any, script_call: str | None) -> None:
             if log and finder.waiting and "torch._C" in sys.modules:
                 log.write("failed", "it imported torch in a way that Crosscheck did not notice")
 
-    finder = _AfterTorch(enter, threads.not_waiting if threads else contextlib.nullcontext)
+    finder = _AfterImport(library, enter, threads.not_waiting if threads else contextlib.nullcontext)
     atexit.register(at_exit)  # The first to be registered runs last.
-    if "torch" in sys.modules:
+    if library in sys.modules:
         finder.waiting = False
         enter()
     else:
         sys.meta_path.insert(0, finder)
 
 
-class _AfterTorch:
-    """An import finder that calls `then` at the end of the first `import torch`. Both run in `during()`."""
+class _AfterImport:
+    """An import finder that calls `then` once `library` is first imported. Both run in `during()`."""
 
-    def __init__(self, then: Callable[[], None], during: Callable[[], Any]) -> None:
-        self._then, self._during, self.waiting = then, during, True
+    def __init__(self, library: str, then: Callable[[], None], during: Callable[[], Any]) -> None:
+        self._library, self._then, self._during, self.waiting = library, then, during, True
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or not self.waiting:
+        if name != self._library or not self.waiting:
             return None
         self.waiting = False
         try:

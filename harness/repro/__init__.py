@@ -6,6 +6,7 @@ from harness.core import Run
 from harness.repro.bundle import ReproJob, with_repro
 from harness.repro.known import as_known
 from harness.repro.locate import make_repro, root_cause
+from harness.repro.mlx_op import with_mlx_repro
 from harness.repro.node import with_node_repro
 from harness.repro.planted import run_planted, script_fault
 

@@ -7,15 +7,15 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from harness.backends import backend_named
-from harness.core import Environment, Finding, Run, writing_results
+from harness.backends import Candidate, EnginePool, backend_named
+from harness.core import EngineFailure, Environment, Finding, Run, writing_results
 from harness.faults import Plant
 from harness.ops import GRAPH, OpError, OpVerdict
 from harness.repro import planted
@@ -38,7 +38,7 @@ from harness.workloads import ModelSource
 IN_REPRO_VARIABLE = "CROSSCHECK_IN_REPRO"
 """Set while a repro is tried. If that imports code that calls `check_kernel`, it must try no repro itself."""
 _SCRIPT_SECONDS = 240 + HANG_SECONDS
-_OP_NOTE = (
+OP_NOTE = (
     "The expected value was computed in fp64 on the CPU, from the same inputs. "
     "The tolerance is several times the error that rounding can cause in this op."
 )
@@ -65,6 +65,11 @@ class ReproJob:
     """The model that the fault is planted in, with its seed."""
     known: tuple[KnownBug, ...] = ()
 
+    @property
+    def search_seconds(self) -> float:
+        """The search for the wrong op may take twice the budget for shrinking."""
+        return 2 * self.seconds
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -79,6 +84,20 @@ class Draft:
     template: str = "issue.md"
 
 
+@contextlib.contextmanager
+def new_worker(candidate: Candidate, timeout: float, job: ReproJob) -> Iterator[Callable[..., Any]]:
+    """Yields the `call` method of a worker that is set up as the run's was."""
+    with contextlib.closing(EnginePool(timeout, reuse=True)) as pool, pool.worker(candidate.engine) as worker:
+        host = worker.host()
+        if not host.start(candidate).available:
+            raise EngineFailure.unavailable("")
+        if job.model:
+            host.load(*job.model, job.plant)
+        else:
+            host.plant(job.plant)
+        yield worker.call
+
+
 def with_repro(run: Run, finding: Finding, verdict: OpVerdict, op_call: OpCall, job: ReproJob) -> Run:
     """Shrinks the failing call, writes its bundle, and sets the finding's `op` and `repro`."""
     assert verdict.wrong
@@ -91,7 +110,7 @@ def with_repro(run: Run, finding: Finding, verdict: OpVerdict, op_call: OpCall, 
         cases = shrinker.shrink(op_call)
 
     def draft(case: OpCall, wrong: OpError) -> Draft:
-        note = _OP_NOTE if wrong.code in ("wrong_values", "not_finite") else ""
+        note = OP_NOTE if wrong.code in ("wrong_values", "not_finite") else ""
         if verdict.op == GRAPH:
             note = _GRAPH_NOTE
         script, data = script_of(case, wrong, verdict.headline)
@@ -209,13 +228,12 @@ def _issue(draft: Draft, output: str, outcome: _Outcome, run: Run, job: ReproJob
         "The device was simulated. Do not file this.": run.simulated,
         f"The script needs {DATA_FILE}. It may contain model weights and activations.": bool(draft.data),
     }
-    environment = job.environment
+    environment, backend = job.environment, backend_named(run.engine)
+    libraries = (run.engine,) if backend.runs_gguf else ("mlx", "mlx-lm") if backend.library == "mlx" else ()
     versions = {
         "PyTorch": environment.torch,
-        "pyopencl": environment.pyopencl if backend_named(run.engine).library == "pyopencl" else None,
-        **(
-            {run.engine: environment.libraries.get(run.engine)} if backend_named(run.engine).runs_gguf else {}
-        ),
+        "pyopencl": environment.pyopencl if backend.library == "pyopencl" else None,
+        **{name: environment.libraries.get(name) for name in libraries},
         "NumPy": environment.numpy,
         "Python": environment.python,
         "OS": environment.os,

@@ -3,15 +3,14 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from harness.backends import Candidate, EngineCall, EnginePool, Host, SavedLaunch, backend_named
+from harness.backends import Candidate, EngineCall, Host, SavedLaunch, backend_named
 from harness.core import EngineFailure, Finding, Run
 from harness.ops import OpError, OpVerdict
-from harness.repro.bundle import ReproJob, with_repro
+from harness.repro.bundle import ReproJob, new_worker, with_repro
 from harness.repro.kernel import with_kernel_repro
 from harness.repro.known import as_known
 from harness.repro.script import HANG_SECONDS
@@ -19,8 +18,7 @@ from harness.saved_calls import OpCall, last_call
 
 _NOT_FROM_ONE_OP = ("overflow", "suspiciously_fast", "build_error")
 _CAUSED_BY_THE_DTYPE = ("ln0_in_checkpoint_dtype", "logits_too_noisy")
-_SEARCH_TIME_FACTOR = 2
-"""The search for the op may take this many times the budget for shrinking."""
+_CAUSED_BY_THE_FILES = ("wrong_conversion", "wrong_tokens", "ruined_by_quantising", "ruined_by_setting")
 
 
 def root_cause(run: Run) -> Finding | None:
@@ -30,7 +28,8 @@ def root_cause(run: Run) -> Finding | None:
         if finding.kind == "build_error" and backend.repro == "kernel_launch":
             return finding
         if finding.severity == "error":
-            has_no_op = finding.kind in _NOT_FROM_ONE_OP or finding.code in _CAUSED_BY_THE_DTYPE
+            not_the_backend = finding.code in (*_CAUSED_BY_THE_DTYPE, *_CAUSED_BY_THE_FILES)
+            has_no_op = finding.kind in _NOT_FROM_ONE_OP or not_the_backend
             return None if has_no_op else finding
         if finding.kind == "unsupported_op" and finding.code != "fallback" and backend.probes_ops:
             return finding
@@ -64,20 +63,6 @@ def make_repro(
     return run.with_changed(finding, message=f"{finding.message} {note}")
 
 
-@contextlib.contextmanager
-def _new_worker(candidate: Candidate, timeout: float, job: ReproJob) -> Iterator[Callable[..., Any]]:
-    """Yields the `call` method of a worker that is set up as the run's was."""
-    with contextlib.closing(EnginePool(timeout, reuse=True)) as pool, pool.worker(candidate.engine) as worker:
-        host = worker.host()
-        if not host.start(candidate).available:
-            raise EngineFailure.unavailable("")
-        if job.model:
-            host.load(*job.model, job.plant)
-        else:
-            host.plant(job.plant)
-        yield worker.call
-
-
 def _first_wrong_op(host: Host, call: EngineCall, pending: Path) -> tuple[OpVerdict, OpCall | None] | None:
     from harness.repro import in_worker  # It imports torch, which the parent process must not.
 
@@ -92,8 +77,8 @@ def _find_op(
     with tempfile.TemporaryDirectory() as folder:
         pending_file = Path(folder, "pending-call")
         try:
-            with _new_worker(candidate, timeout, job) as call:
-                deadline = time.monotonic() + _SEARCH_TIME_FACTOR * job.seconds
+            with new_worker(candidate, timeout, job) as call:
+                deadline = time.monotonic() + job.search_seconds
                 for step in steps:
                     if wrong_op := call(_first_wrong_op, step, pending_file):
                         return wrong_op
@@ -113,7 +98,7 @@ def _find_launch(
     row = finding.position
     assert row is not None
     traced_calls = [step.args for step in steps if step.method is Host.forward and step.args[2]]
-    with contextlib.suppress(EngineFailure), _new_worker(candidate, timeout, job) as call:
+    with contextlib.suppress(EngineFailure), new_worker(candidate, timeout, job) as call:
         for stream, tokens, _ in traced_calls:
             if row < len(tokens):
                 return call(Host.launch_of, stream, tokens, finding.site, row)

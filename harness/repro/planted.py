@@ -13,15 +13,16 @@ from harness.workloads import ModelSource, load_model
 from reference import InputError
 
 
-def script_fault(script: str | None, name: str | None) -> Fault | None:
+def script_fault(script: str | None, name: str | None, libraries: Sequence[str] = ("torch",)) -> Fault | None:
     """The fault to plant in a script. Raises `InputError` if the script or the fault cannot be used."""
     if script is not None and not Path(script).is_file():
         is_python = script.startswith("python")
         hint = "Leave out the word python." if is_python else "Give the path of a Python script."
         raise InputError(f"There is no file {script!r}. {hint}")
     fault = find_fault(name) if name else None
-    if fault and fault.library != "torch":
-        raise InputError(f"The fault {fault.name} is in the OpenCL kernels. Use it with `crosscheck run`.")
+    if fault and fault.library not in libraries:
+        where, option = ("MLX", " --engine mlx") if fault.library == "mlx" else ("the OpenCL kernels", "")
+        raise InputError(f"The fault {fault.name} is in {where}. Use it with `crosscheck run{option}`.")
     return fault
 
 
@@ -34,7 +35,7 @@ def run_planted(
     simulate_as: str | None = None,
 ) -> int:
     """`crosscheck plant`. Returns the script's exit status, as a shell would."""
-    fault = script_fault(script, name)
+    fault = script_fault(script, name, ("torch", "mlx"))
     if model:
         load_model(*model)
     elif fault and fault.needs_the_model:
@@ -53,11 +54,14 @@ def environment(
         yield dict(os.environ)
         return
     with tempfile.TemporaryDirectory() as folder:
-        boot_hook(Path(folder), _after_torch, plant, model, simulate, simulate_as)
+        if plant and plant.library == "mlx":
+            boot_hook(Path(folder), _after_import, plant, None, False, None, library="mlx.core")
+        else:
+            boot_hook(Path(folder), _after_import, plant, model, simulate, simulate_as)
         yield with_hook(os.environ, folder)
 
 
-def _after_torch(
+def _after_import(
     plant: Plant | None, model: tuple[ModelSource, int] | None, simulate: bool, simulate_as: str | None
 ) -> contextlib.ExitStack:
     """The fault stays planted until the result is closed."""

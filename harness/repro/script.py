@@ -23,7 +23,7 @@ COMPILED = "torch.compile(f)"
 EXPECTED_LABEL = "expected:"
 """A script prints this only if it reached its comparison."""
 _WIDTH = 110
-_FATAL = ("crash", "timeout")
+FATAL = ("crash", "timeout")
 _ABOUT_EXCEPTIONS = ("raised", "unsupported", "bad_call_accepted", "bad_index_accepted")
 _GRAPH_RTOL = {"bf16": 0.05, "fp16": 0.01}
 """Eager and compiled code round at different steps, so even their correct elements differ."""
@@ -127,7 +127,7 @@ print("observed:", observed)
 print("{EXPECTED_LABEL}", expected)
 raise SystemExit(1 if wrong else 0)"""
 
-_CATCH_EXCEPTION = """\
+CATCH_EXCEPTION = """\
 try:
 {body}
     observed = "a result"
@@ -136,7 +136,7 @@ except Exception as error:
 expected = "{expected}"
 wrong = (observed == "a result") != (expected == "a result")"""
 
-_RUN_IN_CHILD = """\
+RUN_IN_CHILD = """\
 if sys.argv[1:] == ["child"]:
 {body}
     raise SystemExit
@@ -158,7 +158,7 @@ def from_template(name: str, **values: object) -> str:
 
 def can_show(op_call: OpCall, wrong: OpError) -> bool:
     """Whether a script that makes this call can tell the wrong result from a correct one."""
-    if op_call.returned is not None or wrong.code in (*_FATAL, *_ABOUT_EXCEPTIONS):
+    if op_call.returned is not None or wrong.code in (*FATAL, *_ABOUT_EXCEPTIONS):
         return True
     return bool(wrong.script_check and rewritten(wrong.script_check.observed, op_call.nodes[0]))
 
@@ -166,11 +166,11 @@ def can_show(op_call: OpCall, wrong: OpError) -> bool:
 def script_of(op_call: OpCall, wrong: OpError, title: str) -> tuple[str, dict[str, NDArray[Any]]]:
     """Returns the whole script, and the arrays for its data file."""
     lines = [f'"""{title}. Exits 1 until that is fixed."""', ""]
-    if wrong.code in _FATAL:
+    if wrong.code in FATAL:
         lines += ["import subprocess", "import sys", ""]
         parts = parts_of(op_call)
         child = _indented(parts.setup, parts.action, _WAIT)
-        body, data = _RUN_IN_CHILD.format(body=child, seconds=HANG_SECONDS), parts.data
+        body, data = RUN_IN_CHILD.format(body=child, seconds=HANG_SECONDS), parts.data
     else:
         body, data = comparison_of(op_call, wrong)
     lines += ["import numpy as np", "import torch"]
@@ -185,7 +185,7 @@ def script_of(op_call: OpCall, wrong: OpError, title: str) -> tuple[str, dict[st
 def comparison_of(op_call: OpCall, wrong: OpError) -> tuple[str, dict[str, NDArray[Any]]]:
     """The lines that make the call in this process and set `wrong`, and the arrays that they read."""
     check = wrong.script_check
-    if op_call.returned is not None and wrong.code not in _FATAL:
+    if op_call.returned is not None and wrong.code not in FATAL:
         parts = parts_of(op_call)
         rtol, atol = _GRAPH_RTOL.get(op_call.dtype, 1e-4), 2 * check.tolerance if check else 0
         lines = ["", parts.setup, _HOST, "\n", "given = inputs()"]
@@ -195,7 +195,7 @@ def comparison_of(op_call: OpCall, wrong: OpError) -> tuple[str, dict[str, NDArr
     elif check is None:
         parts = parts_of(op_call)
         expected = "an error" if wrong.code.endswith("_accepted") else "a result"
-        lines = [parts.setup, _CATCH_EXCEPTION.format(body=_indented(parts.action, _WAIT), expected=expected)]
+        lines = [parts.setup, CATCH_EXCEPTION.format(body=_indented(parts.action, _WAIT), expected=expected)]
     else:
         observed = rewritten(check.observed, op_call.nodes[0]) or check.observed
         parts = parts_of(op_call, observed)

@@ -33,7 +33,7 @@ from harness.core import (
     save_results,
     writing_results,
 )
-from harness.repro import ReproJob, make_repro, root_cause, with_node_repro
+from harness.repro import ReproJob, make_repro, root_cause, with_mlx_repro, with_node_repro
 from harness.runner.request import OPS, Request, require_ops
 from harness.runner.run import SWEPT_OPS, PlannedRun, run_case
 from harness.sweep import PROBES, PROGRESS_FOLDER
@@ -215,6 +215,8 @@ def repro_of(
     if backend_named(run.engine).repro == "ggml_node":
         return with_node_repro(run, finding, journal.node, job) if journal.node else run
     calls = journal.calls[finding.check if case.workload else finding]
+    if backend_named(run.engine).repro == "mlx_op":
+        return with_mlx_repro(run, finding, case.candidate, calls, options.timeout, job, journal.mlx_op)
     return make_repro(run, finding, case.candidate, calls, options.timeout, job)
 
 

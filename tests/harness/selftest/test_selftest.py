@@ -19,7 +19,9 @@ from harness.selftest.results import ScoredRun, SelfTest
 from harness.workloads.workload import load_model
 
 IN_A_MODEL = [
-    fault for fault in FAULTS.values() if fault.site and fault.device != "sim" and not fault.training
+    fault
+    for fault in FAULTS.values()
+    if fault.site and fault.device != "sim" and not (fault.training or fault.mlx_op)
 ]
 IN_AN_OP = [fault for fault in FAULTS.values() if fault.op and not fault.device and fault.family != "crash"]
 
@@ -31,7 +33,7 @@ def by_name(fault):
 def test_the_catalogue_covers_every_kind_of_report():
     file = shared("bug-reports.tsv")
     kinds = {row["kind"] for row in csv.DictReader(file.read_text().splitlines(), delimiter="\t")}
-    assert {fault.family for fault in FAULTS.values() if not fault.training} == kinds
+    assert {fault.family for fault in FAULTS.values() if not (fault.training or fault.mlx_op)} == kinds
 
 
 @pytest.mark.parametrize("fault", IN_A_MODEL, ids=by_name)
