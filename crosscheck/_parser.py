@@ -45,12 +45,16 @@ def make_parser() -> argparse.ArgumentParser:
     watch.add_run_options("repro_seconds", "fault", "known_bugs")
     diff = add_command("diff", help="say where and why two runs of `watch --record` part")
     diff.add_argument("folders", metavar="RUN_DIR", nargs=2, help="the results folders of runs A and B")
-    compare = add_command("compare", help="check a trace that your own port of RWKV saved")
+    compare = add_command("compare", help="check a trace that your own port of a model saved")
     trace = add_command("trace", help="write the reference's trace, to compare a port with")
     for command in (compare, trace):
         command.add_argument("trace", metavar="TRACE", help="a .safetensors or .npz file")
         command.add_argument(
-            "--model", metavar="NAME_OR_PATH", nargs=1, required=True, help="the checkpoint or preset"
+            "--model",
+            metavar="NAME_OR_PATH",
+            nargs=1,
+            required=True,
+            help="RWKV, or any causal language model",
         )
         command.add_argument(
             "--group-norm-eps",
@@ -64,8 +68,8 @@ def make_parser() -> argparse.ArgumentParser:
         nargs=1,
         help="what the port computes in (default: what the trace is saved in)",
     )
-    compare.add_run_options("seed", "allow_tf32")
-    trace.add_run_options("seed", "prompt", "prompt_file", "prompt_tokens", "tokenizer")
+    compare.add_run_options("seed", "allow_tf32", "trust_remote_code")
+    trace.add_run_options("seed", "prompt", "prompt_file", "prompt_tokens", "tokenizer", "trust_remote_code")
 
     export = add_command("export", help="write a preset or a checkpoint as safetensors or GGUF")
     export.add_argument(

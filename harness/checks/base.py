@@ -13,6 +13,7 @@ from harness.core import (
     LayerReport,
     Module,
     OpResult,
+    Quantisation,
     Sampling,
     Speed,
     Status,
@@ -76,6 +77,7 @@ class CheckResult:
     """For a model whose ops are checked one by one: all of them, if any call was left out."""
     notes: tuple[str, ...] = ()
     node: SavedNode | None = None
+    quantisation: Quantisation | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from reference import Array, Model
 _KINDS = {
     "rwkv": "harness.checks.layers.rwkv:RWKV",
     "language": "harness.checks.layers.language:LANGUAGE",
-    "mlx": "harness.checks.layers.mlx:MLX",
+    "mlx": "harness.checks.ports.mlx:MLX",
     "gguf": "harness.checks.layers.nodes:GGUF",
 }
 """By `Model.kind`. Each is imported only when it is needed, since `language` imports torch."""

@@ -88,7 +88,9 @@ class SimulatedModel(Fp64Model):
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = info_of(func).name
         if name in ("sin", "cos"):  # An angle is large, so its rounding in fp32 matters.
-            return func(args[0] * torch.as_tensor(1 + self.angle_error * self._noise(args[0])), *args[1:], **kwargs)
+            return func(
+                args[0] * torch.as_tensor(1 + self.angle_error * self._noise(args[0])), *args[1:], **kwargs
+            )
         if func is torch.ops.aten.topk.default and args[0].is_floating_point():
             return self._topk(func, args, kwargs)
         result = func(*args, **kwargs)

@@ -17,6 +17,7 @@ from harness.numerics.plausibility import Plausibility
 from harness.numerics.quantised import Quantised, as_packed, as_quantised
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.sampling import TokenIds, apply_filters, why_invalid
+from harness.numerics.error_shares import mean_share, shares
 from harness.numerics.simulation import SimulatedRounding
 from harness.numerics.thresholds import (
     CERTAIN_MASK,
@@ -47,5 +48,4 @@ from harness.numerics.tolerances.sums import (
     serial_bias,
     sum_error,
 )
-from harness.numerics.shares import mean_share, shares
 from harness.numerics.weights import Precision, WeightMatch, match_weight, precision_of

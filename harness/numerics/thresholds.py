@@ -160,6 +160,9 @@ OTHER_QUANTITY = 0.3
 """Relative. A port's module that is this far off at most tokens may just end at another place than the
 original's does. The next site shows whether that is so."""
 
+OUTLIER = 16
+"""Times the mean size in its row. The rounding of a smaller value is within the margin of the next step."""
+
 WEIGHT_STEPS = 0.75
 """The largest RMS error of a group of quantised weights, in steps of the grid that spans the group. Rounding
 to nearest gives 0.29. The rest is for methods that clip, or that round some weights worse to spare others."""

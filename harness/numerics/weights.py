@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.core import BF16, FP16, FP32, describe_wrong_values
 from harness.numerics import thresholds
@@ -25,7 +26,7 @@ class Precision:
     name: str
     bits: int
     group: int
-    """How many neighbours in a row share a scale. 0 for the whole tensor."""
+    """How many neighbours in a row share a scale. 0 if that is not known, so that all may."""
 
 
 def precision_of(tensor: Tensor) -> Precision | None:
@@ -100,14 +101,14 @@ def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]
         yield _Layout("as -exp of it", lambda x: -np.exp(x), lambda x: np.log(np.abs(x)))
 
 
-def _reordered(words: str, order: Array, axis: int) -> _Layout:
+def _reordered(words: str, order: NDArray[np.intp], axis: int) -> _Layout:
     return _Layout(words, lambda x: x.take(order, axis), lambda x: x.take(order.argsort(), axis))
 
 
 def _orders(original: Tensor, port: Tensor) -> Iterator[_Layout]:
     """Any other order of the rows or the columns. It is found by pairing each with its nearest."""
     shape = tuple(size for size in original.shape if size > 1)
-    if original.shape != port.shape and port.shape != shape or not 0 < len(shape) < 3:
+    if (original.shape != port.shape and port.shape != shape) or not 0 < len(shape) < 3:
         return
     expected, actual = (x.read().reshape(shape) for x in (original, port))
     if len(shape) == 1:
@@ -118,13 +119,17 @@ def _orders(original: Tensor, port: Tensor) -> Iterator[_Layout]:
             return
         x, y = (values.swapaxes(0, axis)[:, :_VALUES_FOR_PAIRING] for values in (actual, expected))
         halves = np.square(y).sum(1) / 2
-        order = np.concatenate([(part @ y.T - halves).argmax(1) for part in np.array_split(x, len(x) // 512 + 1)])
+        order = np.concatenate(
+            [(part @ y.T - halves).argmax(1) for part in np.array_split(x, len(x) // 512 + 1)]
+        )
         if len(set(order.tolist())) == len(order):
             yield _reordered(words, order, axis)
 
 
 @np.errstate(all="ignore")
-def _compare(original: Tensor, port: Tensor, precision: Precision | None, layout: _Layout | None) -> WeightMatch:
+def _compare(
+    original: Tensor, port: Tensor, precision: Precision | None, layout: _Layout | None
+) -> WeightMatch:
     sums, wrong, total, start = np.zeros(3), 0, 0, 0
     example: tuple[int, float, float] | None = None
     for actual in port.tiles():
@@ -133,21 +138,25 @@ def _compare(original: Tensor, port: Tensor, precision: Precision | None, layout
         errors = actual - expected
         pairs = ((expected, expected), (errors, errors), (errors, expected))
         sums += [np.einsum("i,i", x.ravel(), y.ravel(), dtype=np.float64) for x, y in pairs]
-        beyond = _beyond_grid(errors, expected, precision) if precision else _beyond_rounding(actual, expected)
+        beyond = (
+            _beyond_grid(errors, expected, precision) if precision else _beyond_rounding(actual, expected)
+        )
         if example is None and beyond.any():
             worst = np.unravel_index(np.where(beyond, np.abs(errors), -1).argmax(), errors.shape)
             example = (start + int(worst[0]), float(expected[worst]), float(actual[worst]))
         wrong, total, start = wrong + int(beyond.sum()), total + errors.size, start + len(actual)
         if start >= original.shape[0]:
             break
-    size, squares, along = sums
-    size = max(size, np.finfo(np.float32).tiny)
+    size, squares, along = sums.tolist()
+    size = max(size, FP32.smallest_normal)
     error, gain = float(np.nan_to_num(np.sqrt(squares / size), nan=np.inf)), along / size
     rest = np.sqrt(max(squares / size - gain**2, 0.0))
     usual_gain = rest * (2 * rest + thresholds.WEIGHT_GAIN_SHARE + thresholds.BIAS_DEVIATIONS / total**0.5)
     if abs(gain) > usual_gain and (example or precision) and gain > -1:
         how = f"{abs(gain):.2%} too {'large' if gain > 0 else 'small'}"
-        return WeightMatch(layout, error, f"Its values are {how if abs(gain) < 0.2 else f'{1 + gain:.3g} times as large'}.")
+        return WeightMatch(
+            layout, error, f"Its values are {how if abs(gain) < 0.2 else f'{1 + gain:.3g} times as large'}."
+        )
     if example:
         row, expected_value, got = example
         where = f" The first is in row {row:,}." if wrong < total / 2 and len(port.shape) > 1 else ""
@@ -161,18 +170,18 @@ def _beyond_rounding(actual: Floats, expected: Floats) -> Array:
     for dtype in (FP32, FP16, BF16):
         limit = (dtype.roundoff + thresholds.EXP_ULPS * A) * np.abs(expected)
         limit += dtype.smallest_normal if dtype == FP32 else FP16.underflow
-        if dtype == FP32 or np.array_equal(round_to(dtype, actual), actual):
-            if not (beyond := ~(errors <= limit)).any():
-                break
+        holds_all = dtype == FP32 or np.array_equal(round_to(dtype, actual), actual)
+        if holds_all and not (beyond := ~(errors <= limit)).any():
+            break
     return beyond
 
 
 def _beyond_grid(errors: Floats, expected: Floats, precision: Precision) -> Array:
-    length = precision.group or errors.size
+    length = precision.group or errors.shape[-1]
     groups = errors.reshape(-1, length)
-    largest = np.abs(expected).reshape(-1, length).max(1)
+    largest = np.abs(expected).reshape(-1, length).max(1 if precision.group else None)
     # A scale may be rounded to bf16, or be a subnormal of fp16. In large groups, 64 sub-scales multiply it.
     step = largest * (2.0 ** (1 - precision.bits) + BF16.roundoff)
-    step += FP16.underflow * 2**precision.bits * (64 if length >= 256 else 1)
+    step += FP16.underflow * 2**precision.bits * (64 if precision.group >= 256 else 1)
     beyond = ~(np.sqrt(np.einsum("ij,ij->i", groups, groups) / length) <= thresholds.WEIGHT_STEPS * step)
     return beyond.repeat(length).reshape(errors.shape)

@@ -3,4 +3,4 @@
 from harness.original.simulation import PortSimulation
 from harness.original.sites import INPUT, LOGITS, language_pass, module_pass, recorded_sites
 from harness.original.steps import Recomputed, Step, judge_steps
-from harness.original.variants import swap_gelu, variants
+from harness.original.variants import known_variants, swap_gelu

@@ -97,7 +97,7 @@ def recorded_sites(run: Pass, dtype: Any = np.float64, repeats: bool = False) ->
 
     def record(site: str, module: str, x: Tensor) -> None:
         rows = x.detach().cpu().double().reshape(len(x), -1).numpy().astype(dtype)
-        if site.partition(AGAIN)[0].endswith(INPUT) and np.array_equal(seen.get(module), rows):
+        if site.partition(AGAIN)[0].endswith(INPUT) and np.array_equal(seen.get(module, ()), rows):
             return
         sites[site] = seen[module] = rows
 

@@ -68,25 +68,29 @@ class Recomputed:
         self.modules: dict[str, str] = {}
         self.far_off: set[str] = set()
 
-        def keep(site: str, module: str, values: Array) -> bool:
+        def keep(site: str, module: str, values: Array) -> Array | Floats | None:
             self.values[site], self.modules[site] = values, module
             if site in guessed and np.median(_relative(recorded[site], values)) > thresholds.OTHER_QUANTITY:
                 self.far_off.add(site)
-            return site not in self.far_off
+            return None if site in self.far_off else recorded[site]
 
         self._run(run, keep, until)
 
-    def _run(self, run: Pass, observe: Callable[[str, str, Array], bool], until: str | None = None) -> None:
+    def _run(
+        self, run: Pass, observe: Callable[[str, str, Array], Array | Floats | None], until: str | None = None
+    ) -> None:
+        """`observe` returns the value to go on with, or None to keep the original's."""
+
         def visit(site: str, module: str, x: torch.Tensor) -> None:
             port = self.recorded.get(site)
             if port is None or len(port) > len(x) or port.shape[1] != x[0].numel():
                 return
             x = x[-len(port) :]
-            takes_port = observe(site, module, x.reshape(port.shape).numpy(force=True).astype(np.float64))
+            taken = observe(site, module, x.reshape(port.shape).numpy(force=True).astype(np.float64))
             if site == until:
                 raise _Reached
-            if takes_port and _is_writable(x):
-                x.copy_(torch.tensor(port).view(x.shape))
+            if taken is not None and _is_writable(x):
+                x.copy_(torch.tensor(taken).view(x.shape))
 
         with contextlib.suppress(_Reached):
             run(visit)
@@ -97,17 +101,19 @@ class Recomputed:
         with np.errstate(all="ignore"):
             errors = np.abs(actual - exact) / _scale(exact, dtype)
             errors = np.where(np.isfinite(exact), errors, np.where(np.isinf(exact) & (actual != exact), 1, 0))
-            both = np.stack([np.sqrt(np.einsum("ij,ij->i", errors, errors) / errors.shape[1]), errors.max(1)], 1)
+            both = np.stack(
+                [np.sqrt(np.einsum("ij,ij->i", errors, errors) / errors.shape[1]), errors.max(1)], 1
+            )
         return np.nan_to_num(both, nan=np.inf, posinf=np.inf)
 
     def simulated(self, run: Pass, dtype: Format) -> dict[str, Array]:
         """The `distances` of a pass with simulated rounding."""
         found = {}
 
-        def measure(site: str, module: str, values: Array) -> bool:
+        def measure(site: str, module: str, values: Array) -> Array | None:
             if site in self.values:
                 found[site] = np.nan_to_num(self.distances(site, values, dtype), posinf=1.0)
-            return site not in self.far_off
+            return None if site in self.far_off else _with_outliers_moved(self.recorded[site], dtype)
 
         self._run(run, measure)
         return found
@@ -134,14 +140,34 @@ def judge_steps(exact: Recomputed, simulate: Callable[[int], Pass], dtype: Forma
     for site, values in exact.values.items():
         verdict = judge_drift(errors[site], usual_errors(site), _spread(values, dtype))
         correct = None if verdict.correct and np.isnan(values).any() else verdict.correct
-        after, largest = steps[-1].module if steps else None, np.abs(values[np.isfinite(values)]).max(initial=0)
+        after, largest = (
+            steps[-1].module if steps else None,
+            np.abs(values[np.isfinite(values)]).max(initial=0),
+        )
         relative = _relative(exact.recorded[site], values)
         steps.append(
-            Step(site, exact.modules[site], after, correct, verdict.ratios.max(1), relative, verdict.limits, largest)
+            Step(
+                site,
+                exact.modules[site],
+                after,
+                correct,
+                verdict.ratios.max(1),
+                relative,
+                verdict.limits,
+                largest,
+            )
         )
     # If the next site is right although the original kept its own value, the port's is another quantity.
     pairs = itertools.zip_longest(steps, steps[1:])
     return [step for step, later in pairs if not (step.site in exact.far_off and later and later.correct)]
+
+
+@np.errstate(all="ignore")
+def _with_outliers_moved(values: Array | Floats, dtype: Format) -> Array:
+    """A port may go on with more digits than it saved. That matters for a huge value, which may later cancel."""
+    sizes = np.abs(_finite(values))
+    is_outlier = sizes > thresholds.OUTLIER * sizes.mean(1, keepdims=True)
+    return values * (1 + 1.5 * dtype.roundoff * is_outlier)  # Over half an ulp, so it survives rounding.
 
 
 def _is_writable(x: torch.Tensor) -> bool:
@@ -150,7 +176,7 @@ def _is_writable(x: torch.Tensor) -> bool:
     return x.dtype == torch.float64 and not is_expanded and not isinstance(x._base, torch.nn.Parameter)
 
 
-def _finite(values: Array) -> Array:
+def _finite(values: Array | Floats) -> Array:
     """Without masks."""
     return np.where(np.abs(values) < thresholds.CERTAIN_MASK, values, 0.0)
 

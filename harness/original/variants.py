@@ -19,7 +19,7 @@ _USUAL_BASES = (1e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 _TANH_GELUS = ("GELUTanh", "NewGELUActivation", "PytorchGELUTanh", "FastGELUActivation")
 
 
-def variants(model: Any) -> Iterator[tuple[str, Variant]]:
+def known_variants(model: Any) -> Iterator[tuple[str, Variant]]:
     """Each with the words that complete "The port agrees with the original if that ..."."""
     for eps in _USUAL_EPS:
         yield f"uses an eps of {eps:g} in its norms", functools.partial(_set, _EPS_NAMES, eps)

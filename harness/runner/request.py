@@ -26,10 +26,10 @@ from harness.ggml import LlamaSettings
 from harness.runner.gguf import text_reader
 from harness.sweep import PROBES, load_known_bugs
 from harness.torch_runtime import SIM_DEVICE
-from harness.workloads import Workload, make_workload, names_gguf, read_prompt
+from harness.workloads import MlxModel, Use, Workload, make_workload, names_gguf, read_prompt
 from reference import InputError, one_of, suggestion
 
-OPS = "ops"
+OPS, ORIGINAL = "ops", "original"
 """The check that needs no model."""
 ALL_CHECKS = (*CHECKS, OPS)
 
@@ -63,7 +63,10 @@ class Request:
         return tuple(name for name in self.checks if name != OPS)
 
     def dtypes_of(self, workload: Workload | None) -> tuple[str, ...]:
-        return (workload.model.only_dtype,) if workload and workload.model.only_dtype else self.dtypes
+        model = workload.model if workload else None
+        usual = model.stored_dtype if isinstance(model, MlxModel) and not self.options.dtype else None
+        own = (model and model.only_dtype) or usual
+        return (own,) if own else self.dtypes
 
     def probed_dtypes(self, dtype: str) -> tuple[str, ...]:
         """Integers are probed once for each device, along with the first dtype."""
@@ -130,6 +133,9 @@ def build_request(
     if backend and not backend.built_in and OPS in checks:
         others = "--engine, --llama-cpp or a GGUF file" if runs_gguf else "--engine"
         raise InputError(f"The {backend.name} engine has no op probes. Run them without {others}.")
+    if options.original is not None:
+        _check_original(options, backend, checks)
+        checks = (ORIGINAL, *checks)
     sources = _unique(options.model or (() if checks == (OPS,) else backends[0].default_models))
     if pool:
         pool.head_start(backends[0].name)
@@ -140,7 +146,8 @@ def build_request(
     ]
     refuse = functools.partial(refuse_if_none_fits, wanted)
     read_text = text_reader(options, pool) if runs_gguf else None
-    workloads = tuple(make_workload(source, text, options, refuse, read_text) for source in sources)
+    use: Use = "mlx" if backend and MlxModel.kind in backend.model_kinds else "whole"
+    workloads = tuple(make_workload(source, text, options, refuse, read_text, use) for source in sources)
     if only_files and options.dtype:
         _require_own_dtypes(dtypes, workloads)
     if not (devices or backend):
@@ -189,6 +196,18 @@ def _named_backend(options: RunOptions) -> Backend | None:
     if options.device or options.dtype:
         raise InputError("A --strategy names its own devices and dtypes. Leave out --device and --dtype.")
     return backend or taker
+
+
+def _check_original(options: RunOptions, backend: Backend | None, checks: Collection[str]) -> None:
+    if not options.original or not options.model:
+        raise InputError(
+            "Give the converted model as --model, and the one that it was made from as --original."
+        )
+    if not (backend and (backend.runs_gguf or MlxModel.kind in backend.model_kinds)) or OPS in checks:
+        raise InputError(
+            "--original is for a GGUF file, or for --engine mlx. For a torch model, call "
+            "crosscheck.check_model(model, x, original=original). For another port, use crosscheck compare."
+        )
 
 
 def _mode(given: str | None, backend: Backend | None) -> str:

@@ -26,8 +26,8 @@ from harness.checks import (
     CheckResult,
     OpsSetup,
     Progress,
-    makes_logits_wrong,
     check_original,
+    makes_logits_wrong,
     quantising_cost,
 )
 from harness.core import (
@@ -118,7 +118,7 @@ def _blank_run(request: Request, case: PlannedRun) -> Run:
     run = replace(
         run, mode=candidate.mode, model=workload.info, checks=dict.fromkeys(request.model_checks, "unchecked")
     )
-    run = replace(run, original=workload.original and Path(workload.original.name).name)
+    run = replace(run, original=Path(workload.original.name).name if workload.original else None)
     return replace(
         run, prompt=workload.prompt_text, prompt_tokens=len(workload.prompt), tokens=options.tokens
     )
@@ -189,7 +189,7 @@ class _Runner:
             require_free_bytes(
                 host_bytes(workload.model, self.candidate, shares), free_host_bytes(), "memory"
             )
-            model, arithmetic = self._load(host, workload, stack)
+            model, arithmetic, ruin = self._load(host, workload, stack)
             self.journal.host = host
             decode = workload.tokenizer.decode if workload.tokenizer else None
             generation = (workload.prompt, options.tokens, options.seed, options.sampling)
@@ -199,13 +199,18 @@ class _Runner:
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
             context = replace(context, known_bugs=known, strict=request.probing.strict, full=options.full)
             for name in request.model_checks:
-                # The other checks compare a port with itself, so its conversion does not affect them.
-                known_wrong = any(makes_logits_wrong(x) for x in self.run.findings if x.check != ORIGINAL)
+                # The other checks compare a port with its own weights, whatever its original has.
+                own = (
+                    x for x in self.run.findings if x.check != ORIGINAL and x.code != "ruined_by_quantising"
+                )
+                known_wrong = any(map(makes_logits_wrong, own))
                 self.journal.check = name
                 if name == ORIGINAL and workload.original:
                     result = check_original(context, workload.original)
                 else:
                     result = CHECKS[name](replace(context, known_wrong=known_wrong))
+                if ruin and not self.checks_done:
+                    result = replace(result, status="fail", findings=(*result.findings, *ruin))
                 self._add(name, result)
                 if self.candidate.mode == "compile" and not result.failure:
                     self._add_graphs(name, *host.graph_verdicts())
@@ -216,8 +221,13 @@ class _Runner:
                     if result.failure.verdict != "unsupported":
                         return
 
-    def _load(self, host: Host, workload: Workload, stack: contextlib.ExitStack) -> tuple[Model, Arithmetic]:
-        """Returns the model that the engine really runs. A file that it needs lasts until `stack` closes."""
+    def _load(
+        self, host: Host, workload: Workload, stack: contextlib.ExitStack
+    ) -> tuple[Model, Arithmetic, tuple[Finding, ...]]:
+        """Returns the model that the engine really runs, and a finding if quantising it here has ruined it.
+
+        A file that the model needs lasts until `stack` closes.
+        """
         original, seed = workload.model, self.request.options.seed
         model: Model
         if backend_named(self.candidate.engine).runs_gguf:
@@ -238,9 +248,8 @@ class _Runner:
             name = "i8" if arithmetic.quantised else self.candidate.dtype
             cost = quantising_cost(original, quantised, workload.prompt, name, 4 if name == "q4_0" else 8)
             self.update(quantisation=cost.quantisation)
-            if cost.findings:
-                self._add(ORIGINAL, cost)
-        return model, arithmetic
+            return model, arithmetic, cost.findings
+        return model, arithmetic, ()
 
     def _add_graphs(self, check: str, checked: int, graph: OpVerdict | None) -> None:
         self.update(graph_calls_checked=checked)

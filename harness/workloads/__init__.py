@@ -5,10 +5,10 @@ from harness.workloads.language_model import (
     LANGUAGE_PRESETS,
     BlockwiseModel,
     LanguageModel,
+    LanguageSource,
     MlxModel,
     MlxSource,
     Weights,
-    LanguageSource,
     require_transformers,
 )
 from harness.workloads.port_names import common_path, names_in_gguf, names_in_mlx
@@ -18,8 +18,8 @@ from harness.workloads.tokenizers import MOST_PADDING, Pieces
 from harness.workloads.workload import (
     ModelSource,
     Original,
-    Use,
     ReadText,
+    Use,
     Workload,
     find_model,
     load_model,

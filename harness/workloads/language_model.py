@@ -1,7 +1,7 @@
 """What names a language model that is not RWKV, and what is known about it once it is loaded."""
 
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,15 +56,16 @@ class LanguageModel(Model):
     recurrent: bool = False
     """Whether its cache holds a state, as Mamba's does. That goes on only one token at a time."""
 
-    def call_lengths(self, tokens: int, longest: int) -> list[int]:
-        """Splits tokens into calls whose length is none of the model's sizes, so a shape shows its tokens."""
+    def calls_for(self, tokens: Sequence[int], longest: int) -> list[Sequence[int]]:
+        """A call's length is none of the model's own sizes, so that a tensor's shape shows its tokens."""
         config = self.module.config.get_text_config().to_dict()
         sizes = {value for key, value in config.items() if type(value) is int and "token_id" not in key}
-        lengths: list[int] = []
-        while rest := tokens - sum(lengths):
-            most = 1 if lengths and self.recurrent else min(longest, rest)
-            lengths.append(next((n for n in range(most, 1, -1) if n not in sizes), 1))
-        return lengths
+        calls, start = list[Sequence[int]](), 0
+        while start < len(tokens):
+            most = 1 if calls and self.recurrent else min(longest, len(tokens) - start)
+            calls.append(tokens[start : start + next((n for n in range(most, 1, -1) if n not in sizes), 1)])
+            start += len(calls[-1])
+        return calls
 
     def layer_of(self, module: str) -> int | None:
         number = module.removeprefix(f"{self.blocks}.").partition(".")[0]

@@ -109,7 +109,9 @@ def _language(name: object) -> ModuleType:
     return language
 
 
-def find_model(given: str, trust_remote_code: bool = False, for_mlx: bool = False) -> tuple[str | LanguageSource, bool]:
+def find_model(
+    given: str, trust_remote_code: bool = False, for_mlx: bool = False
+) -> tuple[str | LanguageSource, bool]:
     """Also says whether it came from the hub. Then it is downloaded, and named by its path in the cache."""
 
     def check_config(path: Path) -> None:

@@ -1,6 +1,5 @@
 """What the checks need for a transformers model. In its layer check, the worker checks each op it runs."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -8,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from harness.backends import ForwardOutput, LanguageInference
-from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks
+from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall
 from harness.checks.kinds import ModelKind, Reads
 from harness.checks.layers.findings import makes_logits_wrong
 from harness.checks.layers.module_drift import ModuleDrift
@@ -34,10 +33,6 @@ def window_for(model: LanguageModel) -> int:
     return int(np.clip(TRACE_BYTES // per_token, 8, LONGEST_CALL))
 
 
-def split_into(tokens: Sequence[int], lengths: Sequence[int]) -> list[Sequence[int]]:
-    return [tokens[end - length : end] for length, end in zip(lengths, itertools.accumulate(lengths), strict=True)]
-
-
 class _LanguageCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         super().__init__(context)
@@ -57,7 +52,7 @@ class _LanguageCheck(LayerCheck):
 
     def prefill(self) -> list[Sequence[int]]:
         longest = self.window_size if self.model.recurrent else len(super().prefill()[0])
-        return split_into(self.context.prompt, self.model.call_lengths(len(self.context.prompt), longest))
+        return self.model.calls_for(self.context.prompt, longest)
 
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
         return self.engine.trace_modules("traced", tokens)

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from harness.checks.base import CheckContext
 from harness.checks.logits.base import distances
 from harness.checks.logits.sequences import SequenceLogits
 from harness.core import EngineFailure, Format, first_sentence

@@ -9,7 +9,9 @@ from harness.workloads import Original
 
 FEWEST_TOKENS = 72
 """A short prompt is continued, since a wrong rotary base shows only between tokens that are far apart."""
-_NO_TOKENS = "The tokenizer was not compared with the original's. That needs a text prompt, and both tokenizers."
+_NO_TOKENS = (
+    "The tokenizer was not compared with the original's. That needs a text prompt, and both tokenizers."
+)
 _SHOWN_IDS = 6
 
 
@@ -32,7 +34,9 @@ def check_original(context: CheckContext, original: Original) -> CheckResult:
 
 
 def _other_tokens(own: tuple[int, ...], wanted: tuple[int, ...]) -> Finding:
-    position = next((n for n, (x, y) in enumerate(zip(own, wanted, strict=False)) if x != y), min(len(own), len(wanted)))
+    position = next(
+        (n for n, (x, y) in enumerate(zip(own, wanted, strict=False)) if x != y), min(len(own), len(wanted))
+    )
     if own[1:] == wanted:
         how = f"It adds the start token {own[0]}, which the original's does not."
     elif own == wanted[1:]:

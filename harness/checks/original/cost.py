@@ -56,7 +56,9 @@ def ruin_finding(
     for count in (2**power for power in range((len(ranked) // 2).bit_length())):
         if not (tried := cost_without(ranked[:count])).is_ruinous:
             kept = ranked[:count]
-            remedy = f"Leave {_names(kept, len(kept))} unquantised. That was tried, and left {tried.share:.0%}."
+            remedy = (
+                f"Leave {_names(kept, len(kept))} unquantised. That was tried, and left {tried.share:.0%}."
+            )
             break
     else:
         if cost_in_8_bits and not (tried := cost_in_8_bits()).is_ruinous:

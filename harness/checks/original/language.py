@@ -10,19 +10,19 @@ from typing import cast
 
 import numpy as np
 
-from harness.checks.base import CheckContext, CheckResult, chunks
-from harness.checks.layers.blocks import BlockCheck, Sites, WrongStep
+from harness.checks.base import CheckContext, CheckResult
 from harness.checks.layers.language import window_for
+from harness.checks.logits.language import Pass
 from harness.checks.original.cost import Cost
-from harness.checks.original.ports import Port, port_of
+from harness.checks.original.formats import Port, port_of
 from harness.checks.original.ruin import language_ruin
 from harness.checks.original.weights import PortWeights
-from harness.checks.logits.language import Pass
+from harness.checks.ports.blocks import BlockCheck, Sites, WrongStep
 from harness.core import FP32, EngineFailure, Finding, first_few, status_of
 from harness.modules import Fp64Model
 from harness.numerics import thresholds
 from harness.original import LOGITS
-from harness.workloads import BlockwiseModel, Original
+from harness.workloads import BlockwiseModel
 from harness.workloads.language import with_weights
 from reference import Model
 
@@ -37,9 +37,9 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
     blocks = BlockCheck(with_weights(model, weights.of_port), FP32, len(tokens), port.names_are_guessed)
     unquantised, cost = Pass(Fp64Model(model.module)), Cost()
     first_window: tuple[Sequence[int], Sites] | None = None
-    size, done = len(tokens) if model.recurrent else window_for(model) // 2, 0
+    done = 0
     try:
-        for window in chunks(tokens, size):
+        for window in [tokens] if model.recurrent else model.calls_for(tokens, window_for(model) // 2):
             context.progress(f"comparing the blocks at token {done}", 0.3 + 0.7 * done / len(tokens))
             blocks.add(window, sites := port.read(window))
             first_window, done = first_window or (window, sites), done + len(window)
@@ -49,7 +49,9 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
         return CheckResult(status_of(findings, decided=False), tuple(findings), failure)
 
     findings += _block_findings(blocks, weights, port)
-    findings.sort(key=lambda x: -1 if x.site == weights.embedding else model.layers if x.layer is None else x.layer)
+    findings.sort(
+        key=lambda x: -1 if x.site == weights.embedding else model.layers if x.layer is None else x.layer
+    )
     is_converted_rightly = not findings
     if is_converted_rightly and first_window and cost.is_ruinous:
         context.progress("trying fewer quantised weights", 0.9)
@@ -75,7 +77,9 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
         return []
     module = wrong[0].step.module
     hints = [_CONVERSION, *port.other_settings(), *weights.hints(module)]
-    return [replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")]
+    return [
+        replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")
+    ]
 
 
 def _not_compared(weights: PortWeights) -> Iterator[Finding]:

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from harness.checks.layers.blocks import Sites
 from harness.checks.logits.language import Pass
 from harness.checks.original.cost import Cost, In8Bits, Part, ruin_finding
 from harness.checks.original.weights import PortWeights
+from harness.checks.ports.blocks import Sites
 from harness.core import FP32, Finding
 from harness.modules import Fp64Model
 from harness.original import INPUT, LOGITS, Recomputed, language_pass
@@ -39,5 +39,9 @@ def language_ruin(
         error = float(own.distances(site, ends[site], FP32)[:, 0].mean())
         errors[parts[site]] = max(errors.get(parts[site], 0.0), error)
     types = weights.types.most_common(1)[0][0]
-    finding = ruin_finding(cost, types, errors, cost_without, cost_in_8_bits if weights.fewest_bits < 8 else None)
-    return replace(finding, site=weights.embedding if finding.layer is None else f"{original.blocks}.{finding.layer}")
+    finding = ruin_finding(
+        cost, types, errors, cost_without, cost_in_8_bits if weights.fewest_bits < 8 else None
+    )
+    return replace(
+        finding, site=weights.embedding if finding.layer is None else f"{original.blocks}.{finding.layer}"
+    )

@@ -26,9 +26,19 @@ def check_rwkv_port(port: Model, original: Model, tokens: Sequence[int]) -> Chec
             match = match_weight(tensor, stored, Precision(least.name, least.bits, 0))
         if how := (match.wrong if match else "The port has no such tensor of its shape."):
             wrong.append(WrongWeight(name, name, layer_of(name), how))
-    wrong.sort(key=lambda x: -1 if x.name == "emb.weight" else original.layers if x.layer is None else x.layer)
-    wrong += [WrongWeight(x, x, layer_of(x), "The original has none.") for x in port.tensors if x not in original.tensors]
-    if findings := [weights_finding(wrong, len(original.tensors))] if wrong else _other_eps(port, original, tokens):
+    wrong.sort(
+        key=lambda x: -1 if x.name == "emb.weight" else original.layers if x.layer is None else x.layer
+    )
+    wrong += [
+        WrongWeight(x, x, layer_of(x), "The original has none.")
+        for x in port.tensors
+        if x not in original.tensors
+    ]
+    if (
+        findings := [weights_finding(wrong, len(original.tensors))]
+        if wrong
+        else _other_eps(port, original, tokens)
+    ):
         return CheckResult("fail", tuple(findings))
     return quantising_cost(original, port, tokens, least.name, least.bits) if least else CheckResult("pass")
 
@@ -48,7 +58,9 @@ def _other_eps(port: Model, original: Model, tokens: Sequence[int]) -> list[Find
     return [Finding("mismatch", "error", message, 0, "blocks.0.att.ln_x", code="wrong_conversion")]
 
 
-def quantising_cost(original: Model, quantised: Model, tokens: Sequence[int], types: str, bits: int) -> CheckResult:
+def quantising_cost(
+    original: Model, quantised: Model, tokens: Sequence[int], types: str, bits: int
+) -> CheckResult:
     """On the start of `tokens`."""
     tokens = tokens[:LONGEST_CALL]
     exact = forward(original, tokens)[0]
@@ -57,7 +69,9 @@ def quantising_cost(original: Model, quantised: Model, tokens: Sequence[int], ty
         return Cost().add(forward(replace(quantised, tensors=tensors), tokens)[0], exact)
 
     def cost_without(kept: Collection[Part]) -> Cost:
-        return cost_with({**quantised.tensors, **{x: y for x, y in original.tensors.items() if layer_of(x) in kept}})
+        return cost_with(
+            {**quantised.tensors, **{x: y for x, y in original.tensors.items() if layer_of(x) in kept}}
+        )
 
     def cost_in_8_bits() -> Cost:
         return cost_with({name: In8Bits(x) for name, x in original.tensors.items()})

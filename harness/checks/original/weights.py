@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from harness.checks.original.ports import Port
+from harness.checks.original.formats import Port
 from harness.checks.original.wrong_weights import WrongWeight, weights_finding
-from harness.core import Finding, counted, first_few
+from harness.core import Finding, first_few
 from harness.numerics import WeightMatch, match_weight, precision_of
 from harness.workloads import BlockwiseModel
 from harness.workloads.language import embedding_and_head
@@ -21,7 +20,9 @@ class PortWeights:
         embedding, head = embedding_and_head(original.module)
         self.embedding, self._tables = embedding.removesuffix(".weight"), (embedding, head)
         config = original.module.config.get_text_config()
-        self._heads = [n for key in ("num_attention_heads", "num_key_value_heads") if (n := getattr(config, key, 0))]
+        self._heads = [
+            n for key in ("num_attention_heads", "num_key_value_heads") if (n := getattr(config, key, 0))
+        ]
         self._names = dict(port.names)
         if head and head not in self._names and config.tie_word_embeddings and embedding in self._names:
             self._names[head] = self._names[embedding]
@@ -47,7 +48,9 @@ class PortWeights:
         parts = {part: self._port.tensors[part] for part in self._names.get(name, ())}
         heads = None if name in self._tables else self._heads
         pieces = _split(tensor, list(parts.values()))
-        found = [match_weight(x, y, precision_of(y), heads) for x, y in zip(pieces, parts.values(), strict=False)]
+        found = [
+            match_weight(x, y, precision_of(y), heads) for x, y in zip(pieces, parts.values(), strict=False)
+        ]
         if not (matches := list(filter(None, found))) or len(matches) < len(parts):
             self._lacking[layer].append(name)
             return
@@ -57,8 +60,14 @@ class PortWeights:
                 self.types[precision.name] += stored.size
                 self.fewest_bits = min(self.fewest_bits, precision.bits)
             if match.wrong and not any(x.in_port == part for x in self._wrong):
-                others = (x for x in beside if x != name and beside[x].shape == tensor.shape and match.error > 0.5)
-                fits = (x for x in others if (m := match_weight(beside[x], stored, precision, heads)) and not m.wrong)
+                others = (
+                    x for x in beside if x != name and beside[x].shape == tensor.shape and match.error > 0.5
+                )
+                fits = (
+                    x
+                    for x in others
+                    if (m := match_weight(beside[x], stored, precision, heads)) and not m.wrong
+                )
                 how = f"It holds the original's {other}." if (other := next(fits, None)) else match.wrong
                 self._wrong.append(WrongWeight(name, part, layer, how))
 
@@ -71,13 +80,17 @@ class PortWeights:
                 if len(stored) == 1:
                     weights[name] = matches[0].as_original(stored[0], shape)
                 else:
-                    parts = [match.as_original(x, x.shape).read() for match, x in zip(matches, stored, strict=True)]
+                    parts = [
+                        match.as_original(x, x.shape).read() for match, x in zip(matches, stored, strict=True)
+                    ]
                     weights[name] = Stored(np.concatenate(parts, -min(2, len(shape))))
         return weights
 
     def findings(self) -> list[Finding]:
         embedding, layers = self._tables[0], self.original.layers
-        wrong = sorted(self._wrong, key=lambda x: -1 if x.name == embedding else layers if x.layer is None else x.layer)
+        wrong = sorted(
+            self._wrong, key=lambda x: -1 if x.name == embedding else layers if x.layer is None else x.layer
+        )
         return [weights_finding(wrong, len(self._matches))] if wrong else []
 
     def hints(self, module: str) -> Iterator[str]:
@@ -99,4 +112,6 @@ def _split(tensor: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
         return [tensor]
     axis = -min(2, len(tensor.shape))
     ends = np.cumsum([part.shape[axis] for part in parts])
-    return list(map(Stored, np.split(tensor.read(), ends[:-1], axis))) if ends[-1] == tensor.shape[axis] else []
+    return (
+        list(map(Stored, np.split(tensor.read(), ends[:-1], axis))) if ends[-1] == tensor.shape[axis] else []
+    )

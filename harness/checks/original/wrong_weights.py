@@ -26,6 +26,12 @@ def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:
     if len(wrong) > total / 2:
         message += " Check that --original is the very model that was converted, and not its base or a later version."
     site, *other_sites = dict.fromkeys(x.name.removesuffix(".weight").removesuffix(".bias") for x in wrong)
-    return Finding("mismatch", "error", message, first.layer, site, code="wrong_conversion", other_sites=tuple(other_sites))
-
-
+    return Finding(
+        "mismatch",
+        "error",
+        message,
+        first.layer,
+        site,
+        code="wrong_conversion",
+        other_sites=tuple(other_sites),
+    )

@@ -1,33 +1,27 @@
-"""Checks a saved trace, and looks for a known variant that explains a failure."""
+"""Checks a saved trace of RWKV, and looks for a known variant that explains a failure."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.backends import TRACE_BACKEND
-from harness.checks import Progress, TraceJudge, Window, site_findings, window_size
+from harness.checks import CheckResult, Progress, TraceJudge, Window, site_findings, window_size
 from harness.core import (
     Finding,
     LayerReport,
-    ModelInfo,
-    Run,
+    Setting,
     Status,
     errors_first,
-    first_few,
     status_of,
-    with_verdict,
 )
 from harness.numerics import Shortcut, port_arithmetic, thresholds
 from harness.runner.traces.files import Trace
 from harness.runner.traces.variants import Reading, correct_readings, lower_precision, variants
 from harness.workloads import outline
-from reference import InputError, Model
+from reference import Model
 
 _NAME = "The trace"
-_TOO_NOISY = "Normal rounding moves the logits so far that an error would not show. Save some sites too."
 
 _Report = Callable[[float], None]
 """Takes the share of the work that is done."""
@@ -50,49 +44,20 @@ class _Checked:
         return len(self.findings) + others, np.inf if worst is None else worst
 
 
-def compare(
-    trace: Trace, model: Model, info: ModelInfo, dtype: str, allow_tf32: bool, progress: Progress
-) -> Run:
-    start = time.monotonic()
-    shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if allow_tf32 else [])
+def compare_rwkv(
+    trace: Trace, model: Model, dtype: str, shortcuts: frozenset[Shortcut], progress: Progress
+) -> tuple[CheckResult, dict[str, Setting]]:
+    """Also returns the settings with which the trace was read."""
     arithmetic = replace(port_arithmetic(model.version, dtype, 0), has_tf32=True)
-    # A value that was rounded on its way into the file no longer shows what the port computed.
-    too_rounded = [
-        name for name, saved in trace.formats.items() if saved.digits < arithmetic.site_format(name).digits
-    ]
-    if "head" in too_rounded:
-        raise InputError(
-            f"The logits are saved in {trace.formats['head'].name}, with too few digits to check {dtype}. "
-            "Save them in fp32, or give the right --dtype."
-        )
-    sites = {name: rows for name, rows in trace.sites.items() if name not in too_rounded}
-    plain = Reading(model, arithmetic, tuple(trace.tokens), sites, np.ones(len(trace.tokens), bool))
+    trace, notes = trace.with_enough_digits(arithmetic.site_format)
+    plain = Reading(model, arithmetic, tuple(trace.tokens), trace.sites, np.ones(len(trace.tokens), bool))
     checked = _best(correct_readings(plain), shortcuts, lambda share: progress("checking the trace", share))
     findings = checked.findings
     if checked.status == "fail":
         findings = _explained(plain, checked, shortcuts, progress)
-    notes = []
-    if too_rounded:
-        notes.append(f"Not checked, because they are saved with too few digits: {first_few(too_rounded)}.")
-    run = Run(
-        engine=TRACE_BACKEND.name,
-        device=TRACE_BACKEND.name,
-        dtype=dtype,
-        mode="eager",
-        verdict="unsupported",
-        findings=tuple(replace(finding, check="layers", phase=None) for finding in findings),
-        model=info,
-        reason=_TOO_NOISY if checked.status == "unchecked" else None,
-        checks={"layers": checked.status},
-        settings={"rescale_every": checked.rescale_every or None, "allow_tf32": allow_tf32},
-        prompt_tokens=len(trace.tokens),
-        tokens=0,
-        layers=checked.layers,
-        seconds=round(time.monotonic() - start, 2),
-        coverage=checked.coverage,
-        notes=tuple(notes),
-    )
-    return with_verdict(run)
+    return CheckResult(
+        checked.status, findings, layers=checked.layers, coverage=checked.coverage, notes=notes
+    ), {"rescale_every": checked.rescale_every or None}
 
 
 def _explained(

@@ -2,16 +2,16 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core import BF16, FP16, FP32, Format
-from harness.workloads import MOST_PADDING, as_rows, outline
+from harness.core import BF16, FP16, FP32, Format, first_few
+from harness.workloads import MOST_PADDING
 from reference import Floats, InputError, Model, Stored
 
 VERSION = 1
@@ -40,16 +40,32 @@ class Trace:
             )
         return names.pop()
 
+    def with_enough_digits(self, needed: Callable[[str], Format]) -> tuple["Trace", tuple[str, ...]]:
+        """Without the sites that were rounded on their way into the file, and with a note if there are any."""
+        rounded = [name for name, saved in self.formats.items() if saved.digits < needed(name).digits]
+        if "head" in rounded:
+            raise InputError(
+                f"The logits are saved in {self.formats['head'].name}, with too few digits to check "
+                f"{needed('head').name}. Save them in fp32, or give the right --dtype."
+            )
+        sites = {name: rows for name, rows in self.sites.items() if name not in rounded}
+        note = f"Not checked, because they are saved with too few digits: {first_few(rounded)}."
+        return replace(self, sites=sites), (note,) if rounded else ()
 
-def read_trace(path: Path, model: Model) -> Trace:
+
+AsRows = Callable[[str, NDArray[Any], int], Floats]
+"""Takes a site's name, its array and the number of tokens. Raises `InputError` if the model has no such site."""
+
+
+def read_trace(path: Path, model: Model, as_rows: AsRows) -> Trace:
     arrays, in_bf16 = _arrays(path)
     try:
-        return _checked(arrays, model, in_bf16)
+        return _checked(arrays, model, in_bf16, as_rows)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str]) -> Trace:
+def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str], as_rows: AsRows) -> Trace:
     version = arrays.pop("version", np.array(VERSION))
     if version.size != 1 or version.item() != VERSION:
         raise InputError(
@@ -86,10 +102,7 @@ def _checked(arrays: dict[str, NDArray[Any]], model: Model, in_bf16: set[str]) -
         raise InputError(
             f"`logits` has shape {logits.shape}, but the model has {model.vocab:,} ids. Check --model."
         )
-    known = outline(model)
-    sites = {
-        name: as_rows(known, name, values, ids.size) for name, values in (arrays | {"head": logits}).items()
-    }
+    sites = {name: as_rows(name, values, ids.size) for name, values in (arrays | {"head": logits}).items()}
     return Trace(ids.reshape(-1).astype(np.int64).tolist(), sites, formats)
 
 

@@ -11,15 +11,18 @@ from reference import Array, Floats, InputError, Model, Op, Recurrence, Steps, r
 MOST_BYTES = 1 << 32
 
 
+def require_small_enough(bytes_per_token: int, tokens: int) -> None:
+    if bytes_per_token * tokens > MOST_BYTES:
+        raise InputError(
+            f"A trace of this model takes {bytes_per_token / 1e6:,.1f} MB a token, and a file is limited to 4 GB. "
+            f"Give a prompt of at most {MOST_BYTES // bytes_per_token:,} tokens."
+        )
+
+
 def reference_sites(model: Model, tokens: Sequence[int]) -> dict[str, Floats]:
     """Every site at every position, computed in fp64 and then rounded to fp32."""
     shapes = {name: site.shape for name, site in outline(model).items()}
-    per_token = 4 * sum(int(np.prod(shape)) for shape in shapes.values())
-    if per_token * len(tokens) > MOST_BYTES:
-        raise InputError(
-            f"A trace of this model takes {per_token / 1e6:,.1f} MB a token, and a file is limited to 4 GB. "
-            f"Give a prompt of at most {MOST_BYTES // per_token:,} tokens."
-        )
+    require_small_enough(4 * sum(int(np.prod(shape)) for shape in shapes.values()), len(tokens))
     steps = _Recording(
         model, {name: np.empty((len(tokens), *shape), np.float32) for name, shape in shapes.items()}
     )

@@ -117,6 +117,12 @@ def _half_rescaled(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
         yield f"Half of the rescale is missing. In the port {done}; it also needs this: {missing}.", [reading]
 
 
+MAY_BE_ROUNDING = (
+    "The error is small enough to be {0} rounding, but so is a small bug. "
+    "Only if the port does compute in {0}, add --dtype {0}."
+)
+
+
 def lower_precision(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
     """These are only hints, since a less precise dtype allows any small error."""
     model, arithmetic = plain.model, plain.arithmetic
@@ -129,7 +135,6 @@ def lower_precision(plain: Reading) -> Iterator[tuple[str, list[Reading]]]:
     for dtype in FORMATS.values():
         if dtype.digits < arithmetic.dtype.digits:
             yield (
-                f"The error is small enough to be {dtype.name} rounding, but so is a small bug. "
-                f"Only if the port does compute in {dtype.name}, add --dtype {dtype.name}.",
+                MAY_BE_ROUNDING.format(dtype.name),
                 correct_readings(replace(plain, arithmetic=port_arithmetic(model.version, dtype.name, 0))),
             )

@@ -1,7 +1,6 @@
 """Loads and runs a causal language model with transformers. Importing this imports both it and torch."""
 
 from harness.workloads.language.blockwise import embedding_and_head, load_blockwise, with_weights
-from harness.workloads.language.mlx import load_mlx_model
 from harness.workloads.language.loading import (
     check_config,
     folder_of,
@@ -10,4 +9,5 @@ from harness.workloads.language.loading import (
     load_module,
     load_tokenizer,
 )
+from harness.workloads.language.mlx import load_mlx_model
 from harness.workloads.language.running import Stream, cache_rows, cache_size, read_tokens, recording_rows

@@ -50,7 +50,7 @@ def without_weights(source: LanguageSource) -> BlockwiseModel:
     trust = {"trust_remote_code": source.trust_remote_code}
     with explained(source.place), _disable_current_modes(), torch.random.fork_rng(devices=[]):
         config = transformers.AutoConfig.from_pretrained(source.place, **trust)
-        with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+        with nn.modules.module.register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
             # Only eager attention has every term. The fused kinds leave out a cap on the scores.
             module = transformers.AutoModelForCausalLM.from_config(
                 config, attn_implementation="eager", **in_dtype(torch.float32), **trust
@@ -117,7 +117,9 @@ class _Checkpoint:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         # A block may mix dtypes, and fp32 holds them all.
         module = pretrained(part, self._source, "auto" if layer is None else torch.float32, config=config)
-        return {name: as_stored(x) for name, x in module.state_dict().items() if model.layer_of(name) == layer}
+        return {
+            name: as_stored(x) for name, x in module.state_dict().items() if model.layer_of(name) == layer
+        }
 
 
 class _InCheckpoint(Tensor):

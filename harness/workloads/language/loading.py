@@ -30,7 +30,9 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenize
 
 
 @contextlib.contextmanager
-def explained(what: object, fix: str = "Download it again, or run: pip install -U transformers") -> Iterator[None]:
+def explained(
+    what: object, fix: str = "Download it again, or run: pip install -U transformers"
+) -> Iterator[None]:
     """transformers raises many types of exception for a file that it cannot use."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()

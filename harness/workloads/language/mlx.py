@@ -1,7 +1,7 @@
 """A folder for mlx-lm, as a transformers model with the same config and the same values in its weights."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from harness.workloads.language.blockwise import (
 from harness.workloads.language.loading import check_config
 from harness.workloads.language_model import BlockwiseModel, MlxModel, MlxSource
 from harness.workloads.port_names import names_in_mlx
-from reference import Floats, InputError, Stored, Tensor
+from reference import InputError, Stored, Tensor
 from reference.loading import CONFIG, is_mlx_folder, read_mlx
 
 _KEPT_BYTES = 3 << 28

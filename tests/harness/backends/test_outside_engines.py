@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from harness.checks.layers.quantisation import quantisation_cost
 from helpers import CHECKPOINTS, VERSIONS, arrays, crosscheck, kinds, make_context, planted, saved, small
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +17,6 @@ from planting import Replacing
 import reference
 from harness.backends.rwkv_package.strategies import read_strategy
 from harness.checks.kinds import check_layers
-from harness.checks.layers.quantisation import quantisation_cost
 from harness.checks.speed import check_speed
 from harness.checks.tokens.check import check_tokens
 from harness.core.failures import EngineFailure

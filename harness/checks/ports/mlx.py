@@ -9,20 +9,20 @@ import numpy as np
 from harness.backends import ForwardOutput
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall
 from harness.checks.kinds import Reads
-from harness.checks.layers.blocks import BlockCheck, WrongStep
 from harness.checks.layers.findings import makes_logits_wrong
-from harness.checks.layers.language import LANGUAGE, split_into, window_for
-from harness.checks.layers.module_drift import ModuleDrift
-from harness.checks.layers.report import RunDrift
+from harness.checks.layers.language import LANGUAGE
 from harness.checks.layers.runs import FIRST, LayerCheck
 from harness.checks.layers.series import figure
-from harness.checks.logits.judge import LogitJudge, LogitVerdict
-from harness.checks.logits.language import language_logits
-from harness.core import EngineFailure, Finding, errors_first, first_few, status_of
+from harness.checks.logits.judge import LogitVerdict
+from harness.checks.ports.blocks import WrongStep
+from harness.checks.ports.check import PortCheck
+from harness.core import EngineFailure, Finding, errors_first, first_few
 from harness.mlx_ops import MlxVerdict, WrongOp
+from harness.numerics import Shortcut
 from harness.original import INPUT, LOGITS
 from harness.workloads import MlxModel, common_path
 from harness.workloads.language import embedding_and_head
+from reference import Array
 
 LARGE_BATCH = 72
 _DECODE_CALLS_BY_OP = 2
@@ -37,14 +37,11 @@ class _MlxCheck(LayerCheck):
         model = cast(MlxModel, context.model)
         room = (model.context or np.inf) - len(context.prompt) - context.tokens
         extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < 2 * LARGE_BATCH else 0
-        length = sum(model.call_lengths(extra, extra)[:1])
-        rng = np.random.default_rng([context.seed, 6])
-        super().__init__(replace(context, full=True), rng.integers(model.vocab, size=length).tolist())
-        self.model, self.engine, dtype = model, cast(Any, context.engine), context.arithmetic.dtype
-        self.window_size = self.positions if model.recurrent else window_for(model)
-        self.blocks = BlockCheck(model, dtype, self.positions, names_are_guessed=True)
-        self.drift = RunDrift(model.layers, self.positions)
-        self.module_drift = ModuleDrift(model, self.drift)
+        batch = np.random.default_rng([context.seed, 6]).integers(model.vocab, size=extra).tolist()
+        super().__init__(replace(context, full=True), model.calls_for(batch, extra)[0] if batch else ())
+        self.model, self.engine = model, cast(Any, context.engine)
+        self.port = PortCheck(model, context.arithmetic.dtype, self.positions, names_are_guessed=True)
+        self.window_size, self.blocks = self.port.window_size, self.port.blocks
         self.calls: list[Sequence[int]] = []
         self.in_transformers = {common_path(path): path for path, _ in model.module.named_modules()}
         self.in_mlx: dict[str, str] = {}
@@ -53,7 +50,7 @@ class _MlxCheck(LayerCheck):
     def prefill(self) -> list[Sequence[int]]:
         prompt = self.context.prompt
         longest = min(LONGEST_CALL, -(-2 * len(prompt) // 3))
-        return split_into(prompt, replace(self.model, recurrent=False).call_lengths(len(prompt), longest))
+        return replace(self.model, recurrent=False).calls_for(prompt, longest)
 
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
         output: ForwardOutput = self.engine.trace_modules("traced", tokens)
@@ -65,23 +62,19 @@ class _MlxCheck(LayerCheck):
                 sites[own + site.removeprefix(path)] = rows
         return replace(output, sites=sites)
 
-    def judge_steps(self, calls: list[ForwardCall]) -> None:
-        outputs = [call.output for call in calls]
-        sites = {
-            site: np.concatenate([output.sites[site] for output in outputs])
-            for site, rows in outputs[0].sites.items()
-            if all(site in output.sites and output.sites[site].shape[1] == rows.shape[1] for output in outputs)
-        }
-        sites[LOGITS] = np.concatenate([output.logits for output in outputs])
+    def _check_window(self, calls: list[ForwardCall]) -> None:
         try:
-            self.blocks.add([token for call in calls for token in call.tokens], sites, outputs[0].shortcuts)
-        except EngineFailure as failure:
+            super()._check_window(calls)
+        except EngineFailure as failure:  # The model does not run in fp64.
             self.failure = failure
-        if not self.calls:  # Only now is it known which GELU the model has.
-            dtype = self.context.arithmetic.dtype
-            self.logits = LogitJudge(language_logits(self.model, dtype, self.module_drift.comparing), dtype)
+
+    def judge_steps(self, calls: list[ForwardCall]) -> None:
         self.calls += [call.tokens for call in calls]
-        self.module_drift.calls = calls
+        self.port.judge_steps(calls)
+        self.logits = self.port.logits
+
+    def advance(self, calls: list[ForwardCall], shortcuts: frozenset[Shortcut]) -> Array:
+        return self.port.advance(FIRST, calls, shortcuts)
 
     def findings(self) -> list[Finding]:
         wrong = self.blocks.wrong_steps()
@@ -145,16 +138,7 @@ class _MlxCheck(LayerCheck):
         )
 
     def result(self, findings: tuple[Finding, ...], untraced: LogitVerdict) -> CheckResult:
-        blocks = self.blocks
-        report = self.drift.report(blocks, *blocks.worst(), blocks.sites())
-        return CheckResult(
-            status_of(findings, decided=not blocks.undecided),
-            (*findings, *blocks.warnings()),
-            layers=report,
-            modules=blocks.modules(self.module_drift.worst),
-            coverage=blocks.coverage(),
-            notes=blocks.notes,
-        )
+        return self.port.result(findings)
 
 
 def _reads(context: CheckContext, cached_tokens: int) -> Reads:
@@ -163,13 +147,17 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
     config = model.module.config.get_text_config()
     embedding, head = (common_path(name or "") for name in embedding_and_head(model.module))
     tensors = {common_path(name): x for name, x in model.tensors.items() if len(x.shape) > 1}
-    shares = {name: 1.0 for name in tensors if name[0].isdigit()} | {head if head in tensors else embedding: 1.0}
+    shares = {name: 1.0 for name in tensors if name[0].isdigit()} | {
+        head if head in tensors else embedding: 1.0
+    }
     for name in shares:
         if len(tensors[name].shape) == 3 and "experts" in name:
             shares[name] = getattr(config, "num_experts_per_tok", 1) / tensors[name].shape[0]
     size = context.arithmetic.dtype.size
     weights = sum(share * tensors[name].size for name, share in shares.items())
-    total = sum(share * getattr(tensors[name], "nbytes", size * tensors[name].size) for name, share in shares.items())
+    total = sum(
+        share * getattr(tensors[name], "nbytes", size * tensors[name].size) for name, share in shares.items()
+    )
     return Reads(int(weights), int(total))
 
 

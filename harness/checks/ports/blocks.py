@@ -5,6 +5,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,9 @@ from harness.original import (
     Step,
     judge_steps,
     language_pass,
+    recorded_sites,
     swap_gelu,
-    variants,
+    known_variants,
 )
 from harness.workloads import BlockwiseModel
 from reference import Array, Floats
@@ -43,6 +45,12 @@ class WrongStep:
     """A change to the original after which the port agrees with it."""
 
 
+def site_reader(model: BlockwiseModel, dtype: Any = np.float64) -> Callable[[Sequence[int]], dict[str, Any]]:
+    """Each call of the result runs the model in fp64 on more tokens, and gives their sites."""
+    exact = Pass(Fp64Model(model.module))
+    return lambda tokens: recorded_sites(language_pass(exact.model.module, exact.read, tokens), dtype)
+
+
 class BlockCheck:
     def __init__(self, model: BlockwiseModel, dtype: Format, positions: int, names_are_guessed: bool) -> None:
         """With `names_are_guessed`, a site inside a block may hold another quantity than the original's."""
@@ -59,17 +67,16 @@ class BlockCheck:
 
     def add(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut] = frozenset()) -> None:
         """Takes the next tokens. A recurrent model must get all at once. A site may have just the last row."""
-        lengths = [len(tokens)] if self._model.recurrent else self._model.call_lengths(len(tokens), len(tokens))
         self._last_only |= {site for site, rows in sites.items() if len(rows) < len(tokens)}
         end = 0
-        for length in lengths:
-            start, end = end, end + length
+        for call in [tokens] if self._model.recurrent else self._model.calls_for(tokens, len(tokens)):
+            start, end = end, end + len(call)
             part = {
                 site: rows[start:end] if len(rows) == len(tokens) else rows
                 for site, rows in sites.items()
                 if len(rows) == len(tokens) or end == len(tokens)
             }
-            self._add_call(tokens[start:end], part, shortcuts)
+            self._add_call(call, part, shortcuts)
 
     def _add_call(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> None:
         start = self._exact.stream.length
@@ -98,7 +105,9 @@ class BlockCheck:
 
     def _judge(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> list[Step]:
         exact, before = self._exact, copy.deepcopy(self._exact.stream)
-        recomputed = Recomputed(language_pass(exact.model.module, exact.read, tokens), sites, self._guessed(sites))
+        recomputed = Recomputed(
+            language_pass(exact.model.module, exact.read, tokens), sites, self._guessed(sites)
+        )
 
         def simulate(draw: int) -> Callable[..., None]:
             simulated = Pass(model := PortSimulation(self._model.module, self._dtype, draw))
@@ -123,7 +132,7 @@ class BlockCheck:
         return True
 
     def _variant_that_agrees(self, tokens: Sequence[int], sites: Sites, step: Step) -> str | None:
-        for words, change in variants(self._model.module):
+        for words, change in known_variants(self._model.module):
             with contextlib.ExitStack() as stack:
                 change((changed := Fp64Model(self._model.module)).module, stack)
                 if self._agrees(changed, tokens, sites, step):
@@ -186,7 +195,9 @@ class BlockCheck:
 
     def coverage(self) -> str | None:
         """None if every block has a site of its own, at every position."""
-        layers = {self._model.layer_of(site) for site, step in self.steps.items() if site not in self._last_only}
+        layers = {
+            self._model.layer_of(site) for site, step in self.steps.items() if site not in self._last_only
+        }
         if not (missing := self._model.layers - len(layers - {None})):
             return None
         return (
@@ -203,7 +214,9 @@ class BlockCheck:
         by_module: dict[str, list[Step]] = defaultdict(list)
         for step in self.steps.values():
             by_module[step.module].append(step)
-        types = {path: type(module).__name__.lstrip("_") for path, module in self._model.module.named_modules()}
+        types = {
+            path: type(module).__name__.lstrip("_") for path, module in self._model.module.named_modules()
+        }
         return tuple(
             Module(
                 name,
@@ -220,4 +233,6 @@ class BlockCheck:
         )
 
     def sites(self) -> list[Site]:
-        return [Site(x.name, x.own_error, x.largest_value, self._model.layer_of(x.name)) for x in self.modules({})]
+        return [
+            Site(x.name, x.own_error, x.largest_value, self._model.layer_of(x.name)) for x in self.modules({})
+        ]

@@ -10,11 +10,10 @@ import numpy as np
 from harness.backends import GgmlInference
 from harness.checks.base import CheckContext
 from harness.checks.logits.ggml import GgufSequence
-from harness.checks.logits.language import Pass
+from harness.checks.ports.blocks import site_reader
 from harness.core import first_few
 from harness.ggml import Node
-from harness.modules import Fp64Model
-from harness.original import INPUT, LOGITS, language_pass, recorded_sites
+from harness.original import INPUT, LOGITS
 from harness.workloads import BlockwiseModel, GgufModel, MlxModel, common_path, names_in_gguf, names_in_mlx
 from reference import Array, Tensor
 from reference.loading import read_gguf
@@ -41,7 +40,7 @@ _NOT_IN_THE_RESULT = re.compile(r"^_|dtype|quantization|version|token_id|use_cac
 class Port(Protocol):
     noun: str
     tensors: Mapping[str, Tensor]
-    names: Mapping[str, tuple[str, ...]]
+    names: dict[str, tuple[str, ...]]
     """For each weight of the original, the `tensors` that hold it."""
     names_are_guessed: bool
 
@@ -78,7 +77,9 @@ class _GgufPort:
         self.tensors = model.tensors
         self.names = names_in_gguf(original.shapes, model.tensors, model.version, original.layers)
         self._modules = {
-            parts[0]: name.removesuffix(".weight") for name, parts in self.names.items() if name.endswith(".weight")
+            parts[0]: name.removesuffix(".weight")
+            for name, parts in self.names.items()
+            if name.endswith(".weight")
         }
 
     @property
@@ -118,7 +119,11 @@ class _GgufPort:
         file, settings = read_gguf(self._model.path), _settings(self._original)
         for key, name in _GGUF_SETTINGS.items():
             own, wanted = file.metadata.get(f"{file.architecture}.{key}"), settings.get(name)
-            if isinstance(own, (int, float)) and isinstance(wanted, (int, float)) and not np.isclose(own, wanted, atol=0):
+            if (
+                isinstance(own, (int, float))
+                and isinstance(wanted, (int, float))
+                and not np.isclose(own, wanted, atol=0)
+            ):
                 yield f"The file's {key} is {own:g}, but the original's {name} is {wanted:g}."
 
 
@@ -127,7 +132,7 @@ class _MlxPort:
     notes: tuple[str, ...] = ()
 
     def __init__(self, model: MlxModel, original: BlockwiseModel) -> None:
-        self._model, self._original, self._pass = model, original, Pass(Fp64Model(model.module))
+        self._model, self._original, self._read = model, original, site_reader(model)
         self.tensors = model.tensors
         self.names = names_in_mlx(original.shapes, model.tensors)
 
@@ -136,10 +141,10 @@ class _MlxPort:
         return int(first) if first.isdigit() else None
 
     def read(self, tokens: Sequence[int]) -> dict[str, Array]:
-        return recorded_sites(language_pass(self._pass.model.module, self._pass.read, tokens))
+        return self._read(tokens)
 
     def other_settings(self) -> Iterator[str]:
         own, wanted = _settings(self._model), _settings(self._original)
         for key in wanted:
             if own.get(key) != wanted[key] and not _NOT_IN_THE_RESULT.search(key):
-                yield f"Its config has {key} = {str(own.get(key)):.60}, but the original's has {str(wanted[key]):.60}."
+                yield f"Its config has {key} = {own.get(key)!s:.60}, but the original's has {wanted[key]!s:.60}."
