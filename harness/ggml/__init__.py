@@ -6,3 +6,4 @@ from harness.ggml.node import Kernels, Node, NodeTensor
 from harness.ggml.places import LAYER_OUTPUT, label_of_node, layer_of_node
 from harness.ggml.settings import CACHE_TYPES, LlamaSettings, variable_notes
 from harness.ggml.shortcuts import SHORTCUT_PHRASES, choices_for, why_unsupported
+from harness.ggml.widen import write_widened

@@ -214,11 +214,14 @@ def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
     size = (products.spread + products.largest(r) / 2) * abs(args["scale"])
     relative = (A * math.sqrt(q.shape[-1]) + rounding) * size + _exponent_error(scores)
     relative += A * thresholds.TANH_ULPS * args["cap"]
-    relative += _query_error(args, shortcuts)
-    moved = weights * relative
+    of_queries = _query_error(args, shortcuts)
+    moved = weights * (relative + of_queries)
     # Scaling a row's only weight changes nothing.
     moved *= 1 - weights
     error = spread(moved, v) + np.abs(y) * np.linalg.norm(moved, axis=-1, keepdims=True)
+    if np.ndim(of_queries):  # One query's error is in all its scores, so their effects may add up.
+        moved = weights * (1 - weights) * of_queries
+        error += (_head_matmul(moved, np.abs(v)) + np.abs(y) * moved.sum(-1, keepdims=True)) / 2
 
     terms, total = np.count_nonzero(weights, axis=-1)[..., None], summed(weights, v, y)
     error += (A * (np.sqrt(terms) + thresholds.EXP_ULPS) + rounding) * (total.spread + total.largest(r))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from harness.core import Environment, Run, Setting
+from harness.ggml import LlamaSettings
 
 WORK_FIELDS: dict[str, Setting] = {
     "probe_depth": "quick",
@@ -41,17 +42,19 @@ def variant(run: Run, environment: Environment) -> Hashable:
 def pair(runs: Sequence[RunAndEnvironment], earlier: Sequence[RunAndEnvironment]) -> dict[int, int]:
     """For each run of one configuration, the index of the earlier one that it continues, if any.
 
-    Equal variants are paired first. Different sampling is different work, but a crashed run records none.
+    Equal variants are paired first. Different sampling, or other options of llama.cpp, are different work.
+    But a run that crashed early records neither.
     """
 
     def same(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:
         return variant(*one) == variant(*other)
 
-    def sampled_alike(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:
-        return len({run.sampling for run, _ in (one, other)} - {None}) < 2
+    def asked_alike(one: RunAndEnvironment, other: RunAndEnvironment) -> bool:
+        options = {LlamaSettings.recorded_in(run.settings) for run, _ in (one, other) if run.settings}
+        return len({run.sampling for run, _ in (one, other)} - {None}) < 2 and len(options) < 2
 
     pairs: dict[int, int] = {}
-    for fits in (same, sampled_alike):
+    for fits in (same, asked_alike):
         for number, run in enumerate(runs):
             for index, other in enumerate(earlier):
                 if number not in pairs and index not in pairs.values() and fits(run, other):

@@ -65,7 +65,7 @@ def _findings(events: Sequence[Event], run: Run) -> Iterator[Finding]:
 class Tracker:
     def __init__(self, nights: Sequence[Night], latest: RunAndEnvironment) -> None:
         self.latest = latest
-        """Its latest real run, with the last sampling settings that were recorded."""
+        """Its latest real run, with the last sampling and settings that were recorded."""
         self._nights = nights
         self.points: list[Point] = []
         self.current = True
@@ -95,7 +95,11 @@ class Tracker:
         if state != "gone":
             self._facts_when_present |= facts
         if place:
-            self.latest = (replace(run, sampling=run.sampling or self.latest[0].sampling), host)
+            last = self.latest[0]
+            self.latest = (
+                replace(run, sampling=run.sampling or last.sampling, settings=run.settings or last.settings),
+                host,
+            )
         events = tuple(self._verdict_events(night, run, state, message))
         if state == "pass":
             events += (*self._lost_passes(night, run), *self._shifts(night, run, host))

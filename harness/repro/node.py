@@ -72,9 +72,13 @@ def _draft(run: Run, finding: Finding, saved: SavedNode) -> Draft:
             data[name], values = x.data[: _span(x)], f'data["{name}"]'
         return f'Operand("{x.type}", {operand.ne}, {operand.nb}, {values}, "{operand.buffer}")'
 
-    body, stored = _IN_A_CHILD, "uint8"
+    body, values, result = _IN_A_CHILD, "node.result()", node.result
     if check:
-        stored = node.result.host().raw.dtype.name
+        values = (
+            f"np.ndarray({result.shape}, np.{result.host().raw.dtype.name}, {values}, 0, {result.strides})"
+        )
+        if result.is_quantised:
+            values = f'ggml.dequantised("{result.type}", node.result()).reshape({result.shape})'
         body = "\n".join(
             (
                 "result, host = run(), np.asarray",
@@ -95,9 +99,7 @@ def _draft(run: Run, finding: Finding, saved: SavedNode) -> Draft:
         op=node.ggml_op,
         params=node.params.rstrip(b"\0").hex(),
         threads=run.settings.get("threads"),
-        shape=node.result.shape,
-        dtype=stored,
-        strides=node.result.strides,
+        values=values,
         body=body,
     )
     runner = inspect.getsource(inspect.getmodule(type(operand_of(node.result))))  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from reference.tensors import Floats, Tensor
 
 _Value = TypeVar("_Value")
 _MAGIC = b"GGUF"
+_VERSIONS = 16
+"""A version that is below this only with its bytes reversed shows the byte order. GGUF is at version 3."""
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _UPGRADE = "Upgrade it: pip install --upgrade gguf"
 
@@ -100,6 +103,18 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(paths[0], metadata, {name: x for part in parts for name, x in part.tensors.items()})
 
 
+def _require_own_byte_order(path: Path) -> None:
+    with path.open("rb") as file:
+        version = file.read(8)[len(_MAGIC) :]
+    other = "big" if sys.byteorder == "little" else "little"
+    if len(version) == 4 and 0 < int.from_bytes(version, other) < _VERSIONS:  # type: ignore[arg-type]
+        raise InputError(
+            f"{path} is a {other}-endian GGUF file, and llama.cpp on this {sys.byteorder}-endian machine "
+            f"cannot load it. Download the {sys.byteorder}-endian file, or convert a copy "
+            f"in place with: gguf-convert-endian FILE {sys.byteorder}"
+        )
+
+
 def _read_part(path: Path) -> GgufFile:
     import gguf
 
@@ -112,9 +127,8 @@ def _read_part(path: Path) -> GgufFile:
 
     try:
         with reading(path, "Check its permissions."):
+            _require_own_byte_order(path)
             reader = Reader(path)
-        if reader.byte_order != "I":
-            raise ValueError("its bytes are in the order of another kind of processor")
         fields = [field for field in reader.fields.values() if len(field.data) < 1024]
         metadata = {field.name: field.contents() for field in fields if not field.name.endswith("template")}
     except InputError:

@@ -33,9 +33,17 @@ def quantised(rng, type_name, shape, spread):
 
 
 def write_transformer(
-    path, architecture="llama", types=("F32",), width=64, head=32, layers=2, experts=0, settings=()
+    path,
+    architecture="llama",
+    types=("F32",),
+    width=64,
+    head=32,
+    layers=2,
+    experts=0,
+    settings=(),
+    change=None,
 ):
-    """The matrices take each of `types` in turn."""
+    """The matrices take each of `types` in turn. `change` takes each tensor's name and edits its values."""
     rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, architecture)
     heads, ffn, kinds = 4, 2 * width, iter(types * 1000)
     attention = heads * head
@@ -65,10 +73,18 @@ def write_transformer(
 
     def matrix(name, *shape, gain=1.0, type_name=None):
         type_name = type_name or next(kinds)
-        add(f"{name}.weight", quantised(rng, type_name, shape, gain / shape[-1] ** 0.5), type_name)
+        values = quantised(rng, type_name, shape, gain / shape[-1] ** 0.5)
+        if change:
+            kind = gguf.GGMLQuantizationType[type_name]
+            change(f"{name}.weight", values := gguf.dequantize(values, kind).copy())
+            values = gguf.quantize(values, kind)
+        add(f"{name}.weight", values, type_name)
 
     def vector(name, length, low=0.7, high=1.3):
-        add(name, rng.uniform(low, high, length).astype(np.float32))
+        values = rng.uniform(low, high, length).astype(np.float32)
+        if change:
+            change(name, values)
+        add(name, values)
 
     def delta_net(block):
         """With the sizes of `_DELTA_NET`."""
@@ -182,10 +198,54 @@ FAMILIES = {
 """Arguments of `write_transformer`. Vulkan has no flash attention for odd heads, so they get a softmax."""
 
 
+def _large_key_bias(name, x):
+    """In the slowest rotary pair, so it adds nearly the same to every score. Layer 1 has none."""
+    if name.endswith("attn_k.bias") and not name.startswith("blk.1."):
+        x[63::64] = 400
+    x *= 6 if "attn_output" in name else 1
+
+
+def _large_value_channel(name, x):
+    """The output projection ignores it."""
+    if name == "blk.1.attn_v.bias":
+        x[::64] = 400
+    if name == "blk.1.attn_output.weight":
+        x *= 10
+        x[:, ::64] = 0
+
+
+def _large_mean_value(name, x):
+    """Attention is even, and the output projection removes the mean. A long sum in fp16 loses the rest."""
+    x *= {"blk.0.attn_q.weight": 0.01, "blk.0.attn_q.bias": 0, "blk.0.attn_output.weight": 20}.get(name, 1)
+    if name == "blk.0.attn_v.bias":
+        x += 200
+    if name == "blk.0.attn_output.weight":
+        x[:, 1::2] = -x[:, ::2]
+
+
+def _large_activation(name, x):
+    """The products ignore it, but it sets the scale of its block of 8-bit activations."""
+    if name == "blk.1.ffn_norm.weight":
+        x[::32] = 1000
+    if name in ("blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"):
+        x *= 3
+        x[:, ::32] = 0
+
+
+_QWEN = {"architecture": "qwen2", "width": 256, "head": 64, "settings": {"rope.freq_base": 1e6}}
+FRAGILE = {
+    "keys": {**_QWEN, "layers": 3, "change": _large_key_bias},
+    "values": {**_QWEN, "change": _large_value_channel},
+    "sums": {**_QWEN, "layers": 1, "change": _large_mean_value},
+    "activations": {"types": ("Q8_0",), "change": _large_activation},
+}
+"""Models that some of ggml's normal arithmetic ruins."""
+
+
 def write_model(folder, name, dtype="fp32"):
-    """One of `FAMILIES`, or an RWKV version. Vulkan's RWKV kernels need heads of 64."""
+    """One of `FAMILIES` or `FRAGILE`, or an RWKV version. Vulkan's RWKV kernels need heads of 64."""
     path = folder / f"{name}.gguf"
-    if name in FAMILIES:
-        return write_transformer(path, **FAMILIES[name])
+    if arguments := (FAMILIES | FRAGILE).get(name):
+        return write_transformer(path, **arguments)
     write_gguf(small(name, width=128, vocab=VOCAB, head=64, ranks=(32, 24, 16, 40)), path, dtype)
     return path

@@ -103,9 +103,7 @@ class LlamaCppEngine:
     def load(self, model: Model) -> Arithmetic:
         assert isinstance(model, GgufModel)
         build, device, self._gguf = self._build, self._device, model
-        self._model = LlamaModel(
-            build, model.path, device.handle if device.kernels.backend != "cpu" else None
-        )
+        self._model = self._loaded(model.path)
         # The checks add tokens of their own.
         length = self._length = max(self._candidate.positions, MOST_TOKENS) + MOST_TOKENS
         settings = self._settings = LlamaSettings.chosen_by(self._candidate)
@@ -117,13 +115,18 @@ class LlamaCppEngine:
         self._untraced = _Streams(lambda: Context(self._model, length, settings), 2)
         self._traced = _Streams(lambda: Context(self._model, length, settings, self._recorder.callback), 1)
         self._graphs = _Streams(lambda: Context(self._model_on_cpu, length, as_run, self._reader.callback), 1)
-        self._trial: tuple[str, Context] | None = None
+        self._trials: dict[str, Context] = {}
+        self._trial_memory = contextlib.ExitStack()
         notes = tuple(variable_notes(self._candidate))
         if self._uses_flash is None and (flags := settings.flags(LlamaSettings())):
             notes += (f"This model has no attention, so {flags} changes nothing.",)
         # Its tolerances come from each node's own types. The dtype only names the run in messages.
         dtype = replace(FP32, name=model.only_dtype)
         return Arithmetic(dtype, frozenset(), frozenset(), sampler="library", notes=notes)
+
+    def _loaded(self, path: Path) -> LlamaModel:
+        device = self._device
+        return LlamaModel(self._build, path, device.handle if device.kernels.backend != "cpu" else None)
 
     def _inspect_graph(self) -> None:
         """Sees which kernels will run, and that llama.cpp has taken the settings."""
@@ -164,14 +167,17 @@ class LlamaCppEngine:
         return ForwardOutput(context.decode(tokens).copy(), frozenset())
 
     def _trial_context(self, stream: str, flags: str) -> Context:
-        if self._trial and self._trial[0] != stream:
-            self._trial[1].close()
-            self._trial = None
-        self._trial = self._trial or (
-            stream,
-            Context(self._model, self._length, self._settings.with_flags(flags)),
-        )
-        return self._trial[1]
+        """`--model` must come last. Only the latest trial is kept."""
+        if stream not in self._trials:
+            self._trials.clear()
+            self._trial_memory.close()
+            options, _, path = flags.partition("--model ")
+            model = self._model
+            if path:
+                model = self._trial_memory.enter_context(contextlib.closing(self._loaded(Path(path))))
+            context = Context(model, self._length, self._settings.with_flags(options))
+            self._trials[stream] = self._trial_memory.enter_context(contextlib.closing(context))
+        return self._trials[stream]
 
     def trace_nodes(self, stream: str, tokens: Sequence[int], path: Path) -> ForwardOutput:
         return ForwardOutput(self._recorder.record(self._traced[stream], tokens, path).copy(), frozenset())

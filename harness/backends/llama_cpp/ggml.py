@@ -144,6 +144,15 @@ class Library:
         self("- ggml_backend_tensor_get ppzz", address, data.ctypes.data, 0, data.size)
         return data
 
+    def dequantised(self, type_name: str, data: Any) -> Any:
+        """The values in the bytes of a quantised tensor."""
+        kind = self.number_of("type", type_name)
+        values = np.empty(
+            data.size // self("z ggml_type_size i", kind) * self("l ggml_blck_size i", kind), "f"
+        )
+        self(f"- dequantize_row_{type_name.lower()} ppl", data.ctypes.data, values.ctypes.data, values.size)
+        return values
+
     def number_of(self, kind: str, name: str) -> int:
         """Of an `op` or a `type`. The numbers of ops change between builds."""
         # ggml does not check that an op's number exists. But every op has a function of its name.
@@ -164,7 +173,7 @@ class Operand(NamedTuple):
 
 
 class SingleNodes:
-    """`copies` of one node, each with operands of its own. It must be closed."""
+    """`copies` of one node, each with operands of its own. It must be closed, or Metal aborts at exit."""
 
     def __init__(
         self,
@@ -176,7 +185,7 @@ class SingleNodes:
         result: Operand,
         copies: int = 1,
     ) -> None:
-        self._ggml = ggml
+        self._ggml, self._backend, self._buffers = ggml, None, list[int]()
         by_name = {ggml("s ggml_backend_dev_name p", device): device for device in ggml.devices()}
         if device_name not in by_name:
             raise LookupError(f"This build has no device {device_name}, only {', '.join(by_name)}.")
@@ -193,6 +202,7 @@ class SingleNodes:
             for name, context in self._contexts.items()
         ]
         if not all(self._buffers):
+            self.close()
             raise MemoryError(f"{device_name} has no room for this node.")
         for address, operand in self._operands.items():
             size = ggml("z ggml_nbytes p", address)
@@ -211,6 +221,7 @@ class SingleNodes:
             taker for taker in takers if ggml("b ggml_backend_dev_supports_op pp", taker, self._results[0])
         ]
         if not able:
+            self.close()
             raise LookupError(f"{device_name} does not support this node.")
         self._taker, self._backend = able[0], ggml("p ggml_backend_dev_init ps", able[0], None)
 
@@ -259,7 +270,7 @@ class SingleNodes:
         return self._ggml.read(self._results[-1])
 
     def close(self) -> None:
-        self._ggml("- ggml_backend_free p", self._backend)
+        self._ggml("- ggml_backend_free p", self._backend)  # ggml's functions that free accept NULL.
         for buffer, context in zip(self._buffers, self._contexts.values(), strict=True):
             self._ggml("- ggml_backend_buffer_free p", buffer)
             self._ggml("- ggml_free p", context)

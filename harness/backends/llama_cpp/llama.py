@@ -117,6 +117,9 @@ class LlamaModel:
         self._vocabulary = self.ggml("p llama_model_get_vocab p", self.handle)
         self.vocab: int = self.ggml("i llama_vocab_n_tokens p", self._vocabulary)
 
+    def close(self) -> None:
+        self.ggml("- llama_model_free p", self.handle)
+
     def encode(self, text: str) -> list[int]:
         """With the tokens that the model wants at the start of a text, as `llama-cli` does."""
         data = text.encode()

@@ -18,16 +18,23 @@ _LAUNCH = """\
 import sys
 raised, folder, *sys.argv = sys.argv[1:]
 sys.path[:] = [folder, *filter(None, sys.path)]
-import pathlib, runpy
+import pathlib, runpy, traceback
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
 except Exception as error:
-    pathlib.Path(raised).write_text(f"{type(error).__name__}: {error}", "utf-8", "replace")
+    text, line = f"{type(error).__name__}: {error}", traceback.extract_tb(error.__traceback__)[-1].line or ""
+    if isinstance(error, (IndexError, ValueError)) and "argv" in line:
+        text = "TypeError: The script needs an argument, and bisect gives it none."
+    pathlib.Path(raised).write_text(text, "utf-8", "replace")
     raise
 """
 """Saves the exception that ends the script. Its output may also hold tracebacks that it has handled."""
 _CAUGHT = re.compile(r"^observed: (\w+)\(['\"](.*)['\"]\)$", re.M)
 """What our repro of an op that raises prints."""
+_CHILD_RAISED = re.compile(r"^observed: status 1$", re.M)
+"""What our repro of a crash prints if its child ended in an exception instead."""
+_LAST_EXCEPTION = re.compile(r".*^Traceback .*?^(?:\w+\.)*(\w+(?:: .*|$))", re.M | re.S)
+_USAGE = re.compile(r"usage:.*", re.I)
 _CANNOT_RUN = (
     *("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "NotImplementedError"),
     *("SyntaxError", "IndentationError", "NameError", "FileNotFoundError", "PermissionError", "MemoryError"),
@@ -37,6 +44,16 @@ _MISSING = re.compile(
     r"not compiled with|not linked with support|Found no NVIDIA driver|No CUDA GPUs|driver .* too old"
     r"|device type at start of device string|Numpy is not available|no kernel image is available"
     r"|operator \S+ does not exist|cannot open shared object file|Library not loaded|DLL load failed"
+    # The call does not fit this release's op. `torch.ops` and TorchScript raise RuntimeError for that.
+    r"|is missing value for argument|Unknown keyword argument|expected at most \d+ argument"
+    r"|takes \d+ positional argument|specified both as positional and keyword|Expected a value of type"
+    r"|Unknown builtin op|Keyword argument \w+ unknown|Argument \w+ not provided"
+    r"|to match any schema|Arguments for call are not valid"
+    # torch.compile wraps Python's own errors.
+    r"|unexpected keyword argument|missing \d+ required \S+ argument|invalid combination of arguments"
+    # The release lacks this value of an argument.
+    r"|Invalid backend:|Unrecognized mode=|Unexpected optimization option|argument must be either"
+    r"|expected \w+ to be one of"
 )
 
 
@@ -45,7 +62,7 @@ def outcome_of(
 ) -> tuple[Outcome, str | None]:
     """With the reason for a skip, or the exception behind a wrong result."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        printed, raised = Path(folder, "printed"), Path(folder, "raised")
+        printed, errors, raised = (Path(folder, name) for name in ("printed", "errors", "raised"))
         raised.touch()
         command: list[str | Path] = [
             python,
@@ -55,8 +72,8 @@ def outcome_of(
             script.resolve().parent,
             script.absolute(),
         ]
-        status = _status_of(command, variables, printed, timeout)
-        stdout, exception = (file.read_text("utf-8", "replace") for file in (printed, raised))
+        status = _status_of(command, variables, printed, errors, timeout)
+        stdout, stderr, exception = (file.read_text("utf-8", "replace") for file in (printed, errors, raised))
     if status is None:
         return "skipped", f"It did not end in {timeout:g} s. If it is only slow, raise --timeout."
     if status not in (0, 1):
@@ -66,6 +83,10 @@ def outcome_of(
     absence_is_the_bug = b" is not supported on " in script.read_bytes().partition(b"\n")[0]
     if not exception and not absence_is_the_bug and (caught := _CAUGHT.search(stdout)):
         exception = f"{caught[1]}: {caught[2]}"
+    if not exception and _CHILD_RAISED.search(stdout) and (in_child := _LAST_EXCEPTION.match(stderr)):
+        exception = in_child[1]
+    if status and not exception and (usage := _USAGE.match(stdout or stderr)):
+        return "skipped", f"It needs an argument, and bisect gives it none: {usage[0][:200]}"
     kind, _, message = exception.partition(": ")
     detail = f"{kind}: {first_sentence(message)[:200]}".removesuffix(": ") or None
     if exception and _cannot_run(kind, message):
@@ -74,11 +95,11 @@ def outcome_of(
 
 
 def _status_of(
-    command: list[str | Path], variables: Mapping[str, str], printed: Path, timeout: float
+    command: list[str | Path], variables: Mapping[str, str], printed: Path, errors: Path, timeout: float
 ) -> int | None:
     """None after a hang. The output goes to a file, since a child of the script could hold a pipe open."""
-    with printed.open("wb") as file:
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": subprocess.DEVNULL}
+    with printed.open("wb") as file, errors.open("wb") as other:
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": other}
         with psutil.Popen(command, env=variables, **pipes) as process:
             try:
                 return process.wait(timeout)

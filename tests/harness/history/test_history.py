@@ -134,6 +134,19 @@ def test_other_sampling_is_other_work_but_a_crash_shows_none():
     }
 
 
+@pytest.mark.parametrize(
+    "option", [{"cache_type_k": "q4_0"}, {"cache_type_v": "q8_0"}, {"flash_attn": "off"}]
+)
+def test_a_pass_with_other_options_of_llama_cpp_is_no_fix(option):
+    usual = {"threads": 2, "cache_type_k": "f16", "cache_type_v": "f16", "flash_attn": "auto"}
+    failed, early_crash = replace(FAILED, settings=usual | option), replace(CRASHED, settings={})
+    history = reviewed(*nights(failed, early_crash, replace(PASSED, settings=usual)))
+    assert changes(history) == {0: ["newly_failing"], 1: ["still_failing"], 2: ["dropped"]}
+    assert changes(reviewed(*nights(failed, replace(PASSED, settings=usual | option))))[1] == ["fixed"]
+    stored_earlier = replace(FAILED, settings={"threads": 2})
+    assert changes(reviewed(*nights(stored_earlier, replace(PASSED, settings=usual))))[1] == ["fixed"]
+
+
 def test_runs_of_one_configuration_are_followed_by_their_flags():
     gpu, cpu = replace(FAILED, settings={"kernels": "gpu"}), replace(PASSED, settings={"kernels": "cpu"})
     history = reviewed(results(gpu, cpu), results(cpu, gpu, day=1), results(cpu, day=2))

@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, SAMPLES, holds, require
 
 from crosscheck._cli import main
@@ -18,6 +19,10 @@ from harness.repro.bisect import Bisection, Release
 from harness.repro.bisect.attempt import outcome_of
 from harness.repro.bisect.search import next_to_try
 
+IN_A_CHILD = (
+    "import subprocess, sys\n"
+    "print('observed: status', subprocess.run([sys.executable, '-c', {!r}]).returncode); exit(1)"
+)
 WRONG_IN = "import torch\nraise SystemExit(torch.__version__[:3] in {})"
 
 
@@ -117,6 +122,12 @@ def test_no_answer_is_no_success():
         ("import os; os.new_op", "skipped", "AttributeError"),
         ("len(x=1)", "skipped", "TypeError"),
         ("def (", "skipped", "SyntaxError"),
+        ("import sys; sys.argv[1]", "skipped", "needs an argument"),
+        ("import sys; sys.exit('usage: script.py DEVICE')", "skipped", "needs an argument"),
+        ("[][1]", "wrong", "IndexError"),
+        (IN_A_CHILD.format("len(x=1)"), "skipped", "TypeError"),
+        (IN_A_CHILD.format("assert 0"), "wrong", "AssertionError"),
+        (IN_A_CHILD.format("import os; os.abort()"), "wrong", None),
         ("print('observed:', repr(AttributeError('no op'))); exit(1)", "skipped", "no op"),
         ("# x is not supported on mps\nprint('observed:', repr(TypeError('no op'))); exit(1)", "wrong", None),
         ("print('observed:', repr(AttributeError('no op')))", "skipped", "no op"),
@@ -136,6 +147,31 @@ def test_what_counts_as_wrong(source, outcome, detail):
     actual, said = outcome_of(Path(sys.executable), script, {}, 60)
     assert actual == outcome
     assert detail in said if detail else said is None
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome"),
+    [
+        ("aten.add.Tensor(x)", "skipped"),
+        ("aten.add.Tensor(x, x, newer=1)", "skipped"),
+        ("aten.add.Tensor(x, x, other=x)", "skipped"),
+        ("aten.add(x, x, newer=1)", "skipped"),
+        ("aten.relu.default(x, x)", "skipped"),
+        ("aten.sum.dim_IntList(x, 'newer')", "skipped"),
+        ("aten.gelu(x, approximate='newer')", "skipped"),
+        ("torch.div(x, x, rounding_mode='newer')", "skipped"),
+        ("torch.jit.CompilationUnit('def f(x):\\n  return torch.relu(x, newer=1)\\n')", "skipped"),
+        ("torch.jit.CompilationUnit('def f(x):\\n  return torch.newer(x)\\n')", "skipped"),
+        ("aten.add.Tensor(x, torch.ones(3))", "wrong"),
+    ],
+)
+def test_an_argument_that_the_release_lacks_is_a_skip(call, outcome):
+    """The script raises torch's real exception, or prints it as a repro does, without importing torch."""
+    with pytest.raises(RuntimeError) as raised:
+        eval(call, {"torch": torch, "aten": torch.ops.aten, "x": torch.ones(2)})
+    for source in ("raise {!r}", "print('observed:', repr({!r})); exit(1)"):
+        (script := Path("script.py")).write_text(source.format(raised.value))
+        assert outcome_of(Path(sys.executable), script, {}, 60)[0] == outcome
 
 
 def test_a_hang_is_a_skip():

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -100,6 +102,16 @@ def test_a_cut_off_file(tmp_path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(InputError, match=r"cut off or damaged.*Download"):
         reference.load(path)
+
+
+def test_a_big_endian_file_is_named_and_the_advice_works(tmp_path):
+    _, path = written(tmp_path, layers=1, width=32)
+    big = rewritten(path, tmp_path / "big.gguf", endianess=gguf.GGUFEndian.BIG)
+    with pytest.raises(InputError, match=r"is a big-endian GGUF file.*gguf-convert-endian FILE little"):
+        reference.load(big)
+    convert = [sys.executable, "-m", "gguf.scripts.gguf_convert_endian", big, "little"]
+    subprocess.run(convert, input=b"YES\n", capture_output=True, check=True)
+    assert fingerprint(reference.load(big)) == fingerprint(reference.load(path))
 
 
 def test_a_damaged_header_is_refused_or_harmless(tmp_path):
