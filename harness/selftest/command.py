@@ -119,7 +119,7 @@ def _chosen(text: str) -> list[Fault]:
     if names in (["all"], ["none"]):
         return list(FAULTS.values()) if names == ["all"] else []
     if names == ["sample"]:
-        on_any_device = [fault for fault in FAULTS.values() if not fault.device]
+        on_any_device = [fault for fault in FAULTS.values() if not fault.device and fault.library == "torch"]
         families = itertools.groupby(on_any_device, lambda fault: fault.family)
         return [fault for _, members in families for fault in itertools.islice(members, _SAMPLED_PER_FAMILY)]
     if any(":" in name for name in names):

@@ -1,16 +1,17 @@
 """Runs the ordinary checks with a fault or a variant planted, and scores what they say."""
 
 import contextlib
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.backends import Candidate, EnginePool, backend_for
+from harness.backends import Candidate, EnginePool, backend_for, backend_named, survey_devices
 from harness.checks import ProbeSettings, Progress
 from harness.core import EngineFailure, Run, RunOptions
 from harness.faults import Fault, Plant
 from harness.runner import ALL_CHECKS, OPS, PlannedRun, Request, free_log, run_case
-from harness.selftest import rivals, variants
+from harness.selftest import mlx, rivals, variants
 from harness.selftest.results import Score, ScoredRun
 from harness.selftest.training import score_training
 from harness.sweep import load_known_bugs
@@ -33,6 +34,8 @@ class SelfTestRunner:
     def fault(self, fault: Fault, dtype: str, seed: int, progress: Progress) -> ScoredRun:
         if fault.recipe:
             return self.training(fault.recipe, seed, progress, fault)
+        if fault.library == "mlx":
+            return self._fault_in_mlx(fault, dtype, seed, progress)
         device = fault.device or self.device
         candidate = Candidate(device, dtype, engine=backend_for(device).name, **fault.opencl_options)
         workload = with_random_prompt(fault.model, seed, PROMPT_TOKENS)
@@ -45,6 +48,23 @@ class SelfTestRunner:
             run = run if _fault_outcome(fault, probed) == "missed" else probed
         scored = _scored_run(fault.name, workload.info.name, run, _fault_outcome(fault, run), other_rules)
         return replace(scored, expected_site=fault.site)
+
+    def _fault_in_mlx(self, fault: Fault, dtype: str, seed: int, progress: Progress) -> ScoredRun:
+        """On MLX's own default device. The result's device is `mlx`, since torch has a `cpu` too."""
+        survey = survey_devices(self.pool, backend := backend_named(fault.library))
+        blank = ScoredRun(fault.name, fault.preset, backend.name, dtype, seed, "not run")
+        if not survey.devices:
+            return replace(blank, reason=survey.absent[0].reason)
+        options = RunOptions(prompt_tokens=PROMPT_TOKENS, tokens=TOKENS, seed=seed)
+        with tempfile.TemporaryDirectory() as spare:
+            try:
+                workload = mlx.workload_for(fault, options, self.pool, Path(spare))
+            except (InputError, EngineFailure) as error:
+                return replace(blank, reason=f"{fault.preset} cannot be prepared for MLX: {error}")
+            candidate = Candidate(survey.devices[0], dtype, engine=backend.name)
+            run = self._run(PlannedRun(workload, candidate), fault.plant, seed, progress)
+        scored = _scored_run(fault.name, workload.info.name, run, _fault_outcome(fault, run), {})
+        return replace(scored, device=backend.name, expected_site=fault.site)
 
     def correct(self, seed: int, models: Sequence[str], progress: Progress) -> ScoredRun:
         variant, dtype, source = variants.draw(seed, models)
@@ -109,7 +129,8 @@ class SelfTestRunner:
 def _fault_outcome(fault: Fault, run: Run) -> Score:
     kinds = [finding.kind for finding in run.findings if not finding.known_bug]
     if kinds[:1] == [fault.shows_as[0]] and set(kinds) >= set(fault.shows_as):
-        return "caught"
+        # A fault beneath MLX must not pass for a wrong conversion.
+        return "wrong kind" if fault.mlx_op and fault.site and run.findings[0].op != fault.mlx_op else "caught"
     if run.verdict in ("unavailable", "unsupported") and not run.errors:
         return "not run"
     return "wrong kind" if run.errors else "missed"
