@@ -3,10 +3,12 @@
 import ast
 import contextlib
 import io
+import json
 import pickle
 
 import numpy as np
 import pytest
+from helpers import crosscheck
 from mlx_modules import (
     SAMPLES,
     changing,
@@ -18,7 +20,10 @@ from mlx_modules import (
     verdict_of,
 )
 
+from harness.core import Finding, Run
 from harness.faults import FAULTS
+from harness.mlx_ops import MlxVerdict
+from harness.repro import mlx_op, root_cause
 from harness.repro.mlx_script import script_of, smaller_cases
 
 mx = pytest.importorskip("mlx.core")
@@ -104,3 +109,36 @@ def test_the_script_shows_an_exception(tmp_path):
         wrong = verdict_of(lambda: mx.tanh(mx.ones(3))).wrong
     assert wrong.verdict.wrong.code == "raised"
     assert status_of(wrong, tmp_path, changing("mx.tanh", raising)) == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model", "op"),
+    [("mlx-argmax-first-block", "rwkv7-tiny", "mx.argmax"), ("mlx-missing-kernel", "llama-tiny", "mx.fast.rope")],
+)
+def test_a_run_gets_a_confirmed_repro_from_its_journal(name, model, op, tmp_path):
+    options = ["--model", model, "--dtype", "fp32", "--device", "cpu", "--checks", "tokens", "--tokens", "4"]
+    done = crosscheck("run", "--engine", "mlx", "--fault", name, "--out", "out", *options, cwd=tmp_path)
+    finding = json.loads((tmp_path / "out/results.json").read_text())["runs"][0]["findings"][0]
+    assert (done.returncode, finding["op"], finding["repro"]) == (1, op, "repro/1/repro.py")
+    issue = (tmp_path / "out/repro/1/issue.md").read_text()
+    assert "exits 0 on the CPU, without the planted fault" in issue
+    assert f"mlx: {mx.__version__}" in issue
+    assert str(tmp_path) not in issue
+    assert crosscheck("plant", name, "out/repro/1/repro.py", cwd=tmp_path).returncode == 1
+
+
+def test_no_wrong_op_gives_no_repro_and_says_what_was_not_checked(monkeypatch):
+    verdict = MlxVerdict(checked=1200, not_checked={"mlx_lm.models.rwkv7._wkv7_kernel": "custom_op"})
+    monkeypatch.setattr(mlx_op, "_search", lambda *_: verdict)
+    run = Run("mlx", "gpu", "fp16", "eager", "fail", (finding := Finding("mismatch", "error", "Wrong."),))
+    [after] = mlx_op.with_mlx_repro(run, finding, None, [], 1, None, None).findings
+    assert after.repro is None
+    assert "none of the 1,200 MLX ops" in after.message
+    assert after.message.endswith("could not be checked: mlx_lm.models.rwkv7._wkv7_kernel.")
+
+
+@pytest.mark.parametrize(("code", "gets_one"), [("wrong_values", True), ("wrong_conversion", False)])
+def test_a_wrong_conversion_gets_no_repro(code, gets_one):
+    run = Run("mlx", "cpu", "fp32", "eager", "fail", (Finding("mismatch", "error", "", code=code),))
+    assert bool(root_cause(run)) == gets_one

@@ -1,5 +1,6 @@
 """The catalogue, and `selftest`."""
 
+import contextlib
 import csv
 import dataclasses
 import json
@@ -10,11 +11,12 @@ import pytest
 from helpers import ROOT, crosscheck, holds, make_context, planted, probed, shared
 
 from crosscheck._cli import main
+from harness.backends import EnginePool
 from harness.checks.kinds import check_layers
 from harness.core.results import Environment, Finding, Run
 from harness.core.storage import from_json
 from harness.faults.catalogue import FAULTS
-from harness.selftest import rivals, runs, variants
+from harness.selftest import command, rivals, runs, variants
 from harness.selftest.results import ScoredRun, SelfTest
 from harness.workloads.workload import load_model
 
@@ -82,6 +84,34 @@ def test_a_share_of_the_faults(tmp_path):
     assert re.search(r"Crosscheck +8 of 8 +2 of 2 +2 of 2", output)
     # Logits say nothing of a sampler.
     assert saved["faults"][2]["rivals"] == dict.fromkeys(rivals.RULES, False)
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_quantised_mlx_model(tmp_path):
+    pytest.importorskip("mlx_lm")
+    _, saved = selftest(tmp_path, "--correct-runs", "0", "--faults", "mlx-qmm-large-batch")
+    runs = [from_json(run, ScoredRun) for run in saved["faults"]]
+    assert [(run.device, run.outcome, run.located) for run in runs] == [("mlx", "caught", True)] * 2
+
+
+def test_a_fault_in_mlx_is_not_run_without_mlx(tmp_path, monkeypatch):
+    (tmp_path / "mlx.py").write_text("raise ImportError('No module named mlx')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    with contextlib.closing(EnginePool(60)) as pool:
+        run = runs.SelfTestRunner(pool, "cpu", tmp_path).fault(FAULTS["mlx-matmul-gain"], "fp32", 0, print)
+    assert run.outcome == "not run"
+    assert "mlx-lm cannot be imported" in run.reason
+
+
+@pytest.mark.parametrize(("op", "outcome"), [("mx.matmul", "caught"), (None, "wrong kind")])
+def test_a_fault_in_mlx_must_be_blamed_on_its_op(op, outcome):
+    run = Run("mlx", "cpu", "fp32", "eager", "fail", (Finding("mismatch", "error", "", op=op),))
+    assert runs._fault_outcome(FAULTS["mlx-matmul-gain"], run) == outcome
+
+
+def test_the_sample_for_a_torch_device_has_only_faults_in_torch():
+    assert {fault.library for fault in command._chosen("sample")} == {"torch"}
 
 
 @pytest.mark.slow
