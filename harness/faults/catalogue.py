@@ -361,7 +361,7 @@ _FAMILIES = {
                 f"{_ATTENTION}.q_proj", dtypes=("fp32",), shows_as=("precision",)),
         _in_mlx("sorted-gather-stride", "mx.gather_mm",
                 "With sorted indices, the experts' matmul reads its rows one element apart", "issues/4253",
-                _MLP, dtypes=("fp32",), preset="mixtral-tiny"),
+                f"{_MLP}.experts", dtypes=("fp32",), preset="mixtral-tiny"),
         _in_mlx("rope-first-head", "mx.fast.rope", "For a single token, rope rotates only the first head",
                 "issues/3494", _ATTENTION),
         _in_mlx("rope-offset", "mx.fast.rope", "After the first call, rope starts one position early", None,

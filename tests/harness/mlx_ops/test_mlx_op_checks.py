@@ -21,6 +21,7 @@ from mlx_modules import (
 from harness.faults import FAULTS
 from harness.mlx_ops import FUSED, OpChecker, check, intercepting
 from harness.mlx_ops.movement import VIEWS
+from harness.workloads import common_path
 
 mx = pytest.importorskip("mlx.core")
 nn = pytest.importorskip("mlx.nn")
@@ -99,8 +100,8 @@ def test_a_fault_is_caught_at_its_op(fault):
     with fault.plant.apply():
         wrong = pickle.loads(pickle.dumps(checked(model, (5, 1, 72)))).wrong
     assert (wrong.verdict.op, wrong.verdict.wrong.kind) == (fault.mlx_op, fault.shows_as[0])
-    assert wrong.module.replace("block_sparse_moe", "mlp").startswith(fault.site)
-    assert checked(model, (5, 1), fault.site.replace(".mlp", "")).wrong is None
+    assert common_path(wrong.module).startswith(common_path(fault.site))
+    assert checked(model, (5, 1), wrong.module).wrong is None
 
 
 def test_only_the_ops_inside_the_module_are_checked():
