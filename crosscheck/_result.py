@@ -33,6 +33,7 @@ _MODULE_COLUMNS = {
     "drift": "float64",
     "wrong_calls": "int64",
     "unchecked_calls": "int64",
+    "quantising_error": "float64",
 }
 _NOT_CHECKED_COLUMNS = {"op": "object", "reason": "object", "calls": "Int64"}
 

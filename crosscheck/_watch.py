@@ -89,6 +89,7 @@ def check_model(
     *inputs: Any,
     device: Any = None,
     dtype: Any = None,
+    original: Any = None,
     out: _Folder = None,
     repro: bool = True,
     **keywords: Any,
@@ -96,13 +97,17 @@ def check_model(
     """Checks each op of `model(*inputs, **keywords)`, and compares each module's output with fp64.
 
     A copy of the model runs, with dropout off, on `device` and in `dtype`. Where one is not given, the model
-    keeps its own. `out` and `repro` are as for `watch`. A finding does not raise an exception.
+    keeps its own. For a quantised or converted model, `original` is the one that it was made from. `out` and `repro` are as for `watch`. A finding does not raise an exception.
     """
     with our_reference():
         from harness.runner import dtype_name
 
     name = None if dtype is None else dtype_name(str(dtype).lower(), "dtype")
-    check, result, is_explained = model_check(model, (inputs, keywords), device, name), Result(), False
+    check, result, is_explained = (
+        model_check(model, (inputs, keywords), device, name, original),
+        Result(),
+        False,
+    )
 
     def conclude(folder: Path, _: bool) -> None:
         nonlocal is_explained

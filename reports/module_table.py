@@ -14,6 +14,7 @@ _NOTES = {
     "own error": "Own error: the worst op's error on its own inputs, as a multiple of normal rounding error.",
     "headroom": "Headroom: how many times the largest value fits into the dtype. Below 1×, it overflowed.",
     "drift": "Drift: the relative difference between the module's output and fp64's (1e-03 is 0.1%).",
+    "quantising": "Quantising: the module's error against the original's, on the same input.",
 }
 
 
@@ -30,6 +31,9 @@ _COLUMNS: dict[str, Callable[[Module], str]] = {
     "dtype": lambda module: module.dtype or _EMPTY,
     "headroom": lambda module: _figure(module.headroom, "×"),
     "drift": lambda module: _EMPTY if module.drift is None else f"{module.drift:.0e}",
+    "quantising": lambda module: (
+        _EMPTY if module.quantising_error is None else f"{module.quantising_error:.1%}"
+    ),
     "wrong calls": lambda module: f"{module.wrong_calls:,}" if module.wrong_calls else _EMPTY,
     "not checked": lambda module: f"{module.unchecked_calls:,}" if module.unchecked_calls else _EMPTY,
 }
@@ -56,7 +60,7 @@ class ModuleTable:
 
 def module_table(modules: Sequence[Module], most: int) -> ModuleTable:
     """In the model's order. If there are too many, it takes the worst by each measure in turn."""
-    rankings = (by_own_error(modules), by_headroom(modules), by_drift(modules))
+    rankings = (by_own_error(modules), by_headroom(modules), by_drift(modules), by_quantising(modules))
     in_turn = itertools.chain(*itertools.zip_longest(*rankings), modules)
     chosen = set(itertools.islice(dict.fromkeys(id(module) for module in in_turn if module), most))
     shown = [module for module in modules if id(module) in chosen]
@@ -85,6 +89,10 @@ def by_headroom(modules: Sequence[Module]) -> list[Module]:
 
 def by_drift(modules: Sequence[Module]) -> list[Module]:
     return sorted((x for x in modules if x.drift), key=lambda x: -(x.drift or 0))
+
+
+def by_quantising(modules: Sequence[Module]) -> list[Module]:
+    return sorted((x for x in modules if x.quantising_error), key=lambda x: -(x.quantising_error or 0))
 
 
 def extremes(rows: Sequence[RunView]) -> Iterator[str]:

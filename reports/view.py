@@ -23,7 +23,7 @@ from reports.words import Badge
 
 INTERRUPTED = "Interrupted: anything not listed here was not checked."
 NOTHING_CHECKED = "Nothing could be checked"
-_FAR_FROM_FP64 = ("cheaper_arithmetic", "beyond_range")
+_FAR_FROM_FP64 = ("cheaper_arithmetic", "beyond_range", "ruined_by_quantising", "ruined_by_setting")
 """The codes of warnings about a result that is beyond its tolerance, for a known cause."""
 _FAILURE_WORDS = {"crash": "CRASH", "timeout": "TIMEOUT", "unavailable": "GONE"}
 _MOST_PLACES = 12

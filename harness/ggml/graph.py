@@ -101,6 +101,8 @@ class GraphPasses:
                         if call.reference is QUANTISED_WRITE:
                             y = call.args["x"].wide()
                             y = y if which == _EXACT else as_cached(y, node.result.type)
+                        elif node.op in PRODUCTS:
+                            y = _matmul_with(call, call.args["left"].wide())
                         else:
                             y = _evaluate(call, node, *(() if which == _EXACT else (shortcuts, noise)))
                         self._store(node, results[which], call, y, which)

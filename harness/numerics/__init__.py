@@ -12,12 +12,12 @@ from harness.numerics.bias import Nudge, may_be_biased
 from harness.numerics.casting import round_to, stored_format
 from harness.numerics.declared import Arithmetic, Shortcut, layer_of, looks_like, within_block
 from harness.numerics.drift import judge_drift
+from harness.numerics.error_shares import mean_share, shares
 from harness.numerics.judge import Cause, Comparison, Mask, OutOfTolerance, common_factor, judge
 from harness.numerics.plausibility import Plausibility
 from harness.numerics.quantised import Quantised, as_packed, as_quantised
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.sampling import TokenIds, apply_filters, why_invalid
-from harness.numerics.error_shares import mean_share, shares
 from harness.numerics.simulation import SimulatedRounding
 from harness.numerics.thresholds import (
     CERTAIN_MASK,
@@ -48,4 +48,5 @@ from harness.numerics.tolerances.sums import (
     serial_bias,
     sum_error,
 )
-from harness.numerics.weights import Precision, WeightMatch, match_weight, precision_of
+from harness.numerics.weights import TRANSPOSED, Precision, WeightMatch, match_weight, precision_of
+from harness.numerics.wrong_weights import WrongWeight, weights_finding

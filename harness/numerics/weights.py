@@ -15,8 +15,13 @@ from harness.numerics.rounding import A
 from reference import Array, Floats, Stored, Tensor
 from reference.loading import GgufTensor, MlxQuantised, block_of
 
+TRANSPOSED = "transposed"
+
 _Change = Callable[[Floats], Floats]
 _VALUES_FOR_PAIRING = 256
+_TINY = np.finfo(np.float32).tiny
+_UNRELATED = 0.7
+"""A layout with a larger relative error is no nearer than any other."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class WeightMatch:
         return Stored(self.layout.to_original(port.read()).reshape(shape)) if self.layout else port
 
 
+@np.errstate(all="ignore")
 def match_weight(
     original: Tensor, port: Tensor, precision: Precision | None, heads: Sequence[int] | None = None
 ) -> WeightMatch | None:
@@ -79,7 +85,7 @@ def match_weight(
             tried.append(_compare(changed, port, precision, layout))
             if not tried[-1].wrong:
                 break
-    return min(tried, key=lambda match: (bool(match.wrong), match.error), default=None)
+    return min(tried, key=lambda match: (bool(match.wrong), min(match.error, _UNRELATED)), default=None)
 
 
 def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]) -> Iterator[_Layout]:
@@ -90,7 +96,7 @@ def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]
     if same and shape != port:
         yield _Layout("without its axes of size 1", np.asarray, np.asarray)
     if len(shape) > 1 and port == (*shape[:-2], shape[-1], shape[-2]):
-        yield _Layout("transposed", swapped, swapped)
+        yield _Layout(TRANSPOSED, swapped, swapped)
     rows = np.arange(shape[0])
     for count in dict.fromkeys(heads) if shape == port and len(shape) < 3 else ():
         if len(rows) % (2 * count) == 0:
@@ -98,7 +104,7 @@ def _layouts(shape: tuple[int, ...], port: tuple[int, ...], heads: Sequence[int]
             yield _reordered("with each head's halves interleaved", order, 0)
     if same:
         yield _Layout("with 1 added", lambda x: x + np.float32(1), lambda x: x - np.float32(1))
-        yield _Layout("as -exp of it", lambda x: -np.exp(x), lambda x: np.log(np.abs(x)))
+        yield _Layout("as -exp of it", lambda x: -np.exp(x), lambda x: np.log(np.abs(x) + _TINY))
 
 
 def _reordered(words: str, order: NDArray[np.intp], axis: int) -> _Layout:

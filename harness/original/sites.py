@@ -16,7 +16,7 @@ from harness.capture import tensors_in
 from harness.modules import floats_in
 from reference import Array
 
-INPUT, LOGITS, AGAIN = ".input", "logits", "#"
+INPUT, LOGITS, OUTPUT, AGAIN = ".input", "logits", "the output", "#"
 """A site is a module's path, for its output, or the path and `INPUT`. Later calls add `AGAIN` and a number."""
 
 Visit = Callable[[str, str, Tensor], None]
@@ -65,41 +65,50 @@ def language_pass(model: nn.Module, read: Callable[[Sequence[int]], Array], toke
 
         with _visiting(model, visit_rows, floats_in):
             logits = read(tokens)
-        visit(LOGITS, LOGITS, torch.tensor(logits))
+        head = model.get_output_embeddings()  # type: ignore[operator]
+        visit(
+            LOGITS,
+            next((path for path, x in model.named_modules() if x is head), LOGITS),
+            torch.tensor(logits),
+        )
 
     return run
 
 
-def module_pass(model: nn.Module, call: Callable[[], Any]) -> Pass:
-    """For any module. A quantised tensor counts as the values that it stands for."""
+def float_values(value: Any) -> Sequence[Tensor]:
+    """A quantised tensor counts as the values that it stands for."""
+    return [x.dequantize() for x in tensors_in(value) if x.is_quantized] or floats_in(value)
 
-    def values_in(value: Any) -> Sequence[Tensor]:
-        quantised = [x.dequantize() for x in tensors_in(value) if x.is_quantized]
-        return quantised or floats_in(value)
+
+def module_pass(model: nn.Module, call: Callable[[], Any]) -> Pass:
+    """For any module. The sites of its own results are called `OUTPUT`, with a number."""
 
     def run(visit: Visit) -> None:
         def visit_rows(site: str, module: str, x: Tensor) -> None:
-            visit(site, module, x if x.dim() > 1 else x.view(1, -1))
+            visit(site, module, x if x.dim() > 1 else x.reshape(1, -1))
 
-        with _visiting(model, visit_rows, values_in):
-            call()
+        with _visiting(model, visit_rows, float_values):
+            output = call()
+        for number, y in enumerate(float_values(output)):
+            visit_rows(f"{OUTPUT} {number}", "", y)
 
     return run
 
 
 def recorded_sites(run: Pass, dtype: Any = np.float64, repeats: bool = False) -> dict[str, Any]:
-    """A copy of each site, in order. An input that is another site's value is left out.
+    """A copy of each site, in order. A value that would appear twice does so once.
 
     Without `repeats`, so is a module that runs more than once, since its rows may be any tokens'.
     """
     sites: dict[str, Any] = {}
-    seen: dict[str, Any] = {}
 
     def record(site: str, module: str, x: Tensor) -> None:
         rows = x.detach().cpu().double().reshape(len(x), -1).numpy().astype(dtype)
-        if site.partition(AGAIN)[0].endswith(INPUT) and np.array_equal(seen.get(module, ()), rows):
-            return
-        sites[site] = seen[module] = rows
+        if np.array_equal(sites.get(module, ()), rows) and (site.endswith(INPUT) or site == LOGITS):
+            if site != LOGITS:
+                return
+            del sites[module]
+        sites[site] = rows
 
     run(record)
     repeated = set() if repeats else {site.partition(AGAIN)[0] for site in sites if AGAIN in site}

@@ -70,7 +70,10 @@ class Recomputed:
 
         def keep(site: str, module: str, values: Array) -> Array | Floats | None:
             self.values[site], self.modules[site] = values, module
-            if site in guessed and np.median(_relative(recorded[site], values)) > thresholds.OTHER_QUANTITY:
+            if (
+                site in guessed
+                and np.median(relative_errors(recorded[site], values)) > thresholds.OTHER_QUANTITY
+            ):
                 self.far_off.add(site)
             return None if site in self.far_off else recorded[site]
 
@@ -119,14 +122,21 @@ class Recomputed:
         return found
 
 
-def judge_steps(exact: Recomputed, simulate: Callable[[int], Pass], dtype: Format) -> list[Step]:
-    """`simulate` takes the number of a draw. It is called only while that could change a verdict."""
+def judge_steps(
+    exact: Recomputed, simulate: Callable[[int], Pass], dtype: Format, unjudged: Collection[str] = ()
+) -> list[Step]:
+    """`simulate` takes the number of a draw. It is called only while that could change a verdict.
+
+    The `unjudged` sites are only measured.
+    """
     errors = {site: exact.distances(site, exact.recorded[site], dtype) for site in exact.values}
     least, draws = _ONE_ROUNDING * dtype.roundoff, list[dict[str, Array]]()
-    all_within_rounding = all((x <= thresholds.DRIFT_LIMIT / 2 * least).all() for x in errors.values())
+    all_within_rounding = all(
+        (x <= thresholds.DRIFT_LIMIT / 2 * least).all() for site, x in errors.items() if site not in unjudged
+    )
 
     def usual_errors(site: str) -> Iterator[Array]:
-        if all_within_rounding:
+        if all_within_rounding or site in unjudged:
             yield least[None]
             return
         for draw in range(SIMULATIONS):
@@ -144,7 +154,7 @@ def judge_steps(exact: Recomputed, simulate: Callable[[int], Pass], dtype: Forma
             steps[-1].module if steps else None,
             np.abs(values[np.isfinite(values)]).max(initial=0),
         )
-        relative = _relative(exact.recorded[site], values)
+        relative = relative_errors(exact.recorded[site], values)
         steps.append(
             Step(
                 site,
@@ -194,7 +204,7 @@ def _spread(exact: Array, dtype: Format) -> Array:
 
 
 @np.errstate(all="ignore")
-def _relative(actual: Array | Floats, exact: Array) -> Array:
+def relative_errors(actual: Array | Floats, exact: Array) -> Array:
     errors = np.where(np.abs(exact) < thresholds.CERTAIN_MASK, actual - exact, 0.0)
     sizes = np.maximum(np.linalg.norm(_finite(exact), axis=1), np.finfo(np.float32).tiny)
     return np.nan_to_num(np.linalg.norm(errors, axis=1) / sizes, nan=np.inf, posinf=np.inf)

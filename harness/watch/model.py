@@ -1,6 +1,7 @@
 """The layer check for any `nn.Module`: its ops under a watch, and its drift from the model in fp64."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections import defaultdict
@@ -47,6 +48,7 @@ from harness.modules import (
     usual_drift,
 )
 from harness.numerics import Shortcut, judge_drift
+from harness.original import Comparison, TorchPort, float_values, is_quantised
 from harness.simulated_device import install_simulated_device
 from harness.torch_runtime import SIM_DEVICE, allowed_shortcuts
 from reference import InputError
@@ -62,12 +64,18 @@ _DTYPE_IS_CAUSE = (
 class ModelCheck:
     """Call `run` inside a watch, and `conclude` with that watch's folder."""
 
-    def __init__(self, model: nn.Module, inputs: Any, device: Any, dtype: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Any, device: Any, dtype: str | None, original: nn.Module | None = None
+    ) -> None:
         """`inputs` are the args and kwargs. Without a device or a dtype, the model keeps its own."""
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"check_model takes an nn.Module, not a {type(model).__name__}. Use watch for that."
             )
+        if original is not None:
+            _require_usable(original)
+        self._original, self._is_quantised = original, any(map(is_quantised, model.modules()))
+        self._against_original: Comparison | None = None
         own = [*model.parameters(), *model.buffers(), *tensors_in(inputs)]
         if any(map(nn.parameter.is_lazy, own)) or any(x.is_meta for x in own):
             raise InputError("The model has weights with no values yet. Load them, or run a lazy model once.")
@@ -106,9 +114,17 @@ class ModelCheck:
 
     def _copies(self) -> tuple[nn.Module, Any]:
         """Each run needs its own, since a model may keep a state."""
-        model = for_inference(copy_of(self._model, weights=self._converted))
-        model._apply(lambda x: x if isinstance(x, nn.Parameter) else self._converted(x))  # Its buffers.
-        return model, copy_of(self._inputs, self._converted)
+        return self._copy_of(self._model), copy_of(self._inputs, self._converted)
+
+    def _copy_of(self, model: nn.Module) -> nn.Module:
+        if any(map(is_quantised, model.modules())):  # Only its library knows how to copy and move it.
+            with _disable_current_modes():
+                model = for_inference(copy.deepcopy(model))
+            return model.to(self._moved_to, self._cast_to) if self._moved_to or self._cast_to else model
+        model = for_inference(copy_of(model, weights=self._converted))
+        return model._apply(
+            lambda x: x if isinstance(x, nn.Parameter) else self._converted(x)
+        )  # Its buffers.
 
     def _own_random_state(self) -> contextlib.AbstractContextManager[None]:
         return torch.random.fork_rng([self._device] if self._device.type == "cuda" else [])
@@ -142,6 +158,7 @@ class ModelCheck:
             checks={**own.checks, "layers": status},
             modules=tuple(self._with_drift(own.modules)),
             reason=None,
+            notes=(*own.notes, *filter(None, [self._against_original and self._against_original.note])),
         )
         runs = (with_verdict(checked), *(run for run in results.runs if run is not own))
         save_or_rescue(replace(results, runs=runs), folder)
@@ -149,11 +166,18 @@ class ModelCheck:
 
     def _compare(self, run: Run, has_error: bool) -> tuple[list[Finding], Status]:
         try:
-            if any(row.reason in NATIVE_KERNELS for row in run.ops):
+            if self._original is None and self._is_quantised:
+                raise Undecided("the model is quantised. Give the unquantised one as original=")
+            if self._original is None and any(row.reason in NATIVE_KERNELS for row in run.ops):
                 raise Undecided(str(NativeKernel()))
             reference, expected = self._in_fp64()
             if has_error:
                 return [], "fail" if run.failed else "unchecked"
+            if self._original is not None:
+                self._against_original = compared = self._compare_with(self._original, reference, expected)
+                if compared.findings or compared.is_quantised:
+                    findings = [replace(finding, check="layers") for finding in compared.findings]
+                    return findings, status_of(findings, decided=True)
             finding = self._wrong_output(reference, expected, all_checked=not run.calls_left_out)
         except Undecided as why:
             message = f"The output was not compared with fp64, because {why}."
@@ -161,16 +185,36 @@ class ModelCheck:
         findings = [replace(finding, check="layers")] if finding else []
         return findings, status_of(findings, decided=True)
 
+    def _compare_with(self, original: nn.Module, reference: Fp64Model, expected: Any) -> Comparison:
+        model = _uncompiled(self._copy_of(self._model))
+
+        def call() -> Any:
+            args, kwargs = copy_of(self._inputs, self._converted)
+            return model(*args, **kwargs)
+
+        shapes = [[tuple(y.shape) for y in float_values(output)] for output in (call(), expected)]
+        if shapes[0] != shapes[1] or not shapes[0]:
+            raise Undecided(f"its float outputs have the shapes {shapes[0]}, and the original's {shapes[1]}")
+        if any(y.isnan().any() for y in floats_in(expected)):
+            raise Undecided("the original's holds NaN too. Look for NaN in its weights and in the inputs")
+        port = TorchPort(model, call, _uncompiled(original), self._inputs, self._dtype)
+        return port.compare(reference, expected, self._shortcuts(), self._copy_of)
+
+    @property
+    def _truth(self) -> nn.Module:
+        """What the output is compared with, in fp64."""
+        return _uncompiled(self._model if self._original is None else self._original)
+
     def _in_fp64(self) -> tuple[Fp64Model, Any]:
         def compare(name: str, exact: Tensor) -> None:
             with _disable_current_modes():
                 if self._outputs[name] and (drift := drift_of(self._outputs[name].pop(0), exact)) is not None:
                     self._drifts[name] = max(self._drifts.get(name, 0.0), drift)
 
-        if any(isinstance(module, torch.jit.ScriptModule) for module in self._model.modules()):
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self._truth.modules()):
             raise Undecided("the model is in TorchScript. Check the module that it was made from")
         try:
-            reference = Fp64Model(_uncompiled(self._model))
+            reference = Fp64Model(self._truth)
             with recording_outputs(reference.module, compare):
                 expected = reference.on_inputs(*self._inputs)
         except NativeKernel as error:
@@ -189,7 +233,7 @@ class ModelCheck:
         if traced is None or untraced is None:
             raise Undecided("the model returns no float tensor of the same shape in both")
         # `model.to(dtype)` rounds buffers too, such as rotary frequencies.
-        rounded = copy_of(_uncompiled(self._model), self._rounded, Tensor.detach)
+        rounded = copy_of(self._truth, self._rounded, Tensor.detach)
         worst = max(traced, untraced)
         usual = usual_drift(rounded, self._dtype, self._inputs, reference, expected, self._shortcuts())
         if (verdict := judge_drift(worst, usual)).correct is False:
@@ -245,13 +289,30 @@ class ModelCheck:
     def _with_drift(self, modules: tuple[Module, ...]) -> Iterator[Module]:
         """In the model's own order, and with the modules that only call others."""
         rows = {module.name: module for module in modules}
+        errors = self._against_original.errors if self._against_original else {}
         for path, module in _uncompiled(self._model).named_modules():
             name = path or type(module).__name__
-            if name in rows or name in self._drifts:
+            if name in rows or name in self._drifts or name in errors:
                 row = rows.pop(name, Module(name, type(module).__name__, 0, None, None, None))
                 drift = self._drifts.get(name, math.inf)
-                yield replace(row, drift=float(f"{drift:.4g}") if drift < math.inf else None)
+                yield replace(row, drift=_figure(drift), quantising_error=_figure(errors.get(name, math.inf)))
         yield from rows.values()
+
+
+def _figure(value: float) -> float | None:
+    return float(f"{value:.4g}") if value < math.inf else None
+
+
+def _require_usable(original: object) -> None:
+    if not isinstance(original, nn.Module):
+        raise InputError(
+            f"original= takes the nn.Module that was quantised, not a {type(original).__name__}."
+        )
+    if any(map(is_quantised, original.modules())):
+        raise InputError(
+            "The original is quantised too. Most libraries quantise in place, so give them "
+            "copy.deepcopy(original)."
+        )
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:

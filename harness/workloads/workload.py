@@ -54,7 +54,8 @@ Use = Literal["whole", "blockwise", "mlx"]
 """What a language model is loaded for: to run in torch, to be compared with a block at a time, or for MLX."""
 
 _PASSAGE = (
-    " the road to the harbour was empty. A woman in a grey coat counted the boats, wrote the number in a small "
+    " the road to the harbour was empty. A woman in a grey coat counted the boats, "
+    "wrote the number in a small "
     "book, and walked back to the office. There were 14 boats that morning, three fewer than on Monday. "
     '"Has anyone seen the ferry?" she asked. Nobody had, so she picked up the telephone and called the island.'
 )

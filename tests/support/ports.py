@@ -77,8 +77,12 @@ def original(folder, kind, **settings):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", START)]
+    )
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
+    )
     wrapped.save_pretrained(folder)
     return Path(folder)
 
@@ -115,7 +119,9 @@ def to_gguf(folder, path, mistake=None, kind=None, build=None):
         parts = {name if weight.dim() < 3 else f"{name}.weight": weight.detach().float().numpy()}
         if "gate_up_proj" in name:
             halves = np.split(weight.detach().float().numpy(), 2, 1)
-            parts = {f"{name.replace('gate_up', x)}.weight": y for x, y in zip(("gate", "up"), halves, strict=True)}
+            parts = {
+                f"{name.replace('gate_up', x)}.weight": y for x, y in zip(("gate", "up"), halves, strict=True)
+            }
         source |= {table.get_name(x, try_suffixes=(".weight", ".bias")): y for x, y in parts.items()}
     tensors = {name: x.copy() for name, x in source.items()}
     for name, x in source.items():
@@ -152,7 +158,9 @@ def to_gguf(folder, path, mistake=None, kind=None, build=None):
     _write(conversion, words, config, path)
     if kind and kind != "F16":
         quantised = Path(path).with_suffix(".part")
-        subprocess.run([Path(build, "bin/llama-quantize"), path, quantised, kind, "1"], check=True, capture_output=True)
+        subprocess.run(
+            [Path(build, "bin/llama-quantize"), path, quantised, kind, "1"], check=True, capture_output=True
+        )
         quantised.replace(path)
     return Path(path)
 
@@ -197,13 +205,17 @@ def with_changed_weights(folder, target, change):
     shutil.copytree(folder, target)
     tensors = load_file(Path(folder, "model.safetensors"))
     change(tensors)
-    save_file({x: y.contiguous() for x, y in tensors.items()}, Path(target, "model.safetensors"), {"format": "pt"})
+    save_file(
+        {x: y.contiguous() for x, y in tensors.items()}, Path(target, "model.safetensors"), {"format": "pt"}
+    )
     return Path(target)
 
 
 def run_port(model, original=None, pool=None, dtype=(), checks="layers", tokens=3, **options):
     """The one run of `crosscheck run` on the CPU, without a repro. With `checks=""`, only `--original`'s."""
-    given = RunOptions((str(model),), ("cpu",), dtype=dtype, checks=checks or "layers", tokens=tokens, **options)
+    given = RunOptions(
+        (str(model),), ("cpu",), dtype=dtype, checks=checks or "layers", tokens=tokens, **options
+    )
     given = RunOptions(**vars(given) | {"original": original and str(original)})
     with contextlib.ExitStack() as stack:
         pool = pool or stack.enter_context(contextlib.closing(EnginePool(given.timeout, reuse=True)))
@@ -222,7 +234,9 @@ def _restore(*endings):
 
 
 def _set(**settings):
-    return lambda conversion: conversion.settings.update({x.replace("__", "."): y for x, y in settings.items()})
+    return lambda conversion: conversion.settings.update(
+        {x.replace("__", "."): y for x, y in settings.items()}
+    )
 
 
 def _change(name, function):
@@ -262,11 +276,26 @@ MISTAKES = {
     ),
     "default rotary base": ("llama", _set(rope__freq_base=None), 0, "self_attn"),
     "another eps": ("qwen3", _set(attention__layer_norm_rms_epsilon=1e-5), 0, "input_layernorm"),
-    "gate and up swapped": ("llama", _swap("blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"), 1, "mlp.gate_proj"),
-    "a square weight transposed": ("qwen3", _change("blk.2.attn_output.weight", np.transpose), 2, "self_attn.o_proj"),
+    "gate and up swapped": (
+        "llama",
+        _swap("blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"),
+        1,
+        "mlp.gate_proj",
+    ),
+    "a square weight transposed": (
+        "qwen3",
+        _change("blk.2.attn_output.weight", np.transpose),
+        2,
+        "self_attn.o_proj",
+    ),
     "attention biases left out": ("qwen2", _drop_biases, 0, "self_attn"),
     "1 not added to Gemma's norms": ("gemma2", _restore("norm.weight"), 0, "input_layernorm"),
-    "Gemma's embedding scaled twice": ("gemma2", _change("token_embd.weight", lambda x: 16 * x), None, "embed_tokens"),
+    "Gemma's embedding scaled twice": (
+        "gemma2",
+        _change("token_embd.weight", lambda x: 16 * x),
+        None,
+        "embed_tokens",
+    ),
     "another cap on the scores": ("gemma2", _set(attn_logit_softcapping=30.0), 0, "self_attn"),
     "another sliding window": ("gemma3_text", _set(attention__sliding_window=21), 0, "self_attn"),
     "experts in the wrong order": (
@@ -278,7 +307,12 @@ MISTAKES = {
     "too few experts for each token": ("qwen3_moe", _set(expert_used_count=1), 0, "mlp"),
     "an untied head left out": ("llama", lambda x: x.tensors.pop("output.weight"), None, "lm_head"),
     "the last rows of the head lost": ("llama", _change("output.weight", _zero_last_rows), None, "lm_head"),
-    "the end token as the start token": ("llama", lambda x: setattr(x, "start_token", END), None, "tokenizer"),
+    "the end token as the start token": (
+        "llama",
+        lambda x: setattr(x, "start_token", END),
+        None,
+        "tokenizer",
+    ),
     "no start token": ("llama", lambda x: setattr(x, "start_token", None), None, "tokenizer"),
 }
 """Each with the original's kind, the mistake, and the block and the module that must be named."""

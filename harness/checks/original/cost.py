@@ -64,7 +64,8 @@ def ruin_finding(
         if cost_in_8_bits and not (tried := cost_in_8_bits()).is_ruinous:
             remedy = f"Quantise to 8 bits. That was tried, and left {tried.share:.0%}."
     message = (
-        f"Quantising to {types} ruins this model's output: the logits are off by {cost.share:.0%} of their standard "
+        f"Quantising to {types} ruins this model's output: the logits are off by "
+        f"{cost.share:.0%} of their standard "
         f"deviation. The quantisation is the cause, not the conversion or the backend. It does most harm in "
         f"{_names(kept, 3)}. {remedy}"
     )

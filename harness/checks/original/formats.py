@@ -147,4 +147,7 @@ class _MlxPort:
         own, wanted = _settings(self._model), _settings(self._original)
         for key in wanted:
             if own.get(key) != wanted[key] and not _NOT_IN_THE_RESULT.search(key):
-                yield f"Its config has {key} = {own.get(key)!s:.60}, but the original's has {wanted[key]!s:.60}."
+                yield (
+                    f"Its config has {key} = {own.get(key)!s:.60}, but the original's "
+                    f"has {wanted[key]!s:.60}."
+                )

@@ -76,7 +76,7 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
     if not (wrong := list(filter(counts, blocks.wrong_steps()))):
         return []
     module = wrong[0].step.module
-    hints = [_CONVERSION, *port.other_settings(), *weights.hints(module)]
+    hints = [_CONVERSION, *port.other_settings(), *(() if wrong[0].variant else weights.hints(module))]
     return [
         replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")
     ]

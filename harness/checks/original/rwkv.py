@@ -7,9 +7,16 @@ from typing import Any
 from harness.checks.base import LONGEST_CALL, CheckResult
 from harness.checks.layers.report import relative
 from harness.checks.original.cost import Cost, In8Bits, Part, ruin_finding
-from harness.checks.original.wrong_weights import WrongWeight, weights_finding
 from harness.core import Finding, status_of
-from harness.numerics import Precision, layer_of, match_weight, precision_of, thresholds
+from harness.numerics import (
+    Precision,
+    WrongWeight,
+    layer_of,
+    match_weight,
+    precision_of,
+    thresholds,
+    weights_finding,
+)
 from reference import Array, Model, Op, Steps, forward, run
 
 
@@ -52,7 +59,8 @@ def _other_eps(port: Model, original: Model, tokens: Sequence[int]) -> list[Find
         return []
     message = (
         f"blocks.0.att.ln_x: the port's GroupNorm eps is {port.group_norm_eps:g}, but the original's is "
-        f"{original.group_norm_eps:g}. That moves the logits by {cost.share:.1%} of their standard deviation. "
+        f"{original.group_norm_eps:g}. That moves the logits by {cost.share:.1%} of "
+        "their standard deviation. "
         "The conversion is the cause, not the quantisation or the backend."
     )
     return [Finding("mismatch", "error", message, 0, "blocks.0.att.ln_x", code="wrong_conversion")]

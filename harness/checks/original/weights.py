@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+from torch import nn
 
 from harness.checks.original.formats import Port
-from harness.checks.original.wrong_weights import WrongWeight, weights_finding
 from harness.core import Finding, first_few
-from harness.numerics import WeightMatch, match_weight, precision_of
+from harness.numerics import TRANSPOSED, WeightMatch, WrongWeight, match_weight, precision_of, weights_finding
 from harness.workloads import BlockwiseModel
 from harness.workloads.language import embedding_and_head
 from reference import Stored, Tensor
@@ -59,7 +59,10 @@ class PortWeights:
             if precision := precision_of(stored):
                 self.types[precision.name] += stored.size
                 self.fewest_bits = min(self.fewest_bits, precision.bits)
-            if match.wrong and not any(x.in_port == part for x in self._wrong):
+            is_linear = isinstance(self.original.module.get_submodule(name.rpartition(".")[0]), nn.Linear)
+            if is_linear and match.layout and match.layout.words == TRANSPOSED:  # Every port keeps its rows.
+                self._wrong.append(WrongWeight(name, part, layer, "It is transposed."))
+            elif match.wrong and not any(x.in_port == part for x in self._wrong):
                 others = (
                     x for x in beside if x != name and beside[x].shape == tensor.shape and match.error > 0.5
                 )
@@ -98,12 +101,14 @@ class PortWeights:
         layer = self.original.layer_of(module)
         if lacking := self._lacking.get(layer):
             yield f"No tensor was found for the original's {first_few(lacking)}."
-        for name, matches in self._matches.items():
-            if not name.startswith(f"{module}.") or self.original.layer_of(name) != layer:
-                continue
-            for part, match in zip(self._names[name], matches, strict=True):
-                if match.layout:
-                    yield f"{part} is stored {match.layout.words}."
+        in_block = [name for name in self._matches if self.original.layer_of(name) == layer]
+        by_layout = defaultdict(list)
+        for name in in_block:
+            for part, match in zip(self._names[name], self._matches[name], strict=True):
+                if match.layout and (name.startswith(f"{module}.") or "order" in match.layout.words):
+                    by_layout[match.layout.words].append(part)
+        for words, parts in by_layout.items():
+            yield f"The port stores {first_few(parts, 2)} {words}."
 
 
 def _split(tensor: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -4,16 +4,17 @@ import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from harness.checks.layers.series import Worst, figure
 from harness.checks.logits.language import Pass
-from harness.core import Finding, Format, Kind, Module, Site, counted, first_few
+from harness.core import Finding, Format, Module, Site, counted, first_few
 from harness.modules import Fp64Model
-from harness.numerics import OWN_ERROR_LIMIT, Shortcut
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut, precision_of
 from harness.original import (
     INPUT,
     LOGITS,
@@ -21,10 +22,11 @@ from harness.original import (
     Recomputed,
     Step,
     judge_steps,
+    known_variants,
     language_pass,
     recorded_sites,
+    step_finding,
     swap_gelu,
-    known_variants,
 )
 from harness.workloads import BlockwiseModel
 from reference import Array, Floats
@@ -56,6 +58,7 @@ class BlockCheck:
         """With `names_are_guessed`, a site inside a block may hold another quantity than the original's."""
         self._model, self._dtype, self._guesses = model, dtype, names_are_guessed
         self._exact = Pass(Fp64Model(model.module))
+        self._is_quantised = any(map(precision_of, model.tensors.values()))
         self.by_layer: dict[tuple[int | None, bool], Worst] = defaultdict(lambda: Worst(positions))
         self.checked = self.not_checked = 0
         self.steps: dict[str, Step] = {}
@@ -100,8 +103,10 @@ class BlockCheck:
                 self._wrong[step.site] = WrongStep(step, position, variant if step is wrong else None)
 
     def _guessed(self, sites: Sites) -> Collection[str]:
-        blocks = {f"{self._model.blocks}.{layer}" for layer in range(self._model.layers)}
-        return sites.keys() - blocks - {LOGITS} if self._guesses else ()
+        """A block's output, and what a linear layer reads and writes, mean the same in every port."""
+        certain = {LOGITS, *(f"{self._model.blocks}.{layer}" for layer in range(self._model.layers))}
+        linear = [path for path, x in self._model.module.named_modules() if isinstance(x, nn.Linear)]
+        return sites.keys() - certain - {*linear, *(x + INPUT for x in linear)} if self._guesses else ()
 
     def _judge(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> list[Step]:
         exact, before = self._exact, copy.deepcopy(self._exact.stream)
@@ -110,7 +115,9 @@ class BlockCheck:
         )
 
         def simulate(draw: int) -> Callable[..., None]:
-            simulated = Pass(model := PortSimulation(self._model.module, self._dtype, draw))
+            simulated = Pass(
+                model := PortSimulation(self._model.module, self._dtype, draw, self._is_quantised)
+            )
             simulated.stream = copy.deepcopy(before)
             model.allow(shortcuts, exact.scores)
             return language_pass(model.module, simulated.read, tokens)
@@ -145,51 +152,20 @@ class BlockCheck:
 
     def finding(self, wrong: Sequence[WrongStep], port: str, original: str, cause: str = "") -> Finding:
         """Of the first step. `port` and `original` are what a message calls them."""
-        step, position, dtype = wrong[0].step, wrong[0].position, self._dtype
-        error, own_error = (x[step.first_wrong_row] for x in (step.relative, step.own_errors))
-        what = "its output"
-        if step.site == LOGITS:
-            what = "the row"
-        elif step.site.removesuffix(INPUT).startswith(f"{step.module}."):
-            what = f"the input of {step.site.removesuffix(INPUT).removeprefix(f'{step.module}.')}"
-        elif step.site == step.module + INPUT:
-            what = "its input"
-        kind: Kind = "mismatch"
-        if np.isfinite(error):
-            how = f"is {100 * error:.2g}% off" if error < 0.995 else f"is {error:,.0%} off"
-            how += f". That is {own_error:,.0f} times the normal rounding error"
-        elif step.largest > dtype.largest:
-            kind, how = "overflow", f"overflows {dtype.name}, since it should reach {step.largest:,.0f}"
-        else:
-            kind, how = "non_finite", "holds NaN or infinity"
-        since = f", which are right up to {step.after}" if step.after not in (None, step.module) else ""
-        sentences = [
-            f"{step.module}, token {position}: in {port}, {what} {how}.",
-            f"It was compared with {original} in fp64, on the values of {port}{since}.",
-            "The dtype is the cause. Use bf16 or fp32." if kind == "overflow" else cause,
-            wrong[0].variant and f"The two agree if {original} {wrong[0].variant}.",
-        ]
-        others = tuple(dict.fromkeys(x.step.module for x in wrong if x.step.module != step.module))
-        if others:
-            sentences.append(f"Also wrong in {counted(len(others), 'other module')}: {first_few(others)}.")
-        return Finding(
-            kind,
-            "error",
-            " ".join(filter(None, sentences)),
-            layer=self._model.layer_of(step.module),
-            site=step.module,
-            position=position,
-            own_error=figure(own_error),
-            code="overflow" if kind == "overflow" else None,
-            other_sites=others,
+        first = wrong[0]
+        cause += f" The two agree if {original} {first.variant}." if first.variant else ""
+        finding = step_finding(
+            [x.step for x in wrong], self._dtype, port, original, cause.strip(), first.position
         )
+        return replace(finding, layer=self._model.layer_of(first.step.module))
 
     def warnings(self) -> list[Finding]:
         if not self.undecided or self._wrong:
             return []
         message = (
             f"Not checked: {first_few(list(self.undecided))}. There the original has NaN too, or normal "
-            f"{self._dtype.name} rounding changes it so much that an error would not show. Use a more precise dtype."
+            f"{self._dtype.name} rounding changes it so much that an error would not show. "
+            "Use a more precise dtype."
         )
         return [Finding("precision", "warning", message)]
 
@@ -201,7 +177,8 @@ class BlockCheck:
         if not (missing := self._model.layers - len(layers - {None})):
             return None
         return (
-            f"{missing:,} of {counted(self._model.layers, 'block')} had no site at every position. Each is checked "
+            f"{missing:,} of {counted(self._model.layers, 'block')} had no site at every "
+            "position. Each is checked "
             "together with the next recorded site, so a small error in it can pass."
         )
 

@@ -110,7 +110,10 @@ class _MlxCheck(LayerCheck):
         if verdict and verdict.imprecise and not wrong[0].variant:
             cause = f"This may be the cause: {self._op_finding(verdict.imprecise).message}"
         elif verdict and verdict.not_checked and not wrong[0].variant:
-            cause = f"No MLX op there was found wrong, but {first_few(list(verdict.not_checked))} was not checked."
+            cause = (
+                "No MLX op there was found wrong, but "
+                f"{first_few(list(verdict.not_checked))} was not checked."
+            )
         elif verdict:
             cause, is_code = _NOT_THE_BACKEND, True
         finding = self.blocks.finding(wrong, "MLX", "transformers", cause)

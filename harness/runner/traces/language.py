@@ -20,7 +20,10 @@ from harness.workloads import BlockwiseModel
 from reference import Floats, InputError, suggestion
 
 _NAME = "The trace"
-_CAUSES = "A trace cannot show whether the cause is the port's code, its weights, their quantisation or its backend."
+_CAUSES = (
+    "A trace cannot show whether the cause is the port's code, its weights, their "
+    "quantisation or its backend."
+)
 _ALL_SITES = "`crosscheck trace` writes a file with all of them."
 
 
@@ -50,8 +53,10 @@ def as_rows(model: BlockwiseModel, name: str, values: NDArray[Any], positions: i
 
 def _wrong_shape(site: str, positions: int) -> InputError:
     return InputError(
-        f"{site} does not have the shape of that site in this model, or the model has no value there for each "
-        f"token. Save {positions:,} rows, with the tokens as the first axis, or only the last row. {_ALL_SITES}"
+        f"{site} does not have the shape of that site in this model, or the model has "
+        "no value there for each "
+        f"token. Save {positions:,} rows, with the tokens as the first axis, or only "
+        f"the last row. {_ALL_SITES}"
     )
 
 

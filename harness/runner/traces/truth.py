@@ -14,7 +14,8 @@ MOST_BYTES = 1 << 32
 def require_small_enough(bytes_per_token: int, tokens: int) -> None:
     if bytes_per_token * tokens > MOST_BYTES:
         raise InputError(
-            f"A trace of this model takes {bytes_per_token / 1e6:,.1f} MB a token, and a file is limited to 4 GB. "
+            f"A trace of this model takes {bytes_per_token / 1e6:,.1f} MB a token, and a "
+            "file is limited to 4 GB. "
             f"Give a prompt of at most {MOST_BYTES // bytes_per_token:,} tokens."
         )
 

@@ -18,13 +18,17 @@ def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:
     first, others = wrong[0], [x.name for x in wrong[1:]]
     alias = "" if first.in_port == first.name else f" (stored as {first.in_port})"
     message = (
-        f"{first.name}{alias} is not the original's weight, and rounding or quantising does not explain that. "
+        f"{first.name}{alias} is not the original's weight, and rounding or quantising "
+        "does not explain that. "
         f"{first.how} The conversion is the cause, not the backend."
     )
     if others:
         message += f" Also wrong: {counted(len(others), 'other weight')}, {first_few(others)}."
     if len(wrong) > total / 2:
-        message += " Check that --original is the very model that was converted, and not its base or a later version."
+        message += (
+            " Check that --original is the very model that was converted, and not its "
+            "base or a later version."
+        )
     site, *other_sites = dict.fromkeys(x.name.removesuffix(".weight").removesuffix(".bias") for x in wrong)
     return Finding(
         "mismatch",
