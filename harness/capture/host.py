@@ -11,7 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from harness.ops import DeviceError, HostTensor, NotChecked, Values
+from harness.capture.quantised import read_quantised
+from harness.ops import DeviceError, HostTensor, NotChecked, Values, float8_values, is_float8
 from harness.saved_calls import dtype_name
 from harness.torch_runtime import explain_torch_error
 
@@ -126,8 +127,22 @@ def to_cpu(tensor: Tensor, copy: bool = False) -> Tensor:
         return host.detach().clone() if copy and on_cpu else host.detach()
 
 
+def _decoded(tensor: Tensor, source: str) -> HostTensor | None:
+    """A copy in fp32, for a quantised tensor or an 8-bit float."""
+    if tensor.is_quantized:
+        with switched_off("TorchDispatch"):
+            return read_quantised(tensor, source)
+    if not is_float8(dtype := dtype_name(tensor.dtype)) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    with switched_off("TorchDispatch") if type(tensor) in PLAIN else contextlib.nullcontext():
+        codes = tensor.detach().view(torch.uint8)
+    return HostTensor(np.asarray(float8_values(dtype)[to_host(codes).raw]), dtype, source)
+
+
 def to_host(tensor: Tensor, source: str = "", copy: bool = False) -> HostTensor:
     """Returns the tensor as a `HostTensor`. Without `copy`, a CPU tensor shares memory with the result."""
+    if tensor.dtype not in _COMMON_DTYPES and (values := _decoded(tensor, source)):
+        return values
     host, sparse = to_cpu(tensor, copy), None
     if _is_plain_cpu(host):
         return HostTensor(np.asarray(_ArrayView(host)), dtype_name(tensor.dtype), source)

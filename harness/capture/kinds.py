@@ -17,9 +17,16 @@ _PASSIVE = frozenset(
     _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors _fused_sdp_choice sym_size
     sym_stride sym_numel sym_storage_offset detach _efficientzerotensor _use_cudnn_ctc_loss
     _cudnn_rnn_flatten_weight _cudnn_init_dropout_state _nnz sparse_dim dense_dim is_coalesced _coalesced
-    _nested_tensor_from_mask_left_aligned _has_same_storage_numel""".split()  # noqa: SIM905
+    _nested_tensor_from_mask_left_aligned _has_same_storage_numel _empty_affine_quantized
+    _empty_per_channel_affine_quantized empty_quantized qscheme q_scale q_zero_point q_per_channel_scales
+    q_per_channel_zero_points q_per_channel_axis""".split()  # noqa: SIM905
 )
 """These compute no values, so there is nothing to check."""
+_READS_PACKED = re.compile(
+    r"quantized\.((linear|embedding_bag|conv\w*)_unpack\w*|make_quantized_cell_params\w*"
+    r"|conv\w+d_(stride|padding|output_padding|dilation|groups|transpose))"
+)
+"""These only give back, or put together, what was packed before."""
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _UNDECLARED_WRITES = ("running_mean", "running_var", "noise")
 _WORKSPACES = ("workspace", "reserve", "reserveSpace", "dropout_state", "weight_buf")
@@ -121,6 +128,7 @@ def info_of(func: Any) -> OpInfo:
         ),
         passive=func.namespace in ("prim", "profiler")
         or reshapes
+        or bool(_READS_PACKED.fullmatch(f"{func.namespace}.{name}"))
         or (name in _PASSIVE if is_aten else func.is_view),
         view=func.is_view or name in _UNDECLARED_VIEWS,
         pointwise=any(torch.Tag.pointwise in overload.tags for overload in overloads)

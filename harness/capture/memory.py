@@ -26,13 +26,18 @@ Later = Callable[[], Untouched]
 
 def read_only(tensor: Tensor, source: str) -> tuple[HostTensor, Later]:
     """Returns an input's values, and a function that later shows whether the op has changed them."""
-    if tensor.numel() > _LARGEST_COPY and tensor.device.type == "cpu":
+    if tensor.numel() > _LARGEST_COPY and tensor.device.type == "cpu" and not _is_decoded(tensor):
         shared = to_host(tensor, source)
         if shared.sparse is None and (shared.raw.flags.c_contiguous or shared.raw.flags.f_contiguous):
             digests = hashes(shared)
             return shared, lambda: Untouched(digests, hashes(shared), is_input=True, start=None)
     before = to_host(tensor, source, copy=True)
     return before, lambda: Untouched(before, to_host(tensor, source), is_input=True)
+
+
+def _is_decoded(tensor: Tensor) -> bool:
+    """Whether `to_host` gives a copy in another dtype."""
+    return tensor.is_quantized or (tensor.is_floating_point() and tensor.element_size() == 1)
 
 
 def hashes(x: HostTensor) -> HostTensor:

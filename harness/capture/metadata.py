@@ -15,6 +15,7 @@ from harness.ops import Key, OpError, ScriptCheck
 from harness.saved_calls import dtype_name, view_end
 
 _STRIDED = ("cpu", "cuda", "mps", "xpu")
+_WITH_META_KERNELS = ("aten", "bitsandbytes")
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
@@ -45,8 +46,14 @@ def _type_of(x: Any) -> Any:
 def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
     """The dtypes of the results that the op allocates. Empty if the meta device cannot tell."""
     info = info_of(func)
-    if func.namespace != "aten" or all(info.returned) or ("device" not in kwargs and not tensors_in(args)):
+    if (
+        func.namespace not in _WITH_META_KERNELS
+        or all(info.returned)
+        or ("device" not in kwargs and not tensors_in(args))
+    ):
         return {}
+    if info.name.startswith("quantize_per") or any(x.is_quantized for x in tensors_in(args)):
+        return {}  # The meta device has no quantised tensors.
     try:
         results = results_of(info, info.named(args, kwargs), _on_meta(func, args, kwargs))
         return {

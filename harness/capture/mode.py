@@ -22,6 +22,7 @@ from harness.capture.host import device_of, dtype_of, tensors_in, to_cpu
 from harness.capture.kinds import OpInfo, info_of
 from harness.capture.metadata import check_view, is_expected_view
 from harness.capture.observer import Observer, OnVerdict, SeenOp
+from harness.capture.quantised import is_seen_through
 from harness.capture.queue import Defer, RepeatQueue, queueing
 from harness.capture.races import Races
 from harness.capture.recorder import CallRecorder
@@ -91,6 +92,8 @@ class _CheckingMode(same_kernels.UnseenMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(is_seen_through, types)):
+            return NotImplemented  # Torch then calls the subclass, with this mode on.
         if isinstance(func, torch._ops.OpOverload):
             same_kernels.apply_lazy_flags()
             args = jit.with_constants_as_tensors(func, args)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
-from harness.capture import memory, saving
+from harness.capture import memory, quantised_rnn, saving
 from harness.capture.checking import first_error, verdict_of
 from harness.capture.host import (
     dtype_of,
@@ -25,6 +26,7 @@ from harness.capture.host import (
 )
 from harness.capture.kinds import info_of
 from harness.capture.metadata import check_clone, expected_dtypes
+from harness.capture.quantised import unpacked
 from harness.capture.replay import as_tensor, is_pure, replay_of, results_of
 from harness.ops import (
     Arguments,
@@ -54,6 +56,21 @@ def known_kernels(device_type: str) -> str:
         return "cuda"
     is_x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
     return "cpu" if device_type == "cpu" and is_x86 and torch.__version__ >= "2.9" else ""
+
+
+@functools.cache
+def _processor(device: torch.device) -> str:
+    if device.type == "cpu":  # MSVC builds none of the kernels for which this matters.
+        capability = getattr(torch.backends, "cpu", None) and torch.backends.cpu.get_cpu_capability()
+        return f"cpu {capability}" if "MSVC" not in torch.__config__.show() else "cpu"
+    if known_kernels(device.type) == "cuda":
+        return "cuda {}.{}".format(*torch.cuda.get_device_capability(device))
+    return device.type
+
+
+def _unpacked(packed: Any) -> Arguments:
+    with switched_off("TorchDispatch"):
+        return {name: to_host(x) if isinstance(x, Tensor) else x for name, x in unpacked(packed).items()}
 
 
 class WatchedCall(ABC):
@@ -128,6 +145,9 @@ class Recording(WatchedCall):
     def with_values(self) -> OpCall:
         if self._failure:
             raise self._failure
+        is_packed = any(isinstance(x, torch.ScriptObject) for x in tree_flatten(self.args)[0])
+        if is_packed or any(x.is_quantized for x in self.tensors):
+            raise NotChecked("tensor_type")  # A repro script cannot make these.
         with switched_off("TorchDispatch"):
             values = [as_tensor(self._before[id(tensor)]) for tensor in self.tensors]
         return saving.one_call(self.func, self.args, self.kwargs, self.tensors, values)
@@ -135,10 +155,14 @@ class Recording(WatchedCall):
     def _host(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [self._host(item) for item in value]
+        if isinstance(value, torch.ScriptObject) and self._info.name in REFERENCES:
+            return _unpacked(value)
         return self._before[id(value)] if isinstance(value, Tensor) else value
 
     def check(self, result: Any, draws: DrawPool, tokens: int | None) -> OpVerdict:
         def find_error() -> OpError | None:
+            if self._info.name in quantised_rnn.KINDS:
+                return self._check_in_steps(result)
             error = first_error(self.calls(result), draws, measured)
             if error or self.func is not torch.ops.aten.clone.default:
                 return error
@@ -146,6 +170,22 @@ class Recording(WatchedCall):
 
         measured, dtype = Measured(tokens), dtype_of(self.tensors + tensors_in(result))
         return verdict_of(self._info.reported_as, str(self._device), dtype, find_error, measured)
+
+    def _check_in_steps(self, result: Any) -> OpError | None:
+        errors: list[OpError] = []
+
+        def run(func: Any, *args: Any) -> Any:
+            step = Recording(func, args, {}, tensors_in(args), "cpu")
+            y = func(*args)
+            if error := first_error(step.calls(y), None, Measured()):
+                errors.append(
+                    replace(error, detail=f"In {func.overloadpacket}: {error.detail}", script_check=None)
+                )
+            return y
+
+        with switched_off("TorchDispatch"):
+            wrong = quantised_rnn.compare_with_steps(run, self._info.name, self._named, tensors_in(result))
+        return min([*errors, *filter(None, [wrong])], key=lambda x: not x.is_backend_error, default=None)
 
     def calls(self, result: Any) -> Iterator[RecordedCall]:
         """One call, or one for each tensor in the lists of a foreach op or a fused optimizer."""
@@ -162,18 +202,22 @@ class Recording(WatchedCall):
             for tensor in self.tensors:
                 to_cpu(tensor)  # Waits for the copy.
         results = {key: self._result(source, y) for key, source, y in results_of(info, named, result)}
+        if (reference := REFERENCES.get(info.name)) and isinstance(result, torch.ScriptObject):
+            results = dict(enumerate(map(_unpacked(result).get, ("weight", "bias"))))
         # Torch resizes an `out` tensor that is too small.
         resized = self._shapes != [x.shape for x in tensors_in([named[name] for name in info.written])]
         untouched = [after() for after in self._untouched + ([] if resized else self._around)]
-        if not is_pure(self.func):  # Schemas of custom ops often mark no writes.
+        if not (
+            is_pure(self.func) or (reference and reference.steps)
+        ):  # Schemas of custom ops often mark no writes.
             if not any(results.values()):
                 raise NotChecked("custom_op")
             untouched = untouched[len(self._untouched) :]
         args = {name: self._host(value) for name, value in named.items() if name not in info.outs}
         if args.get("pin_memory"):
             args["pin_memory"] = False
-        reference, allowed = REFERENCES.get(info.name), frozenset[Any]()
-        if reference and reference.products:
+        allowed = frozenset[Any]()
+        if reference and (reference.products or reference.steps):
             allowed = allowed_shortcuts(self._device, dtype_name(*(x.dtype for x in self.tensors)), info.name)
         outs = {name: named[name] for name in info.outs}
         gives_floats = any(y.format for y in host_tensors(results))
@@ -190,6 +234,7 @@ class Recording(WatchedCall):
             self._state if info.random and self._state != self._generator_state() else None,
             has_tf32=bool(reference and reference.products) and has_tf32(self._device),
             kernels=known_kernels(self._device.type),
+            processor=_processor(self._device) if reference and reference.steps else "",
             logsumexp_base=logsumexp_base(self._device),
         )
         if info.name == _UNSCALE:

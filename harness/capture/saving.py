@@ -25,7 +25,7 @@ def make_node(name: str, op: str, args: Any, kwargs: Any, refer: Callable[[Any],
             return "cpu" if argument.type == "cpu" else Verbatim("device")
         if isinstance(argument, (torch.dtype, torch.layout, torch.memory_format)):
             return Verbatim(str(argument))
-        return None if isinstance(argument, torch.Generator) else refer(argument)
+        return None if isinstance(argument, (torch.Generator, torch.ScriptObject)) else refer(argument)
 
     return Node(
         name, op, map_lists(plain, args), {key: map_lists(plain, value) for key, value in kwargs.items()}

@@ -1,6 +1,7 @@
 """What each op should compute, and judging a recorded call. It knows nothing of how that was recorded."""
 
 from harness.ops.calls.tiles import tiles
+from harness.ops.grids import Quantised, float8_values, is_float8
 from harness.ops.measured import Measured, token_axis
 from harness.ops.recorded import (
     FP64,

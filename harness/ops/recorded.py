@@ -22,6 +22,11 @@ FP64 = Format("fp64", 8, FP32.digits, 2.0**-480, float(np.finfo(np.float64).max)
 """Tolerances are derived as for fp32, and then shrunk: see `Rounding.shrink`. They are sums of squares, so
 values whose squares underflow count as zero."""
 _FORMATS = FORMATS | {"fp64": FP64, "complex128": FP64, "complex64": FP32, "complex32": FORMATS["fp16"]}
+GRIDS = {"quint8", "qint8", "qint32", "quint4x2"} | {
+    f"float8_{x}" for x in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+}
+"""The dtypes of `harness.ops.grids`. Kernels compute with their values in fp32."""
+_FORMATS |= dict.fromkeys(GRIDS, FP32)
 
 
 @functools.cache
@@ -136,6 +141,8 @@ class RecordedCall:
     has_tf32: bool = False
     kernels: str = ""
     """Whose kernels ran, where they are known to differ: `cpu` for x86, or `cuda` for NVIDIA's."""
+    processor: str = "cpu"
+    """For a quantised op: the kind of device, and its version if known, as in `cpu AVX2` or `cuda 9.0`."""
     logsumexp_base: float = math.e
     """Of the log-sum-exp that fused attention saves."""
     measured: Measured = field(default_factory=Measured)

@@ -48,7 +48,7 @@ NOT_BACKEND_ERRORS: tuple[Code, ...] = ("cheaper_arithmetic", "overflow", "nan_i
 REASONS: dict[Reason, str] = {
     "no_reference": "the CPU cannot run it in fp64",
     "custom_op": "it is a custom op, so Crosscheck does not know what it should compute",
-    "tensor_type": "its tensors are nested, quantised, 8-bit floats or a subclass",
+    "tensor_type": "its tensors are nested, a subclass, or in a format that this check cannot read",
     "unspecified": "torch does not specify its result for these inputs",
     "unknown_distribution": "Crosscheck does not know the distribution of its random values",
     "hidden_randomness": "it draws random numbers and does not return them, as dropout inside a kernel does",

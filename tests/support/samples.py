@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from checking import verdicts
 from torch import nn
@@ -16,12 +17,12 @@ from harness.ops.verdicts import NOT_BACKEND_ERRORS
 
 def references_on(device):
     """One name for each `Reference` whose sample runs there."""
-    names = {id(entry): name for name, entry in reversed(REFERENCES.items()) if entry.sample.device == device}
-    return sorted(names.values())
+    names = {id(entry): name for name, entry in reversed(REFERENCES.items()) if entry.sample}
+    return sorted(name for name in names.values() if REFERENCES[name].sample.device == device)
 
 
 def run(sample):
-    device = "cpu" if sample.device == "cpu" else "sim"
+    device = "cpu" if sample.device in ("cpu", "quantised") else "sim"
 
     def with_gradient(x):
         x.grad = torch.randn_like(x)
@@ -38,6 +39,8 @@ def run(sample):
         "ids": lambda high, *shape: torch.randint(high, shape).to(device),
         "with_gradient": with_gradient,
     }
+    if sample.device == "quantised":
+        names |= {"ops": torch.ops.quantized, "bnb": pytest.importorskip("bitsandbytes.functional")}
     outputs = [y for y in capture.tensors_in(eval(sample.call, names)) if y.requires_grad and y.grad_fn]
     torch.autograd.backward(outputs, [torch.randn(y.shape, dtype=y.dtype).to(device) for y in outputs])
 
@@ -46,8 +49,14 @@ def uses(op, reference):
     return REFERENCES.get(op.removeprefix("aten.").removesuffix("_")) is reference
 
 
+def can_be_spoiled(y):
+    return y.is_quantized or (y.count_nonzero() and y.isfinite().all())
+
+
 def spoil(y, gain):
-    if y.is_floating_point() or y.is_complex():
+    if y.is_quantized:
+        y.copy_(y.dequantize() * (1 + gain))
+    elif y.is_floating_point() or y.is_complex():
         y.mul_(1 + gain)
     else:
         y.copy_(y == 0)
@@ -76,7 +85,7 @@ def check_sample(name):
             flat = [y for x in outputs for y in (x if isinstance(x, list) else [x])]
             for place, y in enumerate(flat):
                 is_compared = place not in reference.ignored or f"r{place}" in in_identities
-                if isinstance(y, torch.Tensor) and is_compared and y.count_nonzero() and y.isfinite().all():
+                if isinstance(y, torch.Tensor) and is_compared and can_be_spoiled(y):
                     results.add(place)
                     if place == number:
                         spoil(y, reference.sample.gain)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +14,10 @@ from harness.ops.calls.identities import check_identities
 from harness.ops.calls.non_finite import unexplained_nan
 from harness.ops.calls.results import check_result, is_backend_error, wrong_dtype
 from harness.ops.calls.tiles import Parts, tiles, tiles_at_once
+from harness.ops.grids import with_cells
 from harness.ops.measured import Measured
-from harness.ops.recorded import Key, RecordedCall, Untouched, host_tensors
-from harness.ops.references import Reference, Tile, reference_for
+from harness.ops.recorded import GRIDS, Key, RecordedCall, Untouched, host_tensors
+from harness.ops.references import Reference, Step, Tile, reference_for
 from harness.ops.verdicts import NotChecked, OpError, ScriptCheck
 from reference import in_threads, one_blas_thread
 
@@ -63,7 +64,11 @@ def _check_results(call: RecordedCall, draws: DrawPool | None, reference: Refere
     if call.random:
         return [error] if (error := (draws or DrawPool()).check(call)) else []
 
+    if reference.steps:
+        return _check_steps(call, reference.steps(call))
     call = reference.prepare(call) if reference.prepare else call
+    if any(y and y.dtype in GRIDS for y in call.results.values()):
+        call = replace(call, results={key: y and with_cells(y) for key, y in call.results.items()})
     warning, not_checked = None, None
     try:
         for outcome in _outcomes(call, reference):
@@ -81,6 +86,20 @@ def _check_results(call: RecordedCall, draws: DrawPool | None, reference: Refere
     if not_checked:
         raise not_checked
     return [warning] if warning else []
+
+
+def _check_steps(call: RecordedCall, steps: Iterable[Step]) -> list[OpError]:
+    warnings = []
+    for reference, args, got, name in steps:
+        step = replace(
+            call, args=args, results={0: got}, dtypes={}, untouched=(), replay=None, pointwise=False
+        )
+        for error in check_call(step, None, reference):
+            named = replace(error, detail=f"In {name}: {error.detail}") if name else error
+            if error.is_backend_error:
+                return [named]
+            warnings.append(named)
+    return warnings[:1]
 
 
 def _dtype_may_differ(call: RecordedCall, reference: Reference, key: Key, pair: set[str]) -> bool:

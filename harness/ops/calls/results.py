@@ -11,6 +11,7 @@ from harness.ops.calls.ranges import range_exemptions
 from harness.ops.calls.tiles import Part
 from harness.ops.calls.tolerances import rounding_of
 from harness.ops.calls.values import check_shape, check_values, sentence
+from harness.ops.grids import Rounded, overflows_float8
 from harness.ops.measured import Measured
 from harness.ops.recorded import HostTensor, Key, RecordedCall, Values, host_tensors
 from harness.ops.references import Exemption, Tile
@@ -33,11 +34,31 @@ def check_result(tile: Tile, key: Key, part: Part) -> OpError | NotChecked | Non
         return None
     if reference.selects_by_value and part.got.dtype != (dtype := _selected_dtype(call, exact)):
         return wrong_dtype(call, key, part.got, dtype)
-    before = call.measured.copy() if reference.exemptions else None
+    if isinstance(part.got, Rounded):
+        return _check_rounded(tile, key, part, part.got)
+    return _check_elements(tile, key, part)
+
+
+def _check_elements(tile: Tile, key: Key, part: Part) -> OpError | NotChecked | None:
+    assert part.got
+    before = tile.whole.measured.copy() if tile.reference.exemptions else None
     error = _mismatch(tile, key, part)
     if error and error.is_backend_error:
         return _recheck_with_exemptions(tile, key, part, error, before)
     return error or new_non_finite(tile, key, part.got)
+
+
+def _check_rounded(tile: Tile, key: Key, part: Part, y: Rounded) -> OpError | NotChecked | None:
+    exact = tile.y(key).reshape(y.shape)
+    nearest, overflowed = y.nearest(exact), overflows_float8(y, exact)
+    nearest = nearest.holding(np.where(overflowed, exact, nearest.raw))
+    outcome = _check_elements(tile, key, replace(part, got=nearest, stored=y))
+    if outcome or not (overflowed := overflowed & np.isfinite(exact)).any():
+        return outcome
+    detail = (
+        f"A result of {np.abs(exact[overflowed]).max():.4g} is too large for {y.dtype}. Scale it down first."
+    )
+    return OpError("beyond_range", detail)
 
 
 def _mismatch(tile: Tile, key: Key, part: Part) -> OpError | None:

@@ -30,6 +30,8 @@ class Part:
     got: HostTensor | None
     whole: HostTensor | None
     start: tuple[int, ...] = ()
+    stored: HostTensor | None = None
+    """For a result that was rounded to a grid: its values. `got` then holds what they were rounded from."""
 
     def flat_index(self, element: int) -> int:
         """Converts a flat index in this part to a flat index in the whole result."""

@@ -1,6 +1,7 @@
 """Gives one result of a call to the judge, and describes a mismatch in a way that a script can check."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,9 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
 
     def observe(ratios: Values) -> None:
         assert part.whole
+        if part.stored and (beyond := ratios > numerics.OWN_ERROR_LIMIT).any():
+            half_step = np.abs(row(part.stored.wide()) - got)
+            ratios = np.where(beyond, _in_steps(ratios, np.abs(got - exact), half_step), ratios)
         ratios = ratios if is_complex else ratios.reshape(shape)
         call.measured.add_errors(ratios, () if is_complex else part.whole.shape, part.start)
 
@@ -115,7 +119,7 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
     def allowed_bias() -> float:
         """The relative bias that rounding can explain. A 16-bit sum loses small terms in one direction."""
         in_dtype = r.u * np.nanmax(errors.term_counts(tile, key)) / 16 if reference.narrow == "sums" else 0
-        return float(in_dtype + numerics.A * errors.fan_in(tile) / 4)
+        return float(in_dtype + numerics.A * errors.fan_in(tile) / 4 + reference.bias)
 
     tests_mean = dtype.size == 2 and not (is_complex or reference.exact)
     stacked_calls = call.measured.tokens if call.measured.axis == 0 else None
@@ -137,10 +141,23 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
     return _describe_failure(tile, key, part, failures[0], is_complex) if failures else None
 
 
+def _in_steps(own_error: Any, error: Any, half_step: Any) -> Any:
+    """Own error, if the rounding to a grid counts as a part of the limit."""
+    return (error + half_step) / (error / own_error + half_step / numerics.OWN_ERROR_LIMIT)
+
+
 def _describe_failure(tile: Tile, key: Key, part: Part, failure: OutOfTolerance, is_complex: bool) -> OpError:
     assert part.got
     element, imaginary = divmod(failure.element, 2) if is_complex else (failure.element, 0)
     index, expected = part.flat_index(element), failure.exact
+    if part.stored:
+        stored = float(part.stored.raw.flat[element])
+        limit = failure.limit + (half_step := abs(stored - failure.got))
+        error = np.abs(failure.got - failure.exact)
+        failure = replace(failure, own_error=float(_in_steps(failure.own_error, error, half_step)))
+        failure = replace(
+            failure, got=stored, limit=limit, gain=failure.gain if limit < 2 * failure.limit else None
+        )
     if part.got.format and abs(expected) > part.got.format.largest:  # A correct backend overflows.
         expected *= math.inf
     detail = sentence(
@@ -149,6 +166,8 @@ def _describe_failure(tile: Tile, key: Key, part: Part, failure: OutOfTolerance,
         _count_text(part, failure.elements_out, failure.elements, expected, failure.got, failure.gain),
     )
     detail += f" The worst is at flat index {index}."
+    if tile.reference.explain and (explanation := tile.reference.explain(index)):
+        return OpError("wrong_values", f"{detail} {explanation}", own_error=failure.own_error)
     if failure.allowed:
         cause = (
             _CAUSES.get(failure.cause) or f"That is normal for {failure.cause}, which torch's flags allowed."
@@ -166,7 +185,7 @@ def _describe_failure(tile: Tile, key: Key, part: Part, failure: OutOfTolerance,
     own_error = failure.own_error if limit and failure.own_error < math.inf else None
     if math.isnan(failure.exact):
         return OpError("wrong_values", f"{detail} It lost a NaN.", check)
-    if failure.cause in ("mismatch", "overflow", "non_finite", "checkpoint_dtype"):
+    if failure.cause in ("mismatch", "overflow", "non_finite", "checkpoint_dtype") or part.stored:
         return OpError("wrong_values", detail, check, own_error)
     detail += f" {numerics.looks_like(failure.cause, tile.whole.has_tf32)}"
     return OpError("wrong_values", detail, check, own_error, cause=failure.cause)

@@ -12,6 +12,7 @@ from harness.ops.references.base import (
     Matmul,
     Picks,
     Reference,
+    Step,
     Tile,
     axes_of,
     each,

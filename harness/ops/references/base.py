@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -86,7 +86,18 @@ class Sample(NamedTuple):
     gain: float = 1e-4
     """The relative error that must be caught in fp32."""
     device: str = "cpu"
-    """`cpu`, or the simulated device that has this op."""
+    """`cpu`, or the simulated device that has this op. With `quantised`, it runs on the CPU, and may also use
+    `ops` for `torch.ops.quantized`, and `bnb` for `bitsandbytes.functional`."""
+
+
+class Step(NamedTuple):
+    """One result of a quantised op, as the result of an ordinary op."""
+
+    reference: "Reference"
+    args: Arguments
+    got: HostTensor | None
+    name: str = ""
+    """What a message calls it, if the op has several."""
 
 
 def where_nan(tile: "Tile", key: Key) -> Values:
@@ -111,6 +122,8 @@ class Reference:
     prepare: Callable[[RecordedCall], RecordedCall] | None = None
     """Renames or reshapes arguments, so that an op's variants share one formula."""
     sample: Sample | None = None
+    steps: Callable[[RecordedCall], Iterable[Step]] | None = None
+    """For a quantised op, in place of all the other fields but `sample`."""
     exact: bool = False
     """Whether the op only copies, compares or selects."""
     lookups: Collection[str] = ()
@@ -121,6 +134,8 @@ class Reference:
     identities: Sequence[Identity] = ()
     picks: Picks | None = None
     exemptions: Sequence[Exemption] = ()
+    explain: Callable[[int], str] | None = None
+    """Takes the flat index of a wrong element. Returns sentences on the cause, if it recognises one."""
     checks_indices: bool = False
     """Whether the op must raise an error for an index that is out of range."""
     selects_by_value: bool = False
@@ -147,6 +162,8 @@ class Reference:
     products: bool = False
     """Whether the op multiplies matrices, so that torch's flags may allow TF32 or 16-bit sums."""
     matmul: Matmul | None = None
+    bias: float = 0.0
+    """The mean relative error that a kernel may have, because it cuts its terms and does not round them."""
     serial: bool = False
     """Whether torch's kernels may add any number of the op's terms one after another."""
     narrow: Literal["sums", "steps"] | None = None

@@ -51,8 +51,8 @@ def _bag_ids(indices: Values, offsets: Values) -> Values:
     return np.searchsorted(offsets, np.arange(len(indices)), side="right") - 1
 
 
-def _bags(
-    weight: Lookup,
+def bag_sums(
+    weight: Lookup | Values,
     indices: Values,
     offsets: Values,
     mode: int,
@@ -126,7 +126,7 @@ REFERENCES = {
     **each(
         "_embedding_bag _embedding_bag_forward_only",
         Reference(
-            _bags,
+            bag_sums,
             _bags_error,
             errors.measured_lower_bound,
             sample=Sample(_BAGS.format("max")),

@@ -42,7 +42,7 @@ def _flat(x: Values, axes: int) -> Values:
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:]))
 
 
-def _max_pool(
+def max_pool(
     axes: int,
     self: Values,
     kernel_size: _Sizes,
@@ -89,7 +89,7 @@ def _max_pool2d_backward(
     dilation: _Sizes,
     ceil_mode: bool,
 ) -> Values:
-    ids = _max_pool(2, self, kernel_size, stride, padding, dilation, ceil_mode)[1]
+    ids = max_pool(2, self, kernel_size, stride, padding, dilation, ceil_mode)[1]
     return _add_at_indices(2, grad_output, self, ids)  # type: ignore[arg-type]
 
 
@@ -200,7 +200,7 @@ def _references(axes: int) -> dict[str, Reference]:
     return {
         f"max_pool{axes}d_with_indices": replace(
             maximum,
-            formula=functools.partial(_max_pool, axes),
+            formula=functools.partial(max_pool, axes),
             sample=sample("max_pool"),
             identities=[in_window],
         ),
@@ -226,6 +226,6 @@ _ON_MPS = Sample("F.max_pool2d(randn(2, 2, 7, 7), 3)", 1e-5, "mps")
 REFERENCES = {
     **_references(2),
     **_references(3),
-    "max_pool2d": Reference(functools.partial(_max_pool, 2), cuts=planes(2), sample=_ON_MPS, exact=True),
+    "max_pool2d": Reference(functools.partial(max_pool, 2), cuts=planes(2), sample=_ON_MPS, exact=True),
     "max_pool2d_backward": Reference(_max_pool2d_backward, cuts=planes(2), sample=_ON_MPS),
 }

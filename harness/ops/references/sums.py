@@ -32,9 +32,19 @@ _DOT_COST, _COLUMN_COST = 100, 4
 def _product(
     left: Values, right: Values, bias: Values | None = None, beta: Any = 1, alpha: Any = 1
 ) -> Values:
+    if (
+        left.itemsize == right.itemsize == 1
+    ):  # These sums are exact in fp64, for which NumPy has a fast matmul.
+        return _added(
+            (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64), bias, beta, alpha
+        )
     if left.dtype.kind not in "fc":
         left, right = left.astype(np.int64), right.astype(np.int64)
-    y = left @ right if alpha == 1 else alpha * (left @ right)
+    return _added(left @ right, bias, beta, alpha)
+
+
+def _added(y: Values, bias: Values | None, beta: Any, alpha: Any) -> Values:
+    y = y if alpha == 1 else alpha * y
     return y if bias is None or beta == 0 else y + beta * bias
 
 

@@ -333,7 +333,7 @@ def test_a_compiled_graphs_outputs_and_inputs_are_checked(watched, change, verdi
 
 
 def test_a_block_with_a_call_that_was_not_checked_is_not_printed_as_a_pass(tmp_path, capsys):
-    for dtype, verdict in ((torch.float16, "pass"), (torch.float8_e5m2, "partly checked")):
+    for dtype, verdict in ((torch.float16, "pass"), (torch.float8_e8m0fnu, "partly checked")):
         with harness.watch(tmp_path, repro=False):
             torch.ones(2).to(dtype)
         assert f"crosscheck: cpu: {verdict}.\n" in capsys.readouterr().err
