@@ -134,8 +134,11 @@ def _decoded(tensor: Tensor, source: str) -> HostTensor | None:
             return read_quantised(tensor, source)
     if not is_float8(dtype := dtype_name(tensor.dtype)) or tensor.layout != torch.strided or tensor.is_nested:
         return None
-    with switched_off("TorchDispatch") if type(tensor) in PLAIN else contextlib.nullcontext():
-        codes = tensor.detach().view(torch.uint8)
+    try:
+        with switched_off("TorchDispatch") if type(tensor) in PLAIN else contextlib.nullcontext():
+            codes = tensor.detach().view(torch.uint8)
+    except Exception as refusal:  # By a subclass.
+        raise NotChecked("tensor_type") from refusal
     return HostTensor(np.asarray(float8_values(dtype)[to_host(codes).raw]), dtype, source)
 
 

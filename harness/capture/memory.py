@@ -7,9 +7,9 @@ import xxhash
 from torch import Tensor
 
 from harness.capture.host import storage_id, storage_of, to_host
-from harness.ops import HostTensor, Untouched
+from harness.ops import GRIDS, HostTensor, Untouched
 from harness.ops.calls import has_memory_limit
-from harness.saved_calls import strided_view, view_end
+from harness.saved_calls import dtype_name, strided_view, view_end
 from reference import in_threads
 
 _MARGIN = 256
@@ -26,18 +26,17 @@ Later = Callable[[], Untouched]
 
 def read_only(tensor: Tensor, source: str) -> tuple[HostTensor, Later]:
     """Returns an input's values, and a function that later shows whether the op has changed them."""
-    if tensor.numel() > _LARGEST_COPY and tensor.device.type == "cpu" and not _is_decoded(tensor):
+    if (
+        tensor.numel() > _LARGEST_COPY
+        and tensor.device.type == "cpu"
+        and dtype_name(tensor.dtype) not in GRIDS
+    ):
         shared = to_host(tensor, source)
         if shared.sparse is None and (shared.raw.flags.c_contiguous or shared.raw.flags.f_contiguous):
             digests = hashes(shared)
             return shared, lambda: Untouched(digests, hashes(shared), is_input=True, start=None)
     before = to_host(tensor, source, copy=True)
     return before, lambda: Untouched(before, to_host(tensor, source), is_input=True)
-
-
-def _is_decoded(tensor: Tensor) -> bool:
-    """Whether `to_host` gives a copy in another dtype."""
-    return tensor.is_quantized or (tensor.is_floating_point() and tensor.element_size() == 1)
 
 
 def hashes(x: HostTensor) -> HostTensor:

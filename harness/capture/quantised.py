@@ -11,10 +11,10 @@ from harness.ops import NotChecked, Quantised, Values
 from harness.saved_calls import dtype_name
 
 _CODES = {
-    torch.quint8: (torch.uint8, 0, 255),
-    torch.qint8: (torch.int8, -128, 127),
-    torch.qint32: (torch.int32, -(2**31), 2**31 - 1),
-    torch.quint4x2: (torch.uint8, 0, 15),
+    "quint8": (torch.uint8, 0, 255),
+    "qint8": (torch.int8, -128, 127),
+    "qint32": (torch.int32, -(2**31), 2**31 - 1),
+    "quint4x2": (torch.uint8, 0, 15),
 }
 """For each quantised dtype, the dtype that holds its codes, and the lowest and the highest code."""
 _CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "output_padding", "groups", "transpose")
@@ -29,11 +29,11 @@ def is_seen_through(cls: type) -> bool:
 
 def read_quantised(x: Tensor, source: str) -> Quantised:
     """Copies the codes from memory, so that none of the kernels for quantised tensors is trusted."""
-    if x.dtype not in _CODES or not x.is_cpu:
+    if (dtype := dtype_name(x.dtype)) not in _CODES or not x.is_cpu:
         raise NotChecked("tensor_type")
-    held_as, lowest, highest = _CODES[x.dtype]
+    held_as, lowest, highest = _CODES[dtype]
     memory = torch.empty(0, dtype=held_as, device="cpu").set_(x.untyped_storage())
-    if x.dtype != torch.quint4x2:
+    if dtype != "quint4x2":
         codes = np.array(memory.as_strided(x.shape, x.stride(), x.storage_offset()).clone().numpy())
     elif x.is_contiguous() and not x.storage_offset() and x.dim() and x.shape[-1] % 2 == 0:
         pairs = memory[: x.numel() // 2].clone().numpy()
@@ -47,13 +47,11 @@ def read_quantised(x: Tensor, source: str) -> Quantised:
         shape[x.q_per_channel_axis()] = -1
         given = x.q_per_channel_scales().tolist(), x.q_per_channel_zero_points().tolist()
     scale, zero_point = (np.array(values, np.float64).reshape(shape) for values in given)
-    raw: Values = np.array(codes, np.float64 if x.dtype == torch.qint32 else np.float32)
+    raw: Values = np.array(codes, np.float64 if dtype == "qint32" else np.float32)
     raw -= zero_point.astype(raw.dtype)
     raw *= scale.astype(raw.dtype)
     limits = lowest, highest
-    return Quantised(
-        raw, dtype_name(x.dtype), source, codes=codes, scale=scale, zero_point=zero_point, limits=limits
-    )
+    return Quantised(raw, dtype, source, codes=codes, scale=scale, zero_point=zero_point, limits=limits)
 
 
 def unpacked(packed: Any) -> dict[str, Any]:

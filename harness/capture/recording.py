@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from harness.capture import memory, quantised_rnn, saving
 from harness.capture.checking import first_error, verdict_of
@@ -29,6 +28,7 @@ from harness.capture.metadata import check_clone, expected_dtypes
 from harness.capture.quantised import unpacked
 from harness.capture.replay import as_tensor, is_pure, replay_of, results_of
 from harness.ops import (
+    GRIDS,
     Arguments,
     DeviceError,
     HostTensor,
@@ -145,12 +145,18 @@ class Recording(WatchedCall):
     def with_values(self) -> OpCall:
         if self._failure:
             raise self._failure
-        is_packed = any(isinstance(x, torch.ScriptObject) for x in tree_flatten(self.args)[0])
-        if is_packed or any(x.is_quantized for x in self.tensors):
-            raise NotChecked("tensor_type")  # A repro script cannot make these.
+        if not self._fits_a_script():
+            return self.layouts()
         with switched_off("TorchDispatch"):
             values = [as_tensor(self._before[id(tensor)]) for tensor in self.tensors]
         return saving.one_call(self.func, self.args, self.kwargs, self.tensors, values)
+
+    def _fits_a_script(self) -> bool:
+        """A repro script imports only torch, and makes no quantised tensors or packed weights."""
+        is_known_outsider = self._info.name in REFERENCES and not is_pure(self.func)
+        return not (
+            is_known_outsider or "quantize" in self._info.name or any(x.is_quantized for x in self.tensors)
+        )
 
     def _host(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -164,6 +170,8 @@ class Recording(WatchedCall):
             if self._info.name in quantised_rnn.KINDS:
                 return self._check_in_steps(result)
             error = first_error(self.calls(result), draws, measured)
+            if error and not self._fits_a_script():
+                return replace(error, script_check=None)
             if error or self.func is not torch.ops.aten.clone.default:
                 return error
             return check_clone(self.args[0], result, self.kwargs.get("memory_format"))
@@ -294,6 +302,8 @@ class Recording(WatchedCall):
         unsupported = explain_torch_error(error).verdict == "unsupported"
         if not unsupported and not late and (self._mixes_devices() or self._refuses_layout(str(error))):
             raise NotChecked("invalid_call")
+        if not late and any(dtype_name(x.dtype) in GRIDS for x in self.tensors):
+            raise NotChecked("invalid_call")  # Few ops take these dtypes, and a replay would get fp32.
         if self._failure and not unsupported:
             raise self._failure
         args = {name: self._host(value) for name, value in self._named.items() if name not in self._info.outs}

@@ -5,6 +5,7 @@ from harness.ops.grids import Quantised, float8_values, is_float8
 from harness.ops.measured import Measured, token_axis
 from harness.ops.recorded import (
     FP64,
+    GRIDS,
     Arguments,
     HostTensor,
     Key,

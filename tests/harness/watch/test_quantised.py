@@ -72,3 +72,30 @@ def test_a_repeated_cast_to_8_bit_floats_is_checked(tmp_path):
         for _ in range(6):
             torch.randn(40).to(torch.float8_e4m3fn)
     assert [finding.op for finding in run_in(tmp_path).findings] == ["aten._to_copy"]
+
+
+@pytest.mark.parametrize("make", [by_torch_ao, by_bitsandbytes])
+@torch.no_grad()
+def test_a_finding_says_so_if_no_script_could_make_its_call(make, tmp_path):
+    model, fault = make(), Intercepting(lambda func, *args: func(*args) * 1.5, *KERNELS)
+    with fault, harness.watch(tmp_path):
+        model(torch.randn(20, 128))
+    (finding,) = run_in(tmp_path).findings
+    assert (finding.repro, "There is no repro" in finding.message) == (None, True)
+
+
+def test_a_call_that_torch_refuses_for_its_dtype_is_no_finding(tmp_path):
+    x = torch.randn(4, 4)
+    with harness.watch(tmp_path, repro=False):
+        for refused in (x.to(torch.float8_e4m3fn), torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)):
+            with pytest.raises(RuntimeError):
+                refused @ x
+    run = run_in(tmp_path)
+    assert (run.findings, {row.reason for row in run.ops}) == ((), {None, "invalid_call"})
+
+
+def test_a_healthy_4_bit_layer_is_not_said_to_hold_nan(tmp_path):
+    """In fp64, its kernel would leave the output unwritten."""
+    result = crosscheck.check_model(by_bitsandbytes(), torch.randn(4, 128), out=tmp_path, repro=False)
+    assert result.verdict == "pass"
+    assert not [finding for finding in run_in(tmp_path).findings if "NaN" in finding.message]
