@@ -13,6 +13,7 @@ from harness.core import FORMATS, EngineFailure
 from harness.numerics import stored_format
 from harness.torch_runtime import SIM_DEVICE
 from reference import InputError, Model
+from reference.loading import MlxQuantised
 
 SHARING_MEMORY = ("cpu", "mps", SIM_DEVICE)
 _WORKER_BYTES = 3 << 27
@@ -24,7 +25,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 def shares_host_memory(device: str, device_type: str | None = None) -> bool:
     """`device_type` is `Device.type`, which is known only after the device has started."""
-    return device.partition(":")[0] in SHARING_MEMORY or device_type == "CPU"
+    is_apple_gpu = device == "gpu" and sys.platform == "darwin"  # MLX's name. Elsewhere it means CUDA.
+    return device.partition(":")[0] in SHARING_MEMORY or device_type == "CPU" or is_apple_gpu
 
 
 def free_host_bytes() -> int:
@@ -45,7 +47,12 @@ def host_bytes(model: Model, candidate: Candidate, shares_memory: bool) -> int:
         weight_size = 1 if "i8" in dtypes else min(FORMATS[name].size for name in FORMATS if name in dtypes)
     if backend_named(candidate.engine).reads_whole_checkpoint:
         weight_size = max(weight_size, stored_format(model.tensors["emb.weight"]).size)
-    return model.parameters * weight_size + _WORKER_BYTES + min(2 * model.parameters, _MOST_REFERENCE_BYTES)
+    stays_packed = shares_memory and "mlx" in backend_named(candidate.engine).model_kinds
+    weights = sum(
+        x.nbytes if stays_packed and isinstance(x, MlxQuantised) else x.size * weight_size
+        for x in model.tensors.values()
+    )
+    return weights + _WORKER_BYTES + min(2 * model.parameters, _MOST_REFERENCE_BYTES)
 
 
 def refuse_if_none_fits(candidates: Sequence[Candidate], model: Model) -> None:

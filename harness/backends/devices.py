@@ -1,5 +1,6 @@
 """Asks workers which devices exist, and which of them work."""
 
+import importlib.util
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -7,6 +8,7 @@ from contextlib import closing
 from harness.backends.base import Backend, Candidate, Survey
 from harness.backends.host import EnginePool
 from harness.backends.llama_cpp import LLAMA_CPP_BACKEND
+from harness.backends.mlx import MLX_BACKEND
 from harness.backends.registry import BUILT_IN, backend_named
 from harness.core import Device, EngineFailure, Environment, describe_environment
 from harness.process import START_SECONDS
@@ -20,7 +22,10 @@ def survey_devices(
             return worker.host().survey(named, llama_cpp)
     except EngineFailure as failure:
         if failure.verdict == "unavailable":
-            absent = (Device(name, False, reason=failure.detail) for name in named or backend.devices)
+            engine = None if backend.built_in else backend.name
+            absent = (
+                Device(name, False, reason=failure.detail, engine=engine) for name in named or backend.devices
+            )
             return Survey({}, (), tuple(absent))
         # One driver's crash must not hide the other devices, so each is tried in a worker of its own.
         return Survey({}, backend.devices)
@@ -31,9 +36,10 @@ def versions_in(surveys: Iterable[Survey]) -> dict[str, str]:
 
 
 def list_devices(llama_cpp: str | None = None) -> tuple[Environment, list[Device]]:
-    """Tries every device of the built-in backends, and of llama.cpp if there is a build."""
+    """Tries every device of the built-in backends, and of llama.cpp and MLX if they are installed."""
     has_build = llama_cpp is not None or shutil.which("llama-cli")
-    backends = (*BUILT_IN, LLAMA_CPP_BACKEND) if has_build else BUILT_IN
+    backends = [*BUILT_IN, *[LLAMA_CPP_BACKEND] * bool(has_build)]
+    backends += [MLX_BACKEND] if importlib.util.find_spec("mlx_lm") else []
     with closing(EnginePool(START_SECONDS)) as pool:
         surveys = {backend.name: survey_devices(pool, backend, (), llama_cpp) for backend in backends}
         tried = [

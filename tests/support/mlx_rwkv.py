@@ -5,6 +5,7 @@ from dataclasses import asdict
 from unittest import mock
 
 import mlx.core as mx
+from helpers import arrays, from_arrays, small
 from mlx_lm.models import rwkv7
 from mlx_lm.utils import quantize_model, save_config, save_model
 
@@ -46,3 +47,39 @@ def like_metal():
         mock.patch.multiple(mx, quantized_matmul=product, dequantize=restored),
     ):
         yield
+
+
+@contextlib.contextmanager
+def spoiled(module, change, only_from=1):
+    """Applies `change` to the module's output, in calls of at least `only_from` tokens."""
+    call = type(module).__call__
+
+    def wrong(self, x):
+        y = call(self, x)
+        return change(y).astype(y.dtype) if self is module and x.shape[1] >= only_from else y
+
+    with mock.patch.object(type(module), "__call__", wrong):
+        yield
+
+
+@contextlib.contextmanager
+def spoiled_recurrence(change, only_from=1):
+    """`change` takes and returns the decay, the key and the state."""
+    recurrence = rwkv7.Rwkv7TimeMixing._wkv7
+
+    def wrong(self, r, w, k, v, a, b, state):
+        if r.shape[1] >= only_from:
+            w, k, state = change(w, k, state)
+        return recurrence(self, r, w, k, v, a, b, state)
+
+    with mock.patch.object(rwkv7.Rwkv7TimeMixing, "_wkv7", wrong):
+        yield
+
+
+def long_memory(w0, a0=-12):
+    """One block that forgets slowly, and whose output comes mostly from its state."""
+    weights = arrays(small("7", layers=1, head=32))
+    for name, factor in {"w2": 0.01, "r_k": 0, "output.weight": 8}.items():
+        weights[f"blocks.0.att.{name}"] *= factor
+    weights["blocks.0.att.w0"][:], weights["blocks.0.att.a0"][:] = w0, a0
+    return from_arrays(weights)

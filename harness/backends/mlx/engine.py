@@ -11,13 +11,11 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey
 from harness.backends.mlx import ceilings, rwkv
 from harness.backends.mlx.arrays import DTYPES, read_back
-from harness.backends.mlx.loading import load_folder
+from harness.backends.mlx.loading import from_mlx_lm, load_folder
 from harness.backends.mlx.recording import module_rows, recording
 from harness.core import FORMATS, Device, EngineFailure, Sampling, Setting, first_sentence
 from harness.numerics import Arithmetic, Shortcut, TokenIds
@@ -54,6 +52,8 @@ class MlxEngine:
 
     def start(self, candidate: Candidate) -> Device:
         self._candidate, name = candidate, candidate.device
+        if name not in _DEVICES:
+            return Device(name, False, reason="MLX has only the devices gpu and cpu.", engine="mlx")
         if not mx.is_available(_DEVICES[name]):
             return Device(name, False, reason=_NO_GPU, engine="mlx")
         os.environ[_TF32] = str(int(candidate.allow_tf32))
@@ -89,7 +89,7 @@ class MlxEngine:
     def _launch(self, stream: str, tokens: Sequence[int]) -> Any:
         """Builds the graph of one call. MLX computes nothing until it is evaluated."""
         if stream not in self._caches:
-            self._caches[stream] = make_prompt_cache(self.model)
+            self._caches[stream] = from_mlx_lm("models.cache").make_prompt_cache(self.model)
         return self.model(mx.array([list(tokens)]), cache=self._caches[stream])
 
     def _finish(self, stream: str, logits: Any) -> ForwardOutput:
@@ -112,14 +112,15 @@ class MlxEngine:
     def choose(self, stream: str, sampling: Sampling | None, history: TokenIds, seed: int) -> int:
         """Follows `generate_step`, but in fp32: its 16-bit log-probabilities make unequal logits tie."""
         mx.random.seed(seed)
-        scores, sampler = self._last_logits[stream][:, -1].astype(mx.float32), make_sampler()
+        library = from_mlx_lm("sample_utils")
+        scores, sampler = self._last_logits[stream][:, -1].astype(mx.float32), library.make_sampler()
         if sampling:
-            penalty, top_k = float(sampling.repetition_penalty), sampling.top_k
-            for step in make_logits_processors(
-                repetition_penalty=penalty, repetition_context_size=len(history)
+            for step in library.make_logits_processors(
+                repetition_penalty=float(sampling.repetition_penalty), repetition_context_size=len(history)
             ):
                 scores = step(mx.array(np.asarray(history, np.int32)), scores)
-            sampler = make_sampler(sampling.temperature, sampling.top_p, top_k=top_k * (top_k < scores.size))
+            top_k = sampling.top_k if sampling.top_k < scores.size else 0
+            sampler = library.make_sampler(sampling.temperature, sampling.top_p, top_k=top_k)
         return int(sampler(scores - mx.logsumexp(scores, keepdims=True)).item())
 
     def time(self, stream: str, calls: Sequence[Sequence[int]]) -> ForwardOutput:

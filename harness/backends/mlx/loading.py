@@ -1,5 +1,6 @@
 """Loads a folder with mlx-lm's own loader."""
 
+import importlib
 import inspect
 from importlib import metadata
 from pathlib import Path
@@ -7,11 +8,20 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map_with_path
-from mlx_lm.utils import load_model
 
 from harness.backends.mlx.arrays import DTYPES, is_float
 from harness.core import EngineFailure, first_sentence
 from reference.loading import CONFIG, read_json
+
+
+def from_mlx_lm(module: str) -> Any:
+    try:
+        return importlib.import_module(f"mlx_lm.{module}")
+    except Exception as error:  # A transformers that does not fit it can raise nearly anything.
+        raise EngineFailure.unavailable(
+            f"mlx_lm.{module} cannot be imported ({type(error).__name__}: {first_sentence(str(error))}). "
+            "Run: pip install -U mlx-lm"
+        ) from error
 
 
 def load_folder(folder: Path, dtype: str, trust_remote_code: bool = False) -> Any:
@@ -21,6 +31,7 @@ def load_folder(folder: Path, dtype: str, trust_remote_code: bool = False) -> An
             f"cannot load this model without running {file}, which came with it. "
             "Read that code. If you trust it, add --trust-remote-code."
         )
+    load_model = from_mlx_lm("utils").load_model
     asks = "trust_remote_code" in inspect.signature(load_model).parameters
     try:
         model, _ = load_model(folder, lazy=True, **({"trust_remote_code": trust_remote_code} if asks else {}))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from harness.backends.mlx.arrays import DTYPES, read_back
-from harness.backends.mlx.loading import load_folder
+from harness.backends.mlx.loading import from_mlx_lm, load_folder
 from harness.backends.mlx.recording import recording
 from harness.core import FORMATS, EngineFailure
 from harness.numerics import MlxArithmetic
@@ -67,7 +68,9 @@ def load(model: Model, dtype: str) -> tuple[Any, MlxArithmetic]:
     if module is None:
         module = _from_tensors(model, dtype)
     eps = module.layers[0].attn.g_norm.eps
-    if not np.isclose(eps, model.group_norm_eps, atol=0):
+    if math.isclose(eps, model.group_norm_eps):
+        eps = model.group_norm_eps
+    else:
         notes.append(f"This model's GroupNorm eps is {model.group_norm_eps:g}, but mlx-lm uses {eps:g}.")
     if dtype != "fp32":
         notes.append(f"mlx-lm keeps RWKV's state and decay in {dtype}, where other engines use fp32.")
@@ -87,11 +90,7 @@ def _why_not(model: Model) -> str | None:
 
 
 def _from_tensors(model: Model, dtype: str) -> Any:
-    try:
-        from mlx_lm.models import rwkv7
-    except ImportError as error:
-        raise EngineFailure.unsupported("needs an mlx-lm with RWKV-7. Run: pip install -U mlx-lm") from error
-    sizes = model.sizes
+    rwkv7, sizes = from_mlx_lm("models.rwkv7"), model.sizes
     module = rwkv7.Model(
         rwkv7.ModelArgs(
             model_type="rwkv7",

@@ -8,7 +8,8 @@ import numpy as np
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.kinds import ModelKind, Reads
-from harness.checks.layers.findings import site_findings
+from harness.checks.layers.departures import departures, shares, with_its_eps
+from harness.checks.layers.findings import makes_logits_wrong, site_findings
 from harness.checks.layers.nodes import LARGE_BATCH
 from harness.checks.layers.replay import SiteError
 from harness.checks.layers.runs import FIRST, LayerCheck
@@ -22,18 +23,9 @@ from reference import Array, Model, forward
 
 
 class _RwkvCheck(LayerCheck):
-    def __init__(self, context: CheckContext) -> None:
-        context, last_call = replace(context, model=as_packed(context.model, context.arithmetic)), []
-        self.window_size = window_size(context.model)
-        first_call = min(self.window_size, 2 * len(context.prompt) // 3)
-        if isinstance(context.arithmetic, MlxArithmetic) and first_call < LARGE_BATCH:
-            last_call = (
-                np.random.default_rng([context.seed, 6])
-                .integers(context.model.vocab, size=LARGE_BATCH)
-                .tolist()
-            )
-            context = replace(context, full=True)
+    def __init__(self, context: CheckContext, last_call: Sequence[int] = ()) -> None:
         super().__init__(context, last_call)
+        self.window_size = window_size(context.model)
         self.steps = TraceJudge(context.model, context.arithmetic, self.positions, FIRST)
         self.logits = self.steps.logits
         self.bad_writes: dict[tuple[str, str], tuple[BadWrite, int, int]] = {}
@@ -85,6 +77,41 @@ class _RwkvCheck(LayerCheck):
         return writes + [error for error in errors if (error.site, error.call) not in explained]
 
 
+class _MlxCheck(_RwkvCheck):
+    """Adds a large batch, for which Metal has other kernels, and the cost of mlx-lm's departures."""
+
+    def __init__(self, context: CheckContext, arithmetic: MlxArithmetic) -> None:
+        self._model, self._arithmetic = as_packed(context.model, arithmetic), arithmetic
+        self._tokens: list[int] = []
+        self._drifts: list[Array] = []
+        batch = (
+            np.random.default_rng([context.seed, 6]).integers(self._model.vocab, size=LARGE_BATCH).tolist()
+        )
+        super().__init__(replace(context, model=with_its_eps(self._model, arithmetic), full=True), batch)
+
+    def advance(self, calls: list[ForwardCall], shortcuts: frozenset[Shortcut]) -> Array:
+        exact = super().advance(calls, shortcuts)
+        self._tokens += [token for call in calls for token in call.tokens]
+        self._drifts.append(shares(np.concatenate([call.output.logits for call in calls]), exact))
+        return exact
+
+    def findings(self) -> list[Finding]:
+        findings = super().findings()
+        if self.failure or any(map(makes_logits_wrong, findings)):
+            return findings
+        return [
+            *departures(self._model, self._arithmetic, self._tokens, np.concatenate(self._drifts)),
+            *findings,
+        ]
+
+
+def _check_layers(context: CheckContext) -> CheckResult:
+    arithmetic = context.arithmetic
+    return (
+        _MlxCheck(context, arithmetic) if isinstance(arithmetic, MlxArithmetic) else _RwkvCheck(context)
+    ).run()
+
+
 def _reader(model: Model, engine: object) -> Callable[[Sequence[int]], Array]:
     state = None
 
@@ -109,7 +136,7 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
 
 
 RWKV = ModelKind(
-    check_layers=lambda context: _RwkvCheck(context).run(),
+    check_layers=_check_layers,
     logits=lambda context: RwkvLogits(as_packed(context.model, context.arithmetic), context.arithmetic),
     reader=_reader,
     reads=_reads,
