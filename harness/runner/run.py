@@ -26,8 +26,9 @@ from harness.checks import (
     CheckResult,
     OpsSetup,
     Progress,
+    check_original,
     makes_logits_wrong,
-    quantisation_cost,
+    quantising_cost,
 )
 from harness.core import (
     FORMATS,
@@ -44,7 +45,7 @@ from harness.core import (
 from harness.numerics import Arithmetic, as_quantised
 from harness.ops import OpVerdict
 from harness.runner.gguf import as_gguf, eps_note
-from harness.runner.request import OPS, Request, require_ops
+from harness.runner.request import OPS, ORIGINAL, Request, require_ops
 from harness.sweep import Connection, SavedRows, Subject, findings_of, run_subjects, scorecard
 from harness.workloads import GgufSource, LanguageModel, Workload
 from reference import InputError, Model
@@ -117,6 +118,7 @@ def _blank_run(request: Request, case: PlannedRun) -> Run:
     run = replace(
         run, mode=candidate.mode, model=workload.info, checks=dict.fromkeys(request.model_checks, "unchecked")
     )
+    run = replace(run, original=Path(workload.original.name).name if workload.original else None)
     return replace(
         run, prompt=workload.prompt_text, prompt_tokens=len(workload.prompt), tokens=options.tokens
     )
@@ -187,7 +189,7 @@ class _Runner:
             require_free_bytes(
                 host_bytes(workload.model, self.candidate, shares), free_host_bytes(), "memory"
             )
-            model, arithmetic = self._load(host, workload, stack)
+            model, arithmetic, ruin = self._load(host, workload, stack)
             self.journal.host = host
             decode = workload.tokenizer.decode if workload.tokenizer else None
             generation = (workload.prompt, options.tokens, options.seed, options.sampling)
@@ -197,9 +199,18 @@ class _Runner:
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
             context = replace(context, known_bugs=known, strict=request.probing.strict, full=options.full)
             for name in request.model_checks:
-                known_wrong = any(map(makes_logits_wrong, self.run.findings))
+                # The other checks compare a port with its own weights, whatever its original has.
+                own = (
+                    x for x in self.run.findings if x.check != ORIGINAL and x.code != "ruined_by_quantising"
+                )
+                known_wrong = any(map(makes_logits_wrong, own))
                 self.journal.check = name
-                result = CHECKS[name](replace(context, known_wrong=known_wrong))
+                if name == ORIGINAL and workload.original:
+                    result = check_original(context, workload.original)
+                else:
+                    result = CHECKS[name](replace(context, known_wrong=known_wrong))
+                if ruin and not self.checks_done:
+                    result = replace(result, status="fail", findings=(*result.findings, *ruin))
                 self._add(name, result)
                 if self.candidate.mode == "compile" and not result.failure:
                     self._add_graphs(name, *host.graph_verdicts())
@@ -210,8 +221,13 @@ class _Runner:
                     if result.failure.verdict != "unsupported":
                         return
 
-    def _load(self, host: Host, workload: Workload, stack: contextlib.ExitStack) -> tuple[Model, Arithmetic]:
-        """Returns the model that the engine really runs. A file that it needs lasts until `stack` closes."""
+    def _load(
+        self, host: Host, workload: Workload, stack: contextlib.ExitStack
+    ) -> tuple[Model, Arithmetic, tuple[Finding, ...]]:
+        """Returns the model that the engine really runs, and a finding if quantising it here has ruined it.
+
+        A file that the model needs lasts until `stack` closes.
+        """
         original, seed = workload.model, self.request.options.seed
         model: Model
         if backend_named(self.candidate.engine).runs_gguf:
@@ -228,9 +244,12 @@ class _Runner:
             model, notes = as_quantised(original, arithmetic), arithmetic.notes
             quantised = None if model is original else model
         self.update(settings=host.settings(), notes=notes)
-        if quantised:
-            self.update(quantisation=quantisation_cost(original, quantised, workload.prompt))
-        return model, arithmetic
+        if quantised and not workload.original:
+            name = "i8" if arithmetic.quantised else self.candidate.dtype
+            cost = quantising_cost(original, quantised, workload.prompt, name, 4 if name == "q4_0" else 8)
+            self.update(quantisation=cost.quantisation)
+            return model, arithmetic, cost.findings
+        return model, arithmetic, ()
 
     def _add_graphs(self, check: str, checked: int, graph: OpVerdict | None) -> None:
         self.update(graph_calls_checked=checked)
@@ -297,7 +316,7 @@ class _Runner:
     def _add(self, check: str, result: CheckResult) -> None:
         measured = {
             name: getattr(result, name)
-            for name in ("layers", "generations", "speed", "coverage", "modules", "ops")
+            for name in ("layers", "generations", "speed", "coverage", "modules", "ops", "quantisation")
         }
         self.update(**{name: value for name, value in measured.items() if value})
         self.update(checks=self.run.checks | {check: result.status}, notes=(*self.run.notes, *result.notes))

@@ -1,0 +1,133 @@
+"""Reports a run of llama.cpp that allowed arithmetic has ruined, with its cause and a remedy."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from harness.backends import GgmlInference
+from harness.checks.base import CheckContext, ForwardCall
+from harness.checks.logits.base import distances, shifted
+from harness.checks.logits.origin import find_origins
+from harness.checks.logits.remedies import find_remedy
+from harness.core import EngineFailure, Finding, counted, first_few
+from harness.ggml import LlamaSettings, label_of_node
+from harness.numerics import Mask, thresholds
+from harness.workloads import GgufModel
+from reference import Array, Floats, InputError
+
+_RUINED = thresholds.DECISIVE_SHARE
+_KEPT_LOGITS = 1024
+"""Of each position. They give the error of another run to within a few percent."""
+_stream_numbers = itertools.count()
+
+
+class Ruin:
+    """Keeps a run's calls and a sample of the reference's logits. Errors are shares of the logits' spread."""
+
+    def __init__(self, context: CheckContext) -> None:
+        self._context, self._model = context, cast(GgufModel, context.model)
+        self._sequences: list[list[Sequence[int]]] = []
+        """The calls of each sequence of tokens."""
+        self._step = max(1, self._model.vocab // _KEPT_LOGITS)
+        self._exact: list[Floats] = []
+        self._explained: Finding | None = None
+
+    def restart(self) -> None:
+        self._sequences.append([])
+
+    def keep(self, calls: Sequence[ForwardCall], exact: Array) -> None:
+        self._sequences[-1] += [call.tokens for call in calls]
+        self._exact.append(exact[:, :: self._step].astype(np.float32))
+
+    def _sustained(self, shares: Array) -> float:
+        """The error that half of some stretch of positions reaches. The last decoded tokens are a stretch."""
+        lengths = [len(tokens) for calls in self._sequences for tokens in calls]
+        decoded = shares[(np.repeat(lengths, lengths) == 1)[: len(shares)]][-thresholds.FEWEST_POSITIONS :]
+        stretches = np.lib.stride_tricks.sliding_window_view(
+            shares, min(len(shares), thresholds.FEWEST_POSITIONS)
+        )
+        return max(
+            float(np.quantile(x, 0.5, -1, method="higher").max()) for x in (stretches, decoded) if x.size
+        )
+
+    def finding(self, shares: Array, explains: bool) -> Finding | None:
+        """An error if the output is ruined for a stretch, and a warning if only at single positions.
+
+        Without `explains`, nothing is run, and nothing is blamed.
+        """
+        if not len(ruined := np.flatnonzero(shares > _RUINED)):
+            return None
+        is_error = self._sustained(shares) > _RUINED
+        extent = (
+            f"At {len(ruined):,} of {counted(len(shares), 'position')}, from token {ruined[0]}, the logits "
+            f"are off by {np.median(shares[ruined]):.0%} of their standard deviation."
+        )
+        finding = Finding(
+            "precision",
+            "error" if is_error else "warning",
+            extent,
+            position=int(ruined[0]),
+            code="ruined_by_setting",
+        )
+        if explains and not (self._explained and self._explained.severity == finding.severity):
+            self._explained = self._explain(finding, shares)
+        return self._explained if explains else finding
+
+    def _explain(self, finding: Finding, shares: Array) -> Finding:
+        self._context.progress("finding what ruins the output", 1.0)
+        recorded = cast(Any, self._context.engine).settings()
+        settings, calls = LlamaSettings.recorded_in(recorded), self._up_to_worst_call(shares)
+        engine, stream = cast(GgmlInference, self._context.engine), f"origin {next(_stream_numbers)}"
+        try:
+            origins = find_origins(self._model, engine, stream, calls)
+        except EngineFailure as failure:
+            return replace(finding, message=f"{finding.message} In the search for the cause, it {failure}")
+        first, layers = origins[0], list(dict.fromkeys(str(x.layer) for x in origins if x.layer is not None))
+        trial = functools.partial(self._trial, shares > _RUINED)
+        blame, advice = find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
+        verb = "ruins this model's output" if finding.severity == "error" else "ruins single positions"
+        also = (
+            f", and also in {'layers' if layers[2:] else 'layer'} {first_few(layers[1:])}"
+            if layers[1:]
+            else ""
+        )
+        message = (
+            f"{label_of_node(first.node, first.layer)}: {blame} {verb}. "
+            f"{finding.message} The error grows at this ggml.{first.node.op}, to {first.error:.0%}{also}. "
+            f"That is within ggml's normal arithmetic, so it is not a bug in the backend. {advice}"
+        )
+        return replace(
+            finding,
+            message=message,
+            layer=first.layer,
+            site=first.node.name,
+            op=f"ggml.{first.node.op}",
+            phase="decode" if len(calls[-1]) == 1 else "prefill",
+            other_sites=tuple(x.node.name for x in origins[1:]),
+        )
+
+    def _up_to_worst_call(self, shares: Array) -> list[Sequence[int]]:
+        starts = [calls[: number + 1] for calls in self._sequences for number in range(len(calls))]
+        parts = np.split(shares, np.cumsum([len(calls[-1]) for calls in starts])[:-1])
+        return starts[int(np.argmax([np.square(part).sum() / max(1, len(part)) for part in parts]))]
+
+    def _trial(self, ruined: Mask, flags: str) -> float:
+        """Repeats the calls with other options. Returns the error where it was `ruined`, or a worse one."""
+        self._context.progress(f"trying {flags}", 1.0)
+        forward, logits = self._context.engine.forward, []
+        try:
+            for calls in self._sequences:
+                stream = f"trial {next(_stream_numbers)}: {flags}"
+                logits += [forward(stream, x, False).logits[:, :: self._step].copy() for x in calls]
+        except (EngineFailure, InputError):
+            return math.nan
+        actual, exact = np.concatenate(logits), np.concatenate(self._exact)
+        shares = distances(actual, shifted(exact, actual))[:, 0] / exact.std(-1)
+        if shares.max() > _RUINED:
+            return float(shares.max())
+        return max(self._sustained(shares), float(np.median(shares[: len(ruined)][ruined])))
