@@ -97,7 +97,8 @@ def check_model(
     """Checks each op of `model(*inputs, **keywords)`, and compares each module's output with fp64.
 
     A copy of the model runs, with dropout off, on `device` and in `dtype`. Where one is not given, the model
-    keeps its own. For a quantised or converted model, `original` is the one that it was made from. `out` and `repro` are as for `watch`. A finding does not raise an exception.
+    keeps its own. For a quantised or converted model, `original` is the one that it was made from.
+    `out` and `repro` are as for `watch`. A finding does not raise an exception.
     """
     with our_reference():
         from harness.runner import dtype_name

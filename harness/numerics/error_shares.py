@@ -8,7 +8,7 @@ from reference import Array, Floats
 
 @np.errstate(all="ignore")
 def shares(actual: Array | Floats, exact: Array) -> Array:
-    """Each row's error, as a share of its standard deviation. A constant that is added to a row is no error."""
+    """Each row's error, as a share of its standard deviation. A constant added to a row is no error."""
     found = np.std(actual - exact, axis=1) / np.maximum(exact.std(1), np.finfo(np.float32).tiny)
     return np.nan_to_num(found, nan=np.inf, posinf=np.inf)
 

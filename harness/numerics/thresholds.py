@@ -172,8 +172,8 @@ WEIGHT_GAIN_SHARE = 0.2
 A least-squares fit shrinks it too, by the square of that error."""
 
 RUIN_IN_8_BITS = 0.25
-"""Quantising has ruined an output that is off by `DECISIVE_SHARE`. With over 4 bits, a module's usual error is
-about 1%, so this much already shows that something is lost. Half of either limit gives a warning."""
+"""Quantising has ruined an output that is off by `DECISIVE_SHARE`. With over 4 bits, a module's usual error
+is about 1%, so this much already shows that something is lost. Half of either limit gives a warning."""
 
 HARMLESS_SHARE = 0.01
 """A setting that a port cannot hold is no error if it moves the logits less than this, as 8 bits also do."""

@@ -1,4 +1,4 @@
-"""A port against its original: each step of the original in fp64, on the port's own values. This imports torch."""
+"""A port against its original, whose steps run in fp64 on the port's own values. This imports torch."""
 
 from harness.original.findings import step_finding
 from harness.original.quantised_modules import is_quantised

@@ -43,7 +43,7 @@ class ComparedWeights:
 
     @property
     def is_coarse(self) -> bool:
-        return any(bits < _MANY_BITS for bits in self.quantised.values())
+        return bool(self.quantised and np.median(list(self.quantised.values())) < _MANY_BITS)
 
 
 def compare_weights(port: nn.Module, original: nn.Module) -> ComparedWeights:

@@ -17,7 +17,7 @@ from harness.modules import floats_in
 from reference import Array
 
 INPUT, LOGITS, OUTPUT, AGAIN = ".input", "logits", "the output", "#"
-"""A site is a module's path, for its output, or the path and `INPUT`. Later calls add `AGAIN` and a number."""
+"""A module's path names its output, and with `INPUT` its input. Later calls add `AGAIN` and a number."""
 
 Visit = Callable[[str, str, Tensor], None]
 """Takes a site, the module that computed its value, and a view of that value whose first axis is its rows."""

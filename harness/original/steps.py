@@ -99,7 +99,7 @@ class Recomputed:
             run(visit)
 
     def distances(self, site: str, actual: Array | Floats, dtype: Format) -> Array:
-        """For each row, the RMS and the largest error. An element's is relative to its own size and its row's."""
+        """For each row, the RMS and the largest error, relative to each element's size and its row's."""
         exact = self.values[site]
         with np.errstate(all="ignore"):
             errors = np.abs(actual - exact) / _scale(exact, dtype)
@@ -174,7 +174,7 @@ def judge_steps(
 
 @np.errstate(all="ignore")
 def _with_outliers_moved(values: Array | Floats, dtype: Format) -> Array:
-    """A port may go on with more digits than it saved. That matters for a huge value, which may later cancel."""
+    """A port may go on with more digits than it saved. That matters for a huge value that later cancels."""
     sizes = np.abs(_finite(values))
     is_outlier = sizes > thresholds.OUTLIER * sizes.mean(1, keepdims=True)
     return values * (1 + 1.5 * dtype.roundoff * is_outlier)  # Over half an ulp, so it survives rounding.

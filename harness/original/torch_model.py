@@ -58,7 +58,7 @@ class TorchPort:
         shortcuts: frozenset[Shortcut],
         converted: Callable[[nn.Module], nn.Module],
     ) -> Comparison:
-        """`exact` is the original in fp64, and gave `expected`. `converted` prepares a module for the port."""
+        """`exact`, the original in fp64, gave `expected`. `converted` prepares a module for the port."""
         sites = recorded_sites(module_pass(self._port, self._call), np.float32, repeats=True)
         weights = compare_weights(self._port, self._original)
         if weights.wrong:

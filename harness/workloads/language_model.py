@@ -39,7 +39,7 @@ class MlxSource(LanguageSource):
 
 
 Weights = Callable[[int | None], Mapping[str, Tensor]]
-"""Takes a block's number, or None for what is outside the blocks. Gives those weights, by their full names."""
+"""Takes a block's number, or None for what is outside the blocks. Gives those weights, by full name."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,7 @@ _PASSAGE = (
     " the road to the harbour was empty. A woman in a grey coat counted the boats, "
     "wrote the number in a small "
     "book, and walked back to the office. There were 14 boats that morning, three fewer than on Monday. "
-    '"Has anyone seen the ferry?" she asked. Nobody had, so she picked up the telephone and called the island.'
+    '"Has anyone seen the ferry?" she asked. Nobody had, so she telephoned the island.'
 )
 """Ordinary text, on which the cost of quantising is measured."""
 

@@ -1,4 +1,4 @@
-"""What the comparison needs from each kind of port: its tensors' names, its settings, and its values in fp64."""
+"""What each kind of port gives the comparison: its tensors' names, its settings, and its values in fp64."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

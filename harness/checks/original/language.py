@@ -1,7 +1,7 @@
 """Compares a language model's weights and blocks with its original's, and measures the cost of quantising.
 
-The port is computed in fp64 here, from its own files: llama.cpp's graph, or the model that an MLX conversion's
-config describes. So no backend takes part, and a mistake shows as clearly in 4 bits as in 32.
+The port is computed in fp64 here, from its own files: llama.cpp's graph, or the model that an MLX config
+describes. So no backend takes part, and a mistake shows as clearly in 4 bits as in 32.
 """
 
 from collections.abc import Iterator, Sequence

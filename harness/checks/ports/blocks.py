@@ -69,7 +69,7 @@ class BlockCheck:
         self.notes: tuple[str, ...] = ()
 
     def add(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut] = frozenset()) -> None:
-        """Takes the next tokens. A recurrent model must get all at once. A site may have just the last row."""
+        """Takes the next tokens, or all for a recurrent model. A site may have just the last row."""
         self._last_only |= {site for site, rows in sites.items() if len(rows) < len(tokens)}
         end = 0
         for call in [tokens] if self._model.recurrent else self._model.calls_for(tokens, len(tokens)):

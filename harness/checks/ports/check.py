@@ -1,4 +1,4 @@
-"""Judges the calls that a port recorded: each step on the port's own values, and the logits of the whole run."""
+"""Judges a port's recorded calls: each step on the port's own values, and the logits of the whole run."""
 
 import functools
 from collections.abc import Sequence

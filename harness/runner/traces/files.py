@@ -41,7 +41,7 @@ class Trace:
         return names.pop()
 
     def with_enough_digits(self, needed: Callable[[str], Format]) -> tuple["Trace", tuple[str, ...]]:
-        """Without the sites that were rounded on their way into the file, and with a note if there are any."""
+        """Leaves out the sites that were rounded on their way into the file, and gives a note on them."""
         rounded = [name for name, saved in self.formats.items() if saved.digits < needed(name).digits]
         if "head" in rounded:
             raise InputError(
@@ -54,7 +54,7 @@ class Trace:
 
 
 AsRows = Callable[[str, NDArray[Any], int], Floats]
-"""Takes a site's name, its array and the number of tokens. Raises `InputError` if the model has no such site."""
+"""Takes a site's name, its array and the number of tokens. Raises `InputError` for a wrong site."""
 
 
 def read_trace(path: Path, model: Model, as_rows: AsRows) -> Trace:
