@@ -158,6 +158,8 @@ def _compare(
     error, gain = float(np.nan_to_num(np.sqrt(squares / size), nan=np.inf)), along / size
     rest = np.sqrt(max(squares / size - gain**2, 0.0))
     usual_gain = rest * (2 * rest + thresholds.WEIGHT_GAIN_SHARE + thresholds.BIAS_DEVIATIONS / total**0.5)
+    if precision and rest < FP16.roundoff:  # All groups have one scale, and that is rounded.
+        usual_gain += BF16.roundoff
     if abs(gain) > usual_gain and (example or precision) and gain > -1:
         how = f"{abs(gain):.2%} too {'large' if gain > 0 else 'small'}"
         return WeightMatch(

@@ -52,7 +52,8 @@ def compare_weights(port: nn.Module, original: nn.Module) -> ComparedWeights:
     pairs = [(path, module, ports[path]) for path, module in original.named_modules() if path in ports]
     last = ""
     for path, module, other in pairs:
-        if isinstance(other, nn.Identity) and not isinstance(module, (nn.Identity, nn.Dropout)):
+        may_be_fused = hasattr(module, "running_mean") or ".intrinsic." in type(ports[last]).__module__
+        if isinstance(other, nn.Identity) and may_be_fused:
             found.fused.setdefault(last, []).append(path)
         elif not module._modules:
             last = path
@@ -78,18 +79,20 @@ def _weights(module: nn.Module, port: nn.Module) -> Iterator[tuple[str, Floats, 
     for name, expected in own.items():
         if not expected.is_floating_point() or not expected.numel() or not hasattr(port, name):
             continue
-        actual = _values(getattr(port, name))
-        if actual is None and name == "bias" and getattr(port, name) is None:
-            actual = torch.zeros_like(expected)
+        # torch.ao's modules have a method in place of a weight.
+        held = own_value() if callable(own_value := getattr(port, name)) else own_value
+        actual = torch.zeros_like(expected) if held is None and name == "bias" else _values(held)
         if actual is None and name == "weight" and isinstance(module, nn.Linear):
             actual = _probed(port, module.in_features)
         if actual is not None and actual.shape == expected.shape:
-            yield name, *(torch.atleast_1d(x.detach()).float().cpu().numpy() for x in (expected, actual))
+            wanted, stored = (
+                torch.atleast_1d(x.detach()).to("cpu", torch.float32, copy=True) for x in (expected, actual)
+            )
+            yield name, wanted.numpy(), stored.numpy()
 
 
-def _values(weight: object) -> Tensor | None:
-    """None for packed bytes. torch.ao's modules have a method in place of a weight."""
-    x = weight() if callable(weight) else weight
+def _values(x: object) -> Tensor | None:
+    """None for packed bytes."""
     if not isinstance(x, Tensor):
         return None
     if x.is_quantized or hasattr(x, "__tensor_flatten__"):

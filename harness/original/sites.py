@@ -103,7 +103,13 @@ def recorded_sites(run: Pass, dtype: Any = np.float64, repeats: bool = False) ->
     sites: dict[str, Any] = {}
 
     def record(site: str, module: str, x: Tensor) -> None:
-        rows = x.detach().cpu().double().reshape(len(x), -1).numpy().astype(dtype)
+        rows = (
+            x.detach()
+            .to("cpu", torch.float64, copy=True)
+            .reshape(len(x), -1)
+            .numpy()
+            .astype(dtype, copy=False)
+        )
         if np.array_equal(sites.get(module, ()), rows) and (site.endswith(INPUT) or site == LOGITS):
             if site != LOGITS:
                 return

@@ -59,7 +59,7 @@ class Recomputed:
         run: Pass,
         recorded: Mapping[str, Array | Floats],
         guessed: Collection[str] = (),
-        until: str | None = None,
+        stops_at: Callable[["Recomputed", str], bool] = lambda recomputed, site: False,
     ) -> None:
         """A `guessed` site has the same name in the port, but may hold another quantity, such as an embedding
         before it is scaled. If it is far off, the original goes on with its own value."""
@@ -77,10 +77,13 @@ class Recomputed:
                 self.far_off.add(site)
             return None if site in self.far_off else recorded[site]
 
-        self._run(run, keep, until)
+        self._run(run, keep, lambda site: stops_at(self, site))
 
     def _run(
-        self, run: Pass, observe: Callable[[str, str, Array], Array | Floats | None], until: str | None = None
+        self,
+        run: Pass,
+        observe: Callable[[str, str, Array], Array | Floats | None],
+        stops_at: Callable[[str], bool],
     ) -> None:
         """`observe` returns the value to go on with, or None to keep the original's."""
 
@@ -90,7 +93,7 @@ class Recomputed:
                 return
             x = x[-len(port) :]
             taken = observe(site, module, x.reshape(port.shape).numpy(force=True).astype(np.float64))
-            if site == until:
+            if stops_at(site):
                 raise _Reached
             if taken is not None and _is_writable(x):
                 x.copy_(torch.tensor(taken).view(x.shape))
@@ -109,8 +112,8 @@ class Recomputed:
             )
         return np.nan_to_num(both, nan=np.inf, posinf=np.inf)
 
-    def simulated(self, run: Pass, dtype: Format) -> dict[str, Array]:
-        """The `distances` of a pass with simulated rounding."""
+    def simulated(self, run: Pass, dtype: Format, last: str | None) -> dict[str, Array]:
+        """The `distances` of a pass with simulated rounding, up to the site `last`."""
         found = {}
 
         def measure(site: str, module: str, values: Array) -> Array | None:
@@ -118,7 +121,7 @@ class Recomputed:
                 found[site] = np.nan_to_num(self.distances(site, values, dtype), posinf=1.0)
             return None if site in self.far_off else _with_outliers_moved(self.recorded[site], dtype)
 
-        self._run(run, measure)
+        self._run(run, measure, lambda site: site == last)
         return found
 
 
@@ -135,16 +138,24 @@ def judge_steps(
         (x <= thresholds.DRIFT_LIMIT / 2 * least).all() for site, x in errors.items() if site not in unjudged
     )
 
+    def usual_in(draw: int, site: str) -> Array:
+        rows = draws[draw].get(site, least[None])
+        # Not the mean: at a few rows, a tie between experts makes the simulated error huge.
+        return np.maximum(np.maximum(rows, np.median(rows, 0)), least)
+
+    def is_in_doubt(site: str) -> bool:
+        ratio = (errors[site] / usual_in(0, site)).max()
+        return site not in unjudged and thresholds.DRIFT_LIMIT < ratio < thresholds.CERTAIN_DRIFT
+
     def usual_errors(site: str) -> Iterator[Array]:
         if all_within_rounding or site in unjudged:
             yield least[None]
             return
         for draw in range(SIMULATIONS):
             if draw == len(draws):
-                draws.append(exact.simulated(simulate(draw), dtype))
-            rows = draws[draw].get(site, least[None])
-            # Not the mean: at a few rows, a tie between experts makes the simulated error huge.
-            yield np.maximum(np.maximum(rows, np.median(rows, 0)), least)
+                last = next(filter(is_in_doubt, reversed(errors))) if draws else None
+                draws.append(exact.simulated(simulate(draw), dtype, last))
+            yield usual_in(draw, site)
 
     steps: list[Step] = []
     for site, values in exact.values.items():

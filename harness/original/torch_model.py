@@ -32,7 +32,7 @@ class Comparison:
     is_quantised: bool
     errors: dict[str, float] = field(default_factory=dict)
     """By quantised module: the relative error of its output, on the input that it really had."""
-    note: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 class TorchPort:
@@ -140,7 +140,7 @@ class TorchPort:
                 f"Quantising moves the output by {share:.1%}. The modules with the "
                 f"largest errors are {worst}."
             )
-            return Comparison([], True, errors, note)
+            return Comparison([], True, errors, (note,))
 
         def share_without(kept: Collection[str]) -> float:
             with self._unquantised(kept, converted):

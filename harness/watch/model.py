@@ -75,7 +75,7 @@ class ModelCheck:
         if original is not None:
             _require_usable(original)
         self._original, self._is_quantised = original, any(map(is_quantised, model.modules()))
-        self._against_original: Comparison | None = None
+        self._against_original = Comparison([], False)
         own = [*model.parameters(), *model.buffers(), *tensors_in(inputs)]
         if any(map(nn.parameter.is_lazy, own)) or any(x.is_meta for x in own):
             raise InputError("The model has weights with no values yet. Load them, or run a lazy model once.")
@@ -158,7 +158,7 @@ class ModelCheck:
             checks={**own.checks, "layers": status},
             modules=tuple(self._with_drift(own.modules)),
             reason=None,
-            notes=(*own.notes, *filter(None, [self._against_original and self._against_original.note])),
+            notes=(*own.notes, *self._against_original.notes),
         )
         runs = (with_verdict(checked), *(run for run in results.runs if run is not own))
         save_or_rescue(replace(results, runs=runs), folder)
@@ -289,7 +289,7 @@ class ModelCheck:
     def _with_drift(self, modules: tuple[Module, ...]) -> Iterator[Module]:
         """In the model's own order, and with the modules that only call others."""
         rows = {module.name: module for module in modules}
-        errors = self._against_original.errors if self._against_original else {}
+        errors = self._against_original.errors
         for path, module in _uncompiled(self._model).named_modules():
             name = path or type(module).__name__
             if name in rows or name in self._drifts or name in errors:

@@ -31,7 +31,7 @@ class ModuleDrift:
 
         def compare(name: str, y: Tensor) -> None:
             parts = [call.output.sites[name] for call in self.calls if name in call.output.sites]
-            if len(parts) == len(self.calls) and sum(part.size for part in parts) == y.numel():
+            if sum(map(len, parts)) == length and all(part.shape[1] * length == y.numel() for part in parts):
                 actual = np.concatenate(parts)
                 with switched_off("TorchDispatch"), np.errstate(all="ignore"):
                     drifts[name] = relative(actual, y.numpy().reshape(length, -1))

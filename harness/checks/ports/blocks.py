@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -86,9 +87,10 @@ class BlockCheck:
         steps = self._judge(tokens, sites, shortcuts)
         wrong, variant = next((step for step in steps if step.correct is False), None), None
         if wrong and not start:
-            if self._differs_in_gelu(tokens, sites, wrong):
+            so_far = [*itertools.takewhile(lambda step: step is not wrong, steps), wrong]
+            if self._differs_in_gelu(tokens, sites, so_far):
                 return self._add_call(tokens, sites, shortcuts)
-            variant = self._variant_that_agrees(tokens, sites, wrong)
+            variant = self._variant_that_agrees(tokens, sites, so_far)
         for step in steps:
             first = start + len(tokens) - len(step.own_errors)
             self.by_layer[self._model.layer_of(step.module), False].add(first, step.own_errors)
@@ -124,25 +126,35 @@ class BlockCheck:
 
         return judge_steps(recomputed, simulate, self._dtype)
 
-    def _agrees(self, changed: Fp64Model, tokens: Sequence[int], sites: Sites, step: Step) -> bool:
-        run = language_pass(changed.module, Pass(changed).read, tokens)
-        again = Recomputed(run, sites, self._guessed(sites), until=step.site)
-        return bool((again.distances(step.site, sites[step.site], self._dtype) <= step.limits).all())
+    def _agrees(self, changed: Fp64Model, tokens: Sequence[int], sites: Sites, steps: Sequence[Step]) -> bool:
+        """Whether all the `steps` are right with this model. The pass ends at the first that is not."""
+        limits = {step.site: step.limits for step in steps}
 
-    def _differs_in_gelu(self, tokens: Sequence[int], sites: Sites, step: Step) -> bool:
+        def is_wrong(again: Recomputed, site: str) -> bool:
+            return site in limits and bool(
+                (again.distances(site, sites[site], self._dtype) > limits[site]).any()
+            )
+
+        run, last = language_pass(changed.module, Pass(changed).read, tokens), steps[-1].site
+        again = Recomputed(
+            run, sites, self._guessed(sites), lambda x, site: site == last or is_wrong(x, site)
+        )
+        return last in again.values and not is_wrong(again, last)
+
+    def _differs_in_gelu(self, tokens: Sequence[int], sites: Sites, steps: Sequence[Step]) -> bool:
         """If so, the model is changed for good, so that its logits agree too."""
         changed = Fp64Model(self._model.module)
-        if self.notes or not swap_gelu(changed.module) or not self._agrees(changed, tokens, sites, step):
+        if self.notes or not swap_gelu(changed.module) or not self._agrees(changed, tokens, sites, steps):
             return False
         swap_gelu(self._model.module)
         self._exact, self.notes = Pass(changed), (_OTHER_GELU,)
         return True
 
-    def _variant_that_agrees(self, tokens: Sequence[int], sites: Sites, step: Step) -> str | None:
+    def _variant_that_agrees(self, tokens: Sequence[int], sites: Sites, steps: Sequence[Step]) -> str | None:
         for words, change in known_variants(self._model.module):
             with contextlib.ExitStack() as stack:
                 change((changed := Fp64Model(self._model.module)).module, stack)
-                if self._agrees(changed, tokens, sites, step):
+                if self._agrees(changed, tokens, sites, steps):
                     return words
         return None
 

@@ -26,8 +26,11 @@ from harness.workloads.language_model import BlockwiseModel, LanguageModel, Lang
 from reference import Floats, InputError, Stored, Tensor
 from reference.loading import CONFIG
 
+_SMALL_MODEL = 1 << 26
+"""In bytes, which is less than one block of most models."""
 
-def load_blockwise(source: LanguageSource, seed: int, kept_bytes: int = 0) -> BlockwiseModel:
+
+def load_blockwise(source: LanguageSource, seed: int, kept_bytes: int = _SMALL_MODEL) -> BlockwiseModel:
     """A model that takes at most `kept_bytes` keeps the blocks that it has read, to run again sooner."""
     folder = replace(source, place=folder_of(source, seed))
     check_config(Path(folder.place, CONFIG), source.trust_remote_code)
@@ -157,6 +160,10 @@ class _Load:
         with _disable_current_modes():
             for x, name, tensor in self._tensors(module):
                 x.data = _as_torch(tensor).reshape(self._loader.shapes[name])
+            # A convolution compares its bias's dtype with its input's before any op runs.
+            for inner in module.modules() if self._part is not None else ():
+                if isinstance(inner, nn.Conv1d) and inner.bias is not None:
+                    inner.bias.data = inner.bias.double()
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
         with _disable_current_modes():

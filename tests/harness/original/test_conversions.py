@@ -1,0 +1,186 @@
+"""GGUF files and MLX conversions against their originals. benchmarks/ports.py has every model and mistake."""
+
+import contextlib
+import functools
+import importlib.util
+
+import numpy as np
+import ports
+import pytest
+from ggml_builds import require_build
+from helpers import arrays, crosscheck, from_arrays, require, saved, small
+
+from harness.backends import EnginePool
+from harness.checks.original.rwkv import check_rwkv_port, quantising_cost
+from harness.core import RunOptions
+from harness.runner import build_request
+from reference import InputError, load
+from reference.loading import write_gguf
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with contextlib.closing(EnginePool(300, reuse=True)) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return functools.cache(lambda kind: ports.original(tmp_path_factory.mktemp(kind) / kind, kind))
+
+
+@pytest.fixture
+def gguf_run(original, pool, tmp_path):
+    build = require_build()
+
+    def run(kind, quantisation="F16", mistake=None, checks=""):
+        file = ports.to_gguf(original(kind), tmp_path / "model.gguf", mistake, quantisation, build)
+        return ports.run_port(file, original(kind), pool, checks=checks, llama_cpp=str(build))
+
+    return run
+
+
+@pytest.fixture
+def mlx_run(pool):
+    require(importlib.util.find_spec("mlx_lm"), "mlx-lm is not installed")
+    return functools.partial(ports.run_port, pool=pool, engine="mlx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "quantisation"), [("qwen2", "F16"), ("gemma2", "Q8_0"), ("qwen3_moe", "Q4_K_M")]
+)
+def test_a_right_gguf_file_passes(kind, quantisation, gguf_run):
+    run = gguf_run(kind, quantisation)
+    assert (run.checks, run.findings, run.original) == ({"original": "pass"}, (), kind)
+    assert (run.quantisation is None) == (quantisation == "F16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ports.MISTAKES)
+def test_a_mistake_in_a_gguf_file_is_named_where_it_first_shows(name, gguf_run):
+    kind, mistake, layer, module = ports.MISTAKES[name]
+    (error,) = gguf_run(kind, "Q4_K_M" if layer else "F16", mistake).errors
+    assert (error.layer, error.site.endswith(module)) == (layer, True), error.message
+    assert "The conversion is the cause" in error.message
+
+
+@pytest.mark.slow
+def test_a_tensor_with_an_unknown_name_is_never_a_plain_pass(gguf_run, monkeypatch):
+    from harness.checks.original import formats
+
+    def without_one(*arguments):
+        return {x: y for x, y in names(*arguments).items() if "layers.1.mlp.up_proj" not in x}
+
+    names = formats.names_in_gguf
+    monkeypatch.setattr(formats, "names_in_gguf", without_one)
+    run = gguf_run("qwen3", "Q8_0")
+    assert (run.checks, run.errors) == ({"original": "unchecked"}, ())
+    assert "blk.1.ffn_up.weight" in run.findings[0].message
+    garbage = gguf_run("qwen3", "Q8_0", lambda x: x.tensors["blk.1.ffn_up.weight"].__imul__(-1))
+    assert garbage.errors[0].layer == 1
+
+
+@pytest.mark.slow
+def test_the_command_keeps_the_conversion_and_the_backend_apart(original, tmp_path):
+    _, mistake, *_ = ports.MISTAKES["queries and keys not interleaved"]
+    ports.to_gguf(original("llama"), tmp_path / "bad.gguf", mistake)
+    options = ["--llama-cpp", require_build(), "--device", "cpu", "--tokens", "2", "--checks", "layers"]
+    done = crosscheck(
+        "run", "--model", "bad.gguf", "--original", original("llama"), *options, "--out", "out", cwd=tmp_path
+    )
+    assert done.returncode == 1, done.stdout + done.stderr
+    (run,) = saved(tmp_path / "out")["runs"]
+    assert run["checks"] == {"original": "fail", "layers": "pass"}
+    assert "rotates neighbouring pairs" in done.stdout
+    assert not (tmp_path / "out/repro").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dtype"), [("qwen3", "fp16"), ("gemma2", "bf16"), ("mixtral", "fp32")])
+def test_a_transformers_folder_passes_in_mlx(kind, dtype, original, mlx_run):
+    run = mlx_run(original(kind), dtype=(dtype,))
+    assert (run.checks, run.findings, run.coverage) == ({"layers": "pass"}, (), None)
+    assert run.layers.positions >= run.prompt_tokens + 3 + 64
+
+
+@pytest.mark.slow
+def test_a_4_bit_conversion_passes_every_check_in_its_own_dtype(original, mlx_run, tmp_path):
+    run = mlx_run(
+        ports.to_mlx(original("qwen2"), tmp_path / "4", 4), original("qwen2"), checks="layers,tokens,speed"
+    )
+    assert (run.dtype, set(run.checks.values()), len(run.checks), run.errors) == ("bf16", {"pass"}, 4, ())
+    assert 0.05 < run.quantisation.error_share < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "check", "words"),
+    [
+        ({"rope_theta": 1e4, "rope_parameters": None}, "original", "rope_theta = 10000"),
+        ({"rope_traditional": True}, "layers", "the backend is not the cause"),
+    ],
+)
+def test_a_wrong_config_in_mlx_is_not_blamed_on_the_backend(
+    changes, check, words, original, mlx_run, tmp_path
+):
+    ports.edit_config(folder := ports.to_mlx(original("llama"), tmp_path / "8", 8), **changes)
+    (error,) = mlx_run(folder, original("llama")).errors
+    assert (error.check, error.site, error.code) == (check, "model.layers.0.self_attn", "wrong_conversion")
+    assert words in error.message
+
+
+@pytest.mark.slow
+def test_ruin_names_the_block_and_a_remedy_that_was_tried(original, mlx_run, tmp_path):
+    def with_huge_unused_weights(tensors):
+        tensors["model.layers.1.post_attention_layernorm.weight"][::64] = 0
+        tensors["model.layers.1.mlp.up_proj.weight"][:, ::64] = 30
+        tensors["model.layers.1.mlp.down_proj.weight"] *= 30
+
+    hard = ports.with_changed_weights(original("llama"), tmp_path / "hard", with_huge_unused_weights)
+    (error,) = mlx_run(ports.to_mlx(hard, tmp_path / "4", 4), hard, checks="").errors
+    assert (error.code, error.layer, error.site) == ("ruined_by_quantising", 1, "model.layers.1")
+    assert "Leave block 1 unquantised. That was tried" in error.message
+
+
+@pytest.mark.slow
+def test_rwkv_as_a_gguf_file_is_compared_with_its_checkpoint(pool, tmp_path):
+    write_gguf(load("rwkv7-text"), tmp_path / "text.gguf", "q4_0")
+    run = ports.run_port(
+        tmp_path / "text.gguf", "rwkv7-text", pool, checks="", llama_cpp=str(require_build())
+    )
+    assert (run.checks, run.findings, run.quantisation.error_share > 0.01) == ({"original": "pass"}, (), True)
+
+
+def test_rwkv_with_a_wrong_weight_or_eps_fails():
+    model, tokens = small("7"), list(range(20))
+    assert check_rwkv_port(model, model, tokens).status == "pass"
+    weights = arrays(model)
+    weights["blocks.1.att.key.weight"] = weights["blocks.1.att.key.weight"].T
+    assert check_rwkv_port(from_arrays(weights), model, tokens).findings[0].site == "blocks.1.att.key"
+    other = type(model)(**{x: y for x, y in vars(model).items() if x != "contents"} | {"group_norm_eps": 0.1})
+    assert "GroupNorm eps" in check_rwkv_port(other, model, tokens).findings[0].message
+
+
+def test_quantising_that_ruins_rwkv_names_the_block():
+    model, tokens = small("7", layers=3), list(range(20))
+    weights = arrays(model)
+    name = "blocks.1.ffn.value.weight"
+    weights[name] = weights[name] + np.random.default_rng(0).normal(0, 1, weights[name].shape).astype(
+        np.float32
+    )
+    (error,) = quantising_cost(model, from_arrays(weights), tokens, "q4_0", 4).findings
+    assert (error.layer, "Leave block 1 unquantised" in error.message) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model": ("llama-tiny",)}, "is for a GGUF file, or for --engine mlx"),
+        ({"engine": "mlx"}, "Give the converted model as --model"),
+        ({"engine": "mlx", "model": ("rwkv7-text",)}, "Only one of"),
+    ],
+)
+def test_an_original_that_cannot_be_used_is_refused(options, words):
+    with pytest.raises(InputError, match=words):
+        build_request(RunOptions(original="llama-tiny", **options))

@@ -1,0 +1,217 @@
+"""`trace` and `compare` for transformers models, whose sites are modules."""
+
+import contextlib
+import subprocess
+import sys
+
+import numpy as np
+import ports
+import pytest
+import torch
+from helpers import ROOT, crosscheck
+from language import preset, with_outliers
+from safetensors.numpy import load_file, save_file
+
+from harness.core import RunOptions
+from harness.runner import compare_trace, save_reference_trace
+from harness.workloads import LanguageSource
+from harness.workloads.language import load_blockwise
+from reference import InputError
+
+TOKENS = np.random.default_rng(0).integers(300, size=23)
+
+
+class _Silent:
+    def begin(self, label):
+        return lambda phase, share: None
+
+
+def compared(folder, arrays, model="llama-tiny", dtype=()):
+    save_file(
+        {name: np.ascontiguousarray(x) for name, x in arrays.items()}, path := folder / "port.safetensors"
+    )
+    options = RunOptions(model=(str(model),), dtype=dtype)
+    results, _ = compare_trace(
+        path, options, None, lambda: folder, lambda _: contextlib.nullcontext(_Silent())
+    )
+    return results.runs[0]
+
+
+def traced(model, wanted=lambda path: True, spoil=None):
+    """Runs a torch model as a user's port would. `spoil` is a module's path, and a change to its output."""
+    arrays = {"tokens": TOKENS}
+
+    def keep(path, output):
+        y = output[0] if isinstance(output, tuple) else output
+        if spoil and path == spoil[0]:
+            spoil[1](y)
+        if wanted(path) and isinstance(y, torch.Tensor) and y.shape[:2] == (1, len(TOKENS)):
+            arrays[path] = y[0].float().numpy().copy()
+
+    for path, module in list(model.named_modules())[1:]:
+        module.register_forward_hook(lambda _, __, output, path=path: keep(path, output))
+    model.set_attn_implementation("eager")
+    with torch.no_grad():
+        return arrays | {"logits": model(torch.tensor(TOKENS[None])).logits[0].float().numpy()}
+
+
+def is_block(path):
+    return path.rpartition(".")[2].isdigit()
+
+
+@pytest.mark.parametrize("name", ["gpt2-tiny", "gemma2-tiny", "mixtral-tiny", "mamba-tiny"])
+def test_the_originals_own_trace_passes(name, tmp_path):
+    sites, positions = save_reference_trace(
+        tmp_path / "own.safetensors", RunOptions((name,), prompt_tokens=16), None
+    )
+    arrays = load_file(tmp_path / "own.safetensors")
+    assert (sites, positions) == (len(arrays) - 2, 16)
+    run = compared(tmp_path, arrays, name)
+    assert (run.verdict, run.findings, run.coverage, run.truth) == ("pass", (), None, "torch fp64")
+    assert run.layers.steps_judged == 16 * sites
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [("fp32", 1.00002), ("fp16", 1.005), ("bf16", 1.04)])
+def test_a_real_run_passes_and_a_small_gain_in_one_module_is_named(dtype, gain, tmp_path):
+    kind = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    assert compared(tmp_path, traced(preset(dtype=kind)), dtype=(dtype,)).findings == ()
+    site = "model.layers.1.mlp.up_proj"
+    (error,) = compared(
+        tmp_path, traced(preset(dtype=kind), spoil=(site, lambda y: y.mul_(gain))), dtype=(dtype,)
+    ).errors
+    assert (error.site, error.layer, error.other_sites) == (site, 1, ())
+
+
+@pytest.mark.parametrize(
+    ("site", "gain"),
+    [("self_attn.o_proj", 1.1), ("input_layernorm", 1.05), ("mlp.act_fn", 1.08)],
+)
+def test_the_roundings_inside_a_module_hide_no_gain_beside_them(site, gain, tmp_path):
+    site = "transformer.h.1.mlp.act" if "act" in site else f"model.layers.1.{site}"
+    name = "gpt2-tiny" if "act" in site else "llama-tiny"
+    arrays = traced(preset(name, torch.bfloat16), spoil=(site, lambda y: y.mul_(gain)))
+    assert compared(tmp_path, arrays, name, ("bf16",)).errors[0].site == site
+
+
+def test_one_wrong_value_at_one_token_is_found(tmp_path):
+    arrays = traced(preset(), is_block, ("model.layers.0", lambda y: y[0, 17, 5].add_(1e-3)))
+    (error,) = compared(tmp_path, arrays).errors
+    assert (error.site, error.position) == ("model.layers.0", 17)
+
+
+def test_a_huge_channel_neither_fails_a_correct_port_nor_hides_an_error(tmp_path):
+    def model():
+        made = with_outliers(3000)
+        with torch.no_grad():  # The last block takes most of it away again.
+            made.model.layers[1].mlp.down_proj.weight[5] *= -3000
+        return made
+
+    model().save_pretrained(tmp_path / "model")
+    assert compared(tmp_path, traced(model()), tmp_path / "model").findings == ()
+    arrays = traced(model(), spoil=("model.layers.1", lambda y: y[..., 6].mul_(1.01)))
+    assert compared(tmp_path, arrays, tmp_path / "model").errors[0].site == "model.layers.1"
+
+
+def _other_base(model):
+    model.model.rotary_emb.inv_freq = 5e5 ** -(torch.arange(8) / 8)
+
+
+def _other_eps(model):
+    for norm in (x for x in model.modules() if hasattr(x, "variance_epsilon")):
+        norm.variance_epsilon = 1e-5
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"), [(_other_base, "rotary base of 500,000"), (_other_eps, "eps of 1e-05")]
+)
+def test_a_common_mistake_is_named(mistake, words, tmp_path):
+    mistake(model := preset())
+    (error,) = compared(tmp_path, traced(model, is_block)).errors
+    assert (error.layer, words in error.message) == (0, True)
+
+
+def test_another_gelu_is_a_note_and_an_error_beside_it_is_still_found(tmp_path):
+    def port(**options):
+        model = preset("gpt-neox-tiny")
+        for layer in model.gpt_neox.layers:
+            layer.mlp.act = torch.nn.GELU("tanh")
+        return compared(tmp_path, traced(model, is_block, **options), "gpt-neox-tiny")
+
+    assert (port().findings, "GELU" in port().notes[0]) == ((), True)
+    assert port(spoil=("gpt_neox.layers.1.mlp.act", lambda y: y.mul_(1.0002))).errors[0].layer == 1
+
+
+def test_the_last_logits_alone_are_never_a_plain_pass(tmp_path):
+    last = traced(preset())["logits"][-1]
+    run = compared(tmp_path, {"tokens": TOKENS, "logits": last})
+    assert (run.verdict, run.coverage.startswith("2 of 2 blocks had no site")) == ("pass", True)
+    assert compared(tmp_path, {"tokens": TOKENS, "logits": last * 1.001}).errors[0].position == 22
+
+
+def test_a_port_in_16_bits_that_was_saved_in_fp32_gets_a_hint(tmp_path):
+    assert "add --dtype fp16" in compared(tmp_path, traced(preset(dtype=torch.float16))).errors[0].message
+
+
+def test_nan_is_reported_where_it_first_appears(tmp_path):
+    arrays = traced(preset(), spoil=("model.layers.1.self_attn", lambda y: y[0, 3, 0].fill_(torch.nan)))
+    error = compared(tmp_path, arrays).errors[0]
+    assert (error.kind, error.layer, error.position) == ("non_finite", 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x: {"model.layer.0": x}, "Did you mean"),
+        (lambda x: {"model.layers.0": x.T}, "does not have the shape"),
+        (lambda x: {"model.layers.0": x[:, :-1]}, "does not have the shape"),
+        (lambda x: {"model.layers.0": x[:-1]}, "does not have the shape"),
+        (lambda x: {"model.layers": x}, "does not have the shape"),
+    ],
+)
+def test_a_site_that_cannot_be_compared_is_refused(change, words, tmp_path):
+    arrays = traced(preset(), is_block)
+    with pytest.raises(InputError, match=words):
+        compared(tmp_path, arrays | change(arrays["model.layers.0"]))
+
+
+def test_the_original_holds_one_block_at_a_time(tmp_path, monkeypatch):
+    model, held = load_blockwise(LanguageSource("mixtral-tiny"), 0, kept_bytes=0), []
+    layers = model.module.model.layers
+    for layer in layers:
+        layer.mlp.register_forward_hook(
+            lambda *_: held.append(
+                (
+                    [any(x.numel() for x in other.parameters()) for other in layers],
+                    [x for x in model.weights._loaded if x is not None],
+                )
+            )
+        )
+    with torch.no_grad():
+        logits = model.module(torch.tensor(TOKENS[None])).logits
+    assert held == [([True, False], [0]), ([False, True], [1])]
+    assert not any(x.numel() for x in model.module.parameters())
+    torch.testing.assert_close(logits, preset("mixtral-tiny")(torch.tensor(TOKENS[None])).logits)
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
+    preset().save_pretrained(tmp_path / "whole")
+    ports.with_changed_weights(
+        tmp_path / "whole", tmp_path / "cut", lambda x: x.pop("model.layers.1.mlp.up_proj.weight")
+    )
+    with pytest.raises(InputError, match=r"lacks the weights model\.layers\.1\.mlp\.up_proj"):
+        compared(tmp_path, traced(preset()), tmp_path / "cut")
+
+
+@pytest.mark.slow
+def test_the_onnx_example_passes_and_fails_against_another_model(tmp_path):
+    model = ports.original(tmp_path / "model", "llama", num_hidden_layers=2)
+    subprocess.run(
+        [sys.executable, ROOT / "examples/onnx_trace.py", model, tmp_path / "onnx.safetensors"], check=True
+    )
+    done = crosscheck("compare", "onnx.safetensors", "--model", "model", "--out", "out", cwd=tmp_path)
+    assert (done.returncode, " PASS " in done.stdout, "PASS (" in done.stdout) == (0, True, False), (
+        done.stdout
+    )
+    ports.edit_config(model, rms_norm_eps=1e-6)
+    error = compared(tmp_path, load_file(tmp_path / "onnx.safetensors"), model).errors[0]
+    assert (error.layer, error.site) == (0, "model.layers.0.self_attn")
