@@ -108,7 +108,7 @@ def recorded_sites(run: Pass, dtype: Any = np.float64, repeats: bool = False) ->
             .to("cpu", torch.float64, copy=True)
             .reshape(len(x), -1)
             .numpy()
-            .astype(dtype, copy=False)
+            .astype(dtype, order="C", copy=False)
         )
         if np.array_equal(sites.get(module, ()), rows) and (site.endswith(INPUT) or site == LOGITS):
             if site != LOGITS:

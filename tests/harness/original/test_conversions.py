@@ -4,8 +4,8 @@ import contextlib
 import functools
 import importlib.util
 
+import conversions
 import numpy as np
-import ports
 import pytest
 from ggml_builds import require_build
 from helpers import arrays, crosscheck, from_arrays, require, saved, small
@@ -26,7 +26,7 @@ def pool():
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return functools.cache(lambda kind: ports.original(tmp_path_factory.mktemp(kind) / kind, kind))
+    return functools.cache(lambda kind: conversions.original(tmp_path_factory.mktemp(kind) / kind, kind))
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def gguf_run(original, pool, tmp_path):
     build = require_build()
 
     def run(kind, quantisation="F16", mistake=None, checks=""):
-        file = ports.to_gguf(original(kind), tmp_path / "model.gguf", mistake, quantisation, build)
-        return ports.run_port(file, original(kind), pool, checks=checks, llama_cpp=str(build))
+        file = conversions.to_gguf(original(kind), tmp_path / "model.gguf", mistake, quantisation, build)
+        return conversions.run_port(file, original(kind), pool, checks=checks, llama_cpp=str(build))
 
     return run
 
@@ -43,7 +43,7 @@ def gguf_run(original, pool, tmp_path):
 @pytest.fixture
 def mlx_run(pool):
     require(importlib.util.find_spec("mlx_lm"), "mlx-lm is not installed")
-    return functools.partial(ports.run_port, pool=pool, engine="mlx")
+    return functools.partial(conversions.run_port, pool=pool, engine="mlx")
 
 
 @pytest.mark.slow
@@ -57,9 +57,9 @@ def test_a_right_gguf_file_passes(kind, quantisation, gguf_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ports.MISTAKES)
+@pytest.mark.parametrize("name", conversions.MISTAKES)
 def test_a_mistake_in_a_gguf_file_is_named_where_it_first_shows(name, gguf_run):
-    kind, mistake, layer, module = ports.MISTAKES[name]
+    kind, mistake, layer, module = conversions.MISTAKES[name]
     (error,) = gguf_run(kind, "Q4_K_M" if layer else "F16", mistake).errors
     assert (error.layer, error.site.endswith(module)) == (layer, True), error.message
     assert "The conversion is the cause" in error.message
@@ -83,8 +83,8 @@ def test_a_tensor_with_an_unknown_name_is_never_a_plain_pass(gguf_run, monkeypat
 
 @pytest.mark.slow
 def test_the_command_keeps_the_conversion_and_the_backend_apart(original, tmp_path):
-    _, mistake, *_ = ports.MISTAKES["queries and keys not interleaved"]
-    ports.to_gguf(original("llama"), tmp_path / "bad.gguf", mistake)
+    _, mistake, *_ = conversions.MISTAKES["queries and keys not interleaved"]
+    conversions.to_gguf(original("llama"), tmp_path / "bad.gguf", mistake)
     options = ["--llama-cpp", require_build(), "--device", "cpu", "--tokens", "2", "--checks", "layers"]
     done = crosscheck(
         "run", "--model", "bad.gguf", "--original", original("llama"), *options, "--out", "out", cwd=tmp_path
@@ -107,7 +107,9 @@ def test_a_transformers_folder_passes_in_mlx(kind, dtype, original, mlx_run):
 @pytest.mark.slow
 def test_a_4_bit_conversion_passes_every_check_in_its_own_dtype(original, mlx_run, tmp_path):
     run = mlx_run(
-        ports.to_mlx(original("qwen2"), tmp_path / "4", 4), original("qwen2"), checks="layers,tokens,speed"
+        conversions.to_mlx(original("qwen2"), tmp_path / "4", 4),
+        original("qwen2"),
+        checks="layers,tokens,speed",
     )
     assert (run.dtype, set(run.checks.values()), len(run.checks), run.errors) == ("bf16", {"pass"}, 4, ())
     assert 0.05 < run.quantisation.error_share < 0.5
@@ -124,7 +126,7 @@ def test_a_4_bit_conversion_passes_every_check_in_its_own_dtype(original, mlx_ru
 def test_a_wrong_config_in_mlx_is_not_blamed_on_the_backend(
     changes, check, words, original, mlx_run, tmp_path
 ):
-    ports.edit_config(folder := ports.to_mlx(original("llama"), tmp_path / "8", 8), **changes)
+    conversions.edit_config(folder := conversions.to_mlx(original("llama"), tmp_path / "8", 8), **changes)
     (error,) = mlx_run(folder, original("llama")).errors
     assert (error.check, error.site, error.code) == (check, "model.layers.0.self_attn", "wrong_conversion")
     assert words in error.message
@@ -137,8 +139,8 @@ def test_ruin_names_the_block_and_a_remedy_that_was_tried(original, mlx_run, tmp
         tensors["model.layers.1.mlp.up_proj.weight"][:, ::64] = 30
         tensors["model.layers.1.mlp.down_proj.weight"] *= 30
 
-    hard = ports.with_changed_weights(original("llama"), tmp_path / "hard", with_huge_unused_weights)
-    (error,) = mlx_run(ports.to_mlx(hard, tmp_path / "4", 4), hard, checks="").errors
+    hard = conversions.with_changed_weights(original("llama"), tmp_path / "hard", with_huge_unused_weights)
+    (error,) = mlx_run(conversions.to_mlx(hard, tmp_path / "4", 4), hard, checks="").errors
     assert (error.code, error.layer, error.site) == ("ruined_by_quantising", 1, "model.layers.1")
     assert "Leave block 1 unquantised. That was tried" in error.message
 
@@ -146,7 +148,7 @@ def test_ruin_names_the_block_and_a_remedy_that_was_tried(original, mlx_run, tmp
 @pytest.mark.slow
 def test_rwkv_as_a_gguf_file_is_compared_with_its_checkpoint(pool, tmp_path):
     write_gguf(load("rwkv7-text"), tmp_path / "text.gguf", "q4_0")
-    run = ports.run_port(
+    run = conversions.run_port(
         tmp_path / "text.gguf", "rwkv7-text", pool, checks="", llama_cpp=str(require_build())
     )
     assert (run.checks, run.findings, run.quantisation.error_share > 0.01) == ({"original": "pass"}, (), True)

@@ -4,8 +4,8 @@ import contextlib
 import subprocess
 import sys
 
+import conversions
 import numpy as np
-import ports
 import pytest
 import torch
 from helpers import ROOT, crosscheck
@@ -195,7 +195,7 @@ def test_the_original_holds_one_block_at_a_time(tmp_path, monkeypatch):
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
     preset().save_pretrained(tmp_path / "whole")
-    ports.with_changed_weights(
+    conversions.with_changed_weights(
         tmp_path / "whole", tmp_path / "cut", lambda x: x.pop("model.layers.1.mlp.up_proj.weight")
     )
     with pytest.raises(InputError, match=r"lacks the weights model\.layers\.1\.mlp\.up_proj"):
@@ -204,7 +204,7 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_the_onnx_example_passes_and_fails_against_another_model(tmp_path):
-    model = ports.original(tmp_path / "model", "llama", num_hidden_layers=2)
+    model = conversions.original(tmp_path / "model", "llama", num_hidden_layers=2)
     subprocess.run(
         [sys.executable, ROOT / "examples/onnx_trace.py", model, tmp_path / "onnx.safetensors"], check=True
     )
@@ -212,6 +212,6 @@ def test_the_onnx_example_passes_and_fails_against_another_model(tmp_path):
     assert (done.returncode, " PASS " in done.stdout, "PASS (" in done.stdout) == (0, True, False), (
         done.stdout
     )
-    ports.edit_config(model, rms_norm_eps=1e-6)
+    conversions.edit_config(model, rms_norm_eps=1e-6)
     error = compared(tmp_path, load_file(tmp_path / "onnx.safetensors"), model).errors[0]
     assert (error.layer, error.site) == (0, "model.layers.0.self_attn")

@@ -233,13 +233,13 @@ def _restore(*endings):
     return mistake
 
 
-def _set(**settings):
+def setting(**settings):
     return lambda conversion: conversion.settings.update(
         {x.replace("__", "."): y for x, y in settings.items()}
     )
 
 
-def _change(name, function):
+def changing(name, function):
     return lambda conversion: conversion.tensors.update({name: function(conversion.tensors[name])})
 
 
@@ -274,8 +274,8 @@ MISTAKES = {
         0,
         "self_attn",
     ),
-    "default rotary base": ("llama", _set(rope__freq_base=None), 0, "self_attn"),
-    "another eps": ("qwen3", _set(attention__layer_norm_rms_epsilon=1e-5), 0, "input_layernorm"),
+    "default rotary base": ("llama", setting(rope__freq_base=None), 0, "self_attn"),
+    "another eps": ("qwen3", setting(attention__layer_norm_rms_epsilon=1e-5), 0, "input_layernorm"),
     "gate and up swapped": (
         "llama",
         _swap("blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"),
@@ -284,7 +284,7 @@ MISTAKES = {
     ),
     "a square weight transposed": (
         "qwen3",
-        _change("blk.2.attn_output.weight", np.transpose),
+        changing("blk.2.attn_output.weight", np.transpose),
         2,
         "self_attn.o_proj",
     ),
@@ -292,21 +292,21 @@ MISTAKES = {
     "1 not added to Gemma's norms": ("gemma2", _restore("norm.weight"), 0, "input_layernorm"),
     "Gemma's embedding scaled twice": (
         "gemma2",
-        _change("token_embd.weight", lambda x: 16 * x),
+        changing("token_embd.weight", lambda x: 16 * x),
         None,
         "embed_tokens",
     ),
-    "another cap on the scores": ("gemma2", _set(attn_logit_softcapping=30.0), 0, "self_attn"),
-    "another sliding window": ("gemma3_text", _set(attention__sliding_window=21), 0, "self_attn"),
+    "another cap on the scores": ("gemma2", setting(attn_logit_softcapping=30.0), 0, "self_attn"),
+    "another sliding window": ("gemma3_text", setting(attention__sliding_window=21), 0, "self_attn"),
     "experts in the wrong order": (
         "mixtral",
-        _change("blk.1.ffn_down_exps.weight", lambda x: x[[0, 1, 3, 2]]),
+        changing("blk.1.ffn_down_exps.weight", lambda x: x[[0, 1, 3, 2]]),
         1,
         "mlp.experts.down_proj",
     ),
-    "too few experts for each token": ("qwen3_moe", _set(expert_used_count=1), 0, "mlp"),
+    "too few experts for each token": ("qwen3_moe", setting(expert_used_count=1), 0, "mlp"),
     "an untied head left out": ("llama", lambda x: x.tensors.pop("output.weight"), None, "lm_head"),
-    "the last rows of the head lost": ("llama", _change("output.weight", _zero_last_rows), None, "lm_head"),
+    "the last rows of the head lost": ("llama", changing("output.weight", _zero_last_rows), None, "lm_head"),
     "the end token as the start token": (
         "llama",
         lambda x: setattr(x, "start_token", END),
