@@ -192,10 +192,13 @@ def versions(environment: Environment) -> list[str]:
 
 
 def quantisation(cost: Quantisation) -> str:
+    spread = (
+        f" Their error is {cost.error_share:.1%} of their standard deviation." if cost.error_share else ""
+    )
     return (
         f"Quantising the weights moves the reference's logits by {figure(cost.logit_drift)} of their "
         f"size (KL divergence {figure(cost.kl_divergence)}), and keeps the top token at "
-        f"{share(cost.top_token_agreement)} of positions. This is not an error of the backend."
+        f"{share(cost.top_token_agreement)} of positions.{spread} This is not an error of the backend."
     )
 
 

@@ -111,7 +111,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
     for name in ("my_script.py", "train.py", "repro/1/repro.py"):
         (tmp_path / name).write_text(SCRIPT)
     absent = {"mps": not torch.backends.mps.is_available(), "cuda": not torch.cuda.is_available()}
-    absent["metal"] = sys.platform != "darwin"
+    absent["metal"] = absent["gpu"] = sys.platform != "darwin"
 
     for line in commands(page):
         program, *arguments = shlex.split(line, comments=True)
@@ -122,7 +122,10 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
             assert program == "crosscheck", line
             done = crosscheck(*arguments, cwd=tmp_path)
         output = line + done.stdout + done.stderr
-        if any(absent[device] for device in re.findall("mps|cuda|metal", line.partition("#")[0])):
+        if any(
+            absent[device]
+            for device in re.findall(r"mps|cuda|metal|(?<=--device )gpu", line.partition("#")[0])
+        ):
             assert done.returncode == (1 if program == "pytest" else 3), output
             assert "is unavailable" in done.stdout, output
         else:
