@@ -130,7 +130,9 @@ def _fault_outcome(fault: Fault, run: Run) -> Score:
     kinds = [finding.kind for finding in run.findings if not finding.known_bug]
     if kinds[:1] == [fault.shows_as[0]] and set(kinds) >= set(fault.shows_as):
         # A fault beneath MLX must not pass for a wrong conversion.
-        return "wrong kind" if fault.mlx_op and fault.site and run.findings[0].op != fault.mlx_op else "caught"
+        return (
+            "wrong kind" if fault.mlx_op and fault.site and run.findings[0].op != fault.mlx_op else "caught"
+        )
     if run.verdict in ("unavailable", "unsupported") and not run.errors:
         return "not run"
     return "wrong kind" if run.errors else "missed"

@@ -114,7 +114,10 @@ def test_the_script_shows_an_exception(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "op"),
-    [("mlx-argmax-first-block", "rwkv7-tiny", "mx.argmax"), ("mlx-missing-kernel", "llama-tiny", "mx.fast.rope")],
+    [
+        ("mlx-argmax-first-block", "rwkv7-tiny", "mx.argmax"),
+        ("mlx-missing-kernel", "llama-tiny", "mx.fast.rope"),
+    ],
 )
 def test_a_run_gets_a_confirmed_repro_from_its_journal(name, model, op, tmp_path):
     options = ["--model", model, "--dtype", "fp32", "--device", "cpu", "--checks", "tokens", "--tokens", "4"]
