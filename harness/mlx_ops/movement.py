@@ -11,8 +11,8 @@ from harness.ops.references import Reference, each_axis
 
 _COPY = Reference(lambda x: x, cuts=each_axis, exact=True, elementwise=True)
 
-VIEWS = frozenset(f"mx.{name}" for name in ("transpose", "swapaxes", "moveaxis"))
-"""They run no kernel, and are applied to whole weights. Only a compiled function's check computes them."""
+VIEWS = frozenset(f"mx.{name}" for name in ("transpose", "swapaxes", "moveaxis", "view"))
+"""They compute nothing, and are applied to whole weights. So they are not checked on their own."""
 
 
 def _selecting(formula: Callable[..., Any]) -> Callable[..., Iterator[Part]]:

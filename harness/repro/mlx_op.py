@@ -30,7 +30,7 @@ def with_mlx_repro(
     """`known` is the wrong op that a check has found already, if any."""
     is_known = known and known.verdict.op == finding.op
     verdict = MlxVerdict(known) if is_known else _search(finding, candidate, steps, timeout, job)
-    if verdict.wrong and (drafts := _drafts(verdict.wrong, job)):
+    if verdict.wrong and (drafts := _drafts(verdict.wrong, candidate, job)):
         return with_bundle(run, finding, verdict.wrong.verdict.op, drafts, job)
     note = f"There is no repro, because {_why_none(verdict)}."
     op = verdict.wrong.verdict.op if verdict.wrong else finding.op
@@ -46,13 +46,14 @@ def _why_none(verdict: MlxVerdict) -> str:
     return why
 
 
-def _drafts(wrong: WrongOp, job: ReproJob) -> list[Draft]:
+def _drafts(wrong: WrongOp, candidate: Candidate, job: ReproJob) -> list[Draft]:
     verdict, error = wrong.verdict, wrong.verdict.wrong
     assert error
     note = OP_NOTE if wrong.element is not None and error.own_error else ""
     note += _FUSED_NOTE * (verdict.op == FUSED)
     description, drafts = f"`{verdict.op}` {error.text}", []
-    for script, data in filter(None, map(script_of, (*smaller_cases(wrong), wrong))):
+    scripts = (script_of(case, candidate.allow_tf32) for case in (*smaller_cases(wrong), wrong))
+    for script, data in filter(None, scripts):
         # MLX's CPU lacks some of the GPU's kernels, and its 16-bit steps may be beyond the GPU's tolerance.
         control = script if job.plant and verdict.device == "cpu" else None
         drafts.append(Draft(verdict.headline, description, note, script, data, {}, control, "mlx_issue.md"))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness.mlx_ops import FUSED, MlxCall, MlxTensor, Named, WrongOp, mapped, tensors_in
+from harness.numerics import OWN_ERROR_LIMIT
 from harness.repro.script import CATCH_EXCEPTION, DATA_FILE, FATAL, HANG_SECONDS, RUN_IN_CHILD, from_template
 
 _KEPT_OUTPUTS = 256
@@ -67,7 +68,7 @@ def _loaded(x: MlxTensor, data: dict[str, Any]) -> str:
     return f"{x.source} = mx.as_strided({source}, {x.shape}, {x.strides})  # {x.dtype}"
 
 
-def _comparison(wrong: WrongOp, run: str) -> str | None:
+def _comparison(wrong: WrongOp, run: str, allow_tf32: bool) -> str | None:
     """The lines that set `observed`, `expected` and `wrong`. None if a script cannot see the error."""
     error, call = wrong.verdict.wrong, wrong.calls[0]
     assert error
@@ -99,8 +100,10 @@ def _comparison(wrong: WrongOp, run: str) -> str | None:
         run = f"mx.sort({run}, {(call.args[2:] or [call.kwargs.get('axis', -1)])[0]})"
     if wrong.returned[1:]:
         run += f"[{wrong.returned.index(wrong.result)}]"
-    expected = check.expected[0]
-    test = f"not abs(observed - expected) <= {check.tolerance * 1.05:.2g}"  # Enough for its two digits.
+    expected, tolerance = check.expected[0], check.tolerance
+    if allow_tf32 and error.own_error:  # The judge's tolerance leaves TF32 out. This is half of the error.
+        tolerance *= max(1, error.own_error / OWN_ERROR_LIMIT / 2)
+    test = f"not abs(observed - expected) <= {tolerance * 1.05:.2g}"  # Enough for its two digits.
     if not math.isfinite(expected):
         test = "str(observed) != str(expected)"
     return (
@@ -108,13 +111,13 @@ def _comparison(wrong: WrongOp, run: str) -> str | None:
     )
 
 
-def script_of(wrong: WrongOp) -> tuple[str, dict[str, Any]] | None:
+def script_of(wrong: WrongOp, allow_tf32: bool = False) -> tuple[str, dict[str, Any]] | None:
     """Returns the script, and the arrays for its data file. None if a script cannot see the error."""
     made = {y.source for call in wrong.calls for y in call.results}
     read = tensors_in([[call.args, call.kwargs] for call in wrong.calls])
     inputs = {x.source: x for x in read if x.source not in made}
     names, is_fused = ", ".join(inputs), wrong.verdict.op == FUSED
-    if not wrong.calls or not (body := _comparison(wrong, f"f({names})")):
+    if not wrong.calls or not (body := _comparison(wrong, f"f({names})", allow_tf32)):
         return None
     data: dict[str, Any] = {}
     setup = [_loaded(x, data) for x in inputs.values()]
@@ -122,10 +125,13 @@ def script_of(wrong: WrongOp) -> tuple[str, dict[str, Any]] | None:
         setup.insert(0, f'data = mx.load(__file__.removesuffix("repro.py") + "{DATA_FILE}")')
     returned = wrong.returned or [wrong.result or "y"]
     steps = "\n".join([*map(_statement, wrong.calls), f"return {', '.join(returned)}"])
+    imports = "import subprocess\nimport sys\n" * ("subprocess" in body)
+    if wrong.verdict.device == "gpu":
+        imports = f'import os\n{imports}\nos.environ["MLX_ENABLE_TF32"] = "{allow_tf32:d}"\n'
     script = from_template(
         "mlx_repro.txt",
         title=wrong.verdict.headline,
-        imports="import subprocess\nimport sys\n\n" * ("subprocess" in body) + "import mlx.core as mx",
+        imports=f"{imports}\nimport mlx.core as mx".lstrip(),
         device=wrong.verdict.device,
         setup="\n".join(setup),
         function="@mx.compile\n" * is_fused + f"def f({names}):\n{textwrap.indent(steps, '    ')}",

@@ -10,16 +10,19 @@ from harness.workloads import MlxSource, Workload, make_workload
 _GROUP_SIZE = 32
 
 
-def _quantise(host: Host, original: Path, folder: Path, bits: int) -> None:
+def _quantise(host: Host, original: Path, folder: Path, dtype: str, bits: int) -> None:
     """Runs in a worker. `mlx_lm.convert` takes these steps too, but it needs a tokenizer."""
     from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
-    model, config = quantize_model(*load_model(original), _GROUP_SIZE, bits)
+    from harness.backends.mlx.loading import in_dtype
+
+    model, config = load_model(original)
+    model, config = quantize_model(in_dtype(model, dtype), config, _GROUP_SIZE, bits)
     save_model(folder, model)
     save_config(config, folder / "config.json")
 
 
-def workload_for(fault: Fault, options: RunOptions, pool: EnginePool, spare: Path) -> Workload:
+def workload_for(fault: Fault, dtype: str, options: RunOptions, pool: EnginePool, spare: Path) -> Workload:
     """A quantised model is saved in the folder `spare`."""
     workload = make_workload(fault.preset, None, options, use="mlx")
     if not fault.bits:
@@ -27,5 +30,5 @@ def workload_for(fault: Fault, options: RunOptions, pool: EnginePool, spare: Pat
     assert isinstance(workload.source, MlxSource)
     folder = spare / f"{fault.preset}-{fault.bits}bit"
     with pool.worker(fault.library, used_up=False) as worker:
-        worker.call(_quantise, Path(workload.source.place), folder, fault.bits)
+        worker.call(_quantise, Path(workload.source.place), folder, dtype, fault.bits)
     return make_workload(str(folder), None, options, use="mlx")

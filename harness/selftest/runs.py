@@ -58,7 +58,7 @@ class SelfTestRunner:
         options = RunOptions(prompt_tokens=PROMPT_TOKENS, tokens=TOKENS, seed=seed)
         with tempfile.TemporaryDirectory() as spare:
             try:
-                workload = mlx.workload_for(fault, options, self.pool, Path(spare))
+                workload = mlx.workload_for(fault, dtype, options, self.pool, Path(spare))
             except (InputError, EngineFailure) as error:
                 return replace(blank, reason=f"{fault.preset} cannot be prepared for MLX: {error}")
             candidate = Candidate(survey.devices[0], dtype, engine=backend.name)

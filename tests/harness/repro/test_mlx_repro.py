@@ -35,13 +35,17 @@ def status_of(wrong, folder, fault):
     script, data = script_of(pickle.loads(pickle.dumps(wrong)))
     imports = [node for node in ast.walk(ast.parse(script)) if isinstance(node, (ast.Import, ast.ImportFrom))]
     assert list(map(ast.unparse, imports)) == ["import mlx.core as mx"]
+    return statuses(script, data, folder, fault)
+
+
+def statuses(script, data, folder, fault):
     np.savez_compressed(folder / "data.npz", **data)
-    statuses = []
+    codes = []
     for context in (fault, contextlib.nullcontext()):
         with context, contextlib.redirect_stdout(io.StringIO()), pytest.raises(SystemExit) as ended:
             exec(script, {"__file__": str(folder / "repro.py")})
-        statuses.append(ended.value.code)
-    return statuses
+        codes.append(ended.value.code)
+    return codes
 
 
 @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.mlx_op and fault.site])
@@ -99,6 +103,30 @@ def test_the_script_keeps_the_layout(tmp_path):
     with misreading_gaps():
         wrong = verdict_of(lambda: mx.exp(x)).wrong
     assert status_of(wrong, tmp_path, misreading_gaps()) == [1, 0]
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_a_script_for_the_gpu_sets_tf32_as_the_run_did(allow_tf32):
+    x = operands()["x"]
+    with changing("mx.tanh", one_wrong_value):
+        script, _ = script_of(verdict_of(lambda: mx.tanh(x), "gpu").wrong, allow_tf32)
+    assert [ast.unparse(node) for node in ast.parse(script).body[1:5]] == [
+        "import os",
+        f"os.environ['MLX_ENABLE_TF32'] = '{allow_tf32:d}'",
+        "import mlx.core as mx",
+        "mx.set_default_device(mx.gpu)",
+    ]
+
+
+def test_with_tf32_allowed_the_script_passes_once_only_tf32_is_left(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_ENABLE_TF32", "1")
+    monkeypatch.setattr(mx, "gpu", mx.cpu)
+    x, w = (operands()[name] for name in "xw")
+    with FAULTS["mlx-matmul-in-fp16"].plant.apply():
+        with changing("mx.matmul", lambda y: 1.1 * y):
+            wrong = verdict_of(lambda: x @ w[0], "gpu").wrong
+        script, data = script_of(wrong, allow_tf32=True)
+        assert statuses(script, data, tmp_path, changing("mx.matmul", lambda y: 1.1 * y)) == [1, 0]
 
 
 def test_the_script_shows_an_exception(tmp_path):
