@@ -12,12 +12,12 @@ _GROUP_SIZE = 32
 
 def _quantise(host: Host, original: Path, folder: Path, dtype: str, bits: int) -> None:
     """Runs in a worker. `mlx_lm.convert` takes these steps too, but it needs a tokenizer."""
+    import mlx.core as mx
     from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
-    from harness.backends.mlx.loading import in_dtype
-
     model, config = load_model(original)
-    model, config = quantize_model(in_dtype(model, dtype), config, _GROUP_SIZE, bits)
+    model.set_dtype(getattr(mx, dtype.replace("fp", "float").replace("bf", "bfloat")))
+    model, config = quantize_model(model, config, _GROUP_SIZE, bits)
     save_model(folder, model)
     save_config(config, folder / "config.json")
 
