@@ -101,7 +101,7 @@ def test_a_fault_in_mlx_is_not_run_without_mlx(tmp_path, monkeypatch):
     with contextlib.closing(EnginePool(60)) as pool:
         run = runs.SelfTestRunner(pool, "cpu", tmp_path).fault(FAULTS["mlx-matmul-gain"], "fp32", 0, print)
     assert run.outcome == "not run"
-    assert "mlx-lm cannot be imported" in run.reason
+    assert "cannot be imported" in run.reason
 
 
 @pytest.mark.parametrize(("op", "outcome"), [("mx.matmul", "caught"), (None, "wrong kind")])
