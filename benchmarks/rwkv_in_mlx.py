@@ -21,8 +21,9 @@ from mlx_rwkv import converted, like_metal, spoiled, spoiled_recurrence
 
 import reference
 from harness.checks import CHECKS
-from harness.checks.layers.departures import NarrowRecurrence, cost_of, shares
+from harness.checks.layers.departures import NarrowRecurrence, cost_of
 from harness.core import FORMATS
+from harness.numerics import shares
 
 FORMS = [("fp32", 0), ("fp16", 0), ("bf16", 0), ("fp16", 8), ("fp16", 4), ("bf16", 8), ("bf16", 4)]
 GAINS = [step * 10.0**power for power in range(-6, 0) for step in (1, 2, 5)]
@@ -32,9 +33,10 @@ PROMPT = list(b"The rain had stopped, and")
 def forms(name: str) -> Iterator[tuple[str, reference.Model, str]]:
     model = reference.load(name)
     for dtype, bits in FORMS:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
-            form = converted(Path(folder), model, dtype, bits) if bits else model
-        yield f"{dtype}, {bits} bits" if bits else dtype, form, dtype
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.redirect_stdout(None):
+                form = converted(Path(folder), model, dtype, bits) if bits else model
+            yield f"{dtype}, {bits} bits" if bits else dtype, form, dtype
 
 
 def formats(name: str = "rwkv7-text") -> None:

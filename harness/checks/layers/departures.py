@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from harness.checks.base import LONGEST_CALL, chunks
-from harness.checks.logits.base import distances
 from harness.core import BF16, FP16, FP32, Finding, Format
-from harness.numerics import MlxArithmetic, round_to, thresholds
-from reference import Array, Floats, Model, Op, Recurrence, Steps, run, v7
+from harness.numerics import MlxArithmetic, round_to, shares, thresholds
+from reference import Array, Model, Op, Recurrence, Steps, run, v7
 
 NOTABLE_SHARE = 0.05
 """Of the logits' standard deviation. All other rounding in bf16 together moves them by about 1%."""
@@ -30,11 +29,6 @@ class NarrowRecurrence(Steps):
 
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
         return round_to(self._dtype, state)
-
-
-def shares(logits: Array | Floats, exact: Array) -> Array:
-    """Each position's RMS error, as a share of its logits' standard deviation."""
-    return distances(logits, exact)[:, 0] / np.maximum(exact.std(-1), FP32.smallest_normal)
 
 
 def cost_of(changed: Steps, model: Model, tokens: Sequence[int]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from harness.backends import BadWrite, ForwardOutput
 from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.kinds import ModelKind, Reads
-from harness.checks.layers.departures import departures, shares, with_its_eps
+from harness.checks.layers.departures import departures, with_its_eps
 from harness.checks.layers.findings import makes_logits_wrong, site_findings
 from harness.checks.layers.nodes import LARGE_BATCH
 from harness.checks.layers.replay import SiteError
@@ -18,7 +18,7 @@ from harness.checks.layers.window import gather
 from harness.checks.logits.judge import LogitVerdict
 from harness.checks.logits.rwkv import RwkvLogits
 from harness.core import Finding, status_of
-from harness.numerics import MlxArithmetic, OutOfTolerance, Quantised, Shortcut, as_packed
+from harness.numerics import MlxArithmetic, OutOfTolerance, Quantised, Shortcut, as_packed, shares
 from reference import Array, Model, forward
 
 
