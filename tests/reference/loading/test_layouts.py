@@ -110,7 +110,10 @@ def test_one_model_in_every_layout(tmp_path, version, convert, config, shards, p
     folder = save_folder(tmp_path / "a model", convert(blinkdl(model)), shards, pickled, **config)
     loaded = reference.load(folder, group_norm_eps=64e-5 if (version, convert) == ("6", as_fla) else None)
     assert_same(loaded, model)
-    assert (loaded.file, loaded.folder) == (None, folder if version == "4" else None)
+    assert (loaded.file, loaded.folder) == (
+        None,
+        folder if config["model_type"] == "rwkv7" or version == "4" else None,
+    )
 
 
 @pytest.mark.parametrize("version", VERSIONS)
