@@ -46,11 +46,8 @@ def main(build, device, *cases):
         context = CheckContext(
             engine, model, arithmetic, prompt, tokens, 0, Sampling(), None, lambda *_: None
         )
-        print(
-            json.dumps(
-                dataclasses.asdict(dataclasses.replace(check_layers(context), node=None, failure=None))
-            )
-        )
+        result = dataclasses.replace(check_layers(context), node=None, failure=None)
+        print(json.dumps(dataclasses.asdict(result) | {"settings": engine.settings()}))
 
 
 if __name__ == "__main__":

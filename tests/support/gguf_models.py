@@ -216,7 +216,7 @@ def _large_value_channel(name, x):
 
 def _large_mean_value(name, x):
     """Attention is even, and the output projection removes the mean. A long sum in fp16 loses the rest."""
-    x *= {"blk.0.attn_q.weight": 0.01, "blk.0.attn_q.bias": 0, "blk.0.attn_output.weight": 20}.get(name, 1)
+    x *= {"blk.0.attn_q.weight": 0.01, "blk.0.attn_q.bias": 0, "blk.0.attn_output.weight": 50}.get(name, 1)
     if name == "blk.0.attn_v.bias":
         x += 200
     if name == "blk.0.attn_output.weight":

@@ -106,7 +106,7 @@ class _NodeCheck(LayerCheck):
             self.failure = EngineFailure.unsupported(detail)
         if not self.failure and not any(map(makes_logits_wrong, findings)):
             first = self.logits.judge(FIRST)
-            if first.correct is False and (finding := first.finding):
+            if (finding := first.finding) and (first.correct is False or finding.code == "ruined_by_setting"):
                 hint = "" if finding.code or self.nodes.ops.not_checked else f" {_BETWEEN_NODES}"
                 findings.append(replace(finding, message=finding.message + hint))
         return list(errors_first(findings))
@@ -146,7 +146,7 @@ class _NodeCheck(LayerCheck):
         return None
 
     def result(self, findings: tuple[Finding, ...], untraced: LogitVerdict) -> CheckResult:
-        nodes = self.nodes
+        nodes, findings = self.nodes, tuple(dict.fromkeys(findings))  # Several runs may show the same ruin.
         report = self.drift.report(nodes.ops, nodes.own_error_site, figure(nodes.own_error), sites=())
         status = status_of(findings, decided=all(x.code != "ruined_by_setting" for x in findings))
         notes = (*self.context.arithmetic.notes, *self._cost_of_settings(status), *nodes.tally.notes())

@@ -14,13 +14,15 @@ from harness.checks.base import CheckContext, ForwardCall
 from harness.checks.logits.base import distances, shifted
 from harness.checks.logits.origin import find_origins
 from harness.checks.logits.remedies import find_remedy
-from harness.core import EngineFailure, Finding, counted, first_few
+from harness.core import EngineFailure, Finding, Severity, counted, first_few
 from harness.ggml import LlamaSettings, label_of_node
 from harness.numerics import Mask, thresholds
 from harness.workloads import GgufModel
 from reference import Array, Floats, InputError
 
 _RUINED = thresholds.DECISIVE_SHARE
+_STRETCH = 8
+"""Positions. A single one can be far off by chance, as when a near tie sends a token to another expert."""
 _KEPT_LOGITS = 1024
 """Of each position. They give the error of another run to within a few percent."""
 _stream_numbers = itertools.count()
@@ -44,16 +46,16 @@ class Ruin:
         self._sequences[-1] += [call.tokens for call in calls]
         self._exact.append(exact[:, :: self._step].astype(np.float32))
 
+    def _is_decoded(self) -> Mask:
+        lengths = [len(tokens) for calls in self._sequences for tokens in calls]
+        return np.repeat(lengths, lengths) == 1
+
     def _sustained(self, shares: Array) -> float:
         """The error that half of some stretch of positions reaches. The last decoded tokens are a stretch."""
-        lengths = [len(tokens) for calls in self._sequences for tokens in calls]
-        decoded = shares[(np.repeat(lengths, lengths) == 1)[: len(shares)]][-thresholds.FEWEST_POSITIONS :]
-        stretches = np.lib.stride_tricks.sliding_window_view(
-            shares, min(len(shares), thresholds.FEWEST_POSITIONS)
-        )
-        return max(
-            float(np.quantile(x, 0.5, -1, method="higher").max()) for x in (stretches, decoded) if x.size
-        )
+        decoded = shares[self._is_decoded()[: len(shares)]][-_STRETCH:]
+        stretches = np.lib.stride_tricks.sliding_window_view(shares, min(len(shares), _STRETCH))
+        medians = (np.quantile(x, 0.5, -1, method="higher") for x in (stretches, decoded) if x.size)
+        return max(float(x.max()) for x in medians)
 
     def finding(self, shares: Array, explains: bool) -> Finding | None:
         """An error if the output is ruined for a stretch, and a warning if only at single positions.
@@ -62,21 +64,18 @@ class Ruin:
         """
         if not len(ruined := np.flatnonzero(shares > _RUINED)):
             return None
-        is_error = self._sustained(shares) > _RUINED
+        severity: Severity = "error" if self._sustained(shares) > _RUINED else "warning"
         extent = (
             f"At {len(ruined):,} of {counted(len(shares), 'position')}, from token {ruined[0]}, the logits "
             f"are off by {np.median(shares[ruined]):.0%} of their standard deviation."
         )
-        finding = Finding(
-            "precision",
-            "error" if is_error else "warning",
-            extent,
-            position=int(ruined[0]),
-            code="ruined_by_setting",
-        )
-        if explains and not (self._explained and self._explained.severity == finding.severity):
-            self._explained = self._explain(finding, shares)
-        return self._explained if explains else finding
+        phase = "decode" if self._is_decoded()[ruined[0]] else "prefill"
+        finding = Finding("precision", severity, extent, position=int(ruined[0]), phase=phase)
+        if not explains:
+            return replace(finding, code="logits_too_noisy")
+        if not self._explained or self._explained.severity != severity:
+            self._explained = self._explain(replace(finding, code="ruined_by_setting"), shares)
+        return self._explained
 
     def _explain(self, finding: Finding, shares: Array) -> Finding:
         self._context.progress("finding what ruins the output", 1.0)
@@ -91,14 +90,10 @@ class Ruin:
         trial = functools.partial(self._trial, shares > _RUINED)
         blame, advice = find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
         verb = "ruins this model's output" if finding.severity == "error" else "ruins single positions"
-        also = (
-            f", and also in {'layers' if layers[2:] else 'layer'} {first_few(layers[1:])}"
-            if layers[1:]
-            else ""
-        )
+        where = f"in layers {first_few(layers)}. Here it reaches" if layers[1:] else "to"
         message = (
             f"{label_of_node(first.node, first.layer)}: {blame} {verb}. "
-            f"{finding.message} The error grows at this ggml.{first.node.op}, to {first.error:.0%}{also}. "
+            f"{finding.message} The error grows at ggml.{first.node.op} {where} {first.error:.0%}. "
             f"That is within ggml's normal arithmetic, so it is not a bug in the backend. {advice}"
         )
         return replace(
@@ -107,7 +102,6 @@ class Ruin:
             layer=first.layer,
             site=first.node.name,
             op=f"ggml.{first.node.op}",
-            phase="decode" if len(calls[-1]) == 1 else "prefill",
             other_sites=tuple(x.node.name for x in origins[1:]),
         )
 
