@@ -171,7 +171,9 @@ def _explain_error(error: OpError, node: Node, shortcuts: frozenset[Shortcut]) -
         tolerance = max(check.tolerance, float(np.fmin(half_of_the_error, _SHORTCUT_SHARE * np.median(got))))
         error = replace(error, script_check=replace(check, tolerance=tolerance))
     if shortcuts & _IN_FP16 and not (got < FP16.largest).all():
-        values = (*_activations(node), np.array(check.expected if check else ()))
+        values = [*_activations(node), np.array(check.expected if check else ())]
+        if node.op == "FLASH_ATTN_EXT":  # It adds up the values before it divides by the weights' sum.
+            values.append(node.source(2).host().wide().sum(-2))
         if (needed := max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in values)) > _NEAR_OVERFLOW:
             cause = f"This kernel computes in fp16, which ends at 65,504, and this node needs {needed:,.0f}."
             return replace(error, detail=f"{error.detail} {cause}")

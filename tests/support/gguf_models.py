@@ -218,9 +218,9 @@ def _large_mean_value(name, x):
     """Attention is even, and the output projection removes the mean. A long sum in fp16 loses the rest."""
     x *= {"blk.0.attn_q.weight": 0.01, "blk.0.attn_q.bias": 0, "blk.0.attn_output.weight": 50}.get(name, 1)
     if name == "blk.0.attn_v.bias":
-        x += 200
+        x += np.resize([150, 50], len(x))
     if name == "blk.0.attn_output.weight":
-        x[:, 1::2] = -x[:, ::2]
+        x[:, 1::2] = -3 * x[:, ::2]
 
 
 def _large_activation(name, x):

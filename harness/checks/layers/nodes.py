@@ -29,6 +29,8 @@ from reference import Array, Floats
 
 LARGE_BATCH = 72
 """Backends switch to other kernels at up to 64 tokens. This also leaves their last tile partly empty."""
+_ATTENTION_OVERFLOW = ("not_finite", "ggml.FLASH_ATTN_EXT")
+"""A finding's code and op. Other settings may well avoid it, so they are tried."""
 _BETWEEN_NODES = (
     "No node was wrong on its own inputs. Look for a bad copy to the device, or overwritten memory."
 )
@@ -109,7 +111,15 @@ class _NodeCheck(LayerCheck):
             if (finding := first.finding) and (first.correct is False or finding.code == "ruined_by_setting"):
                 hint = "" if finding.code or self.nodes.ops.not_checked else f" {_BETWEEN_NODES}"
                 findings.append(replace(finding, message=finding.message + hint))
-        return list(errors_first(findings))
+        findings = list(errors_first(findings))
+        if not self.failure and findings and (findings[0].code, findings[0].op) == _ATTENTION_OVERFLOW:
+            findings[0] = self._with_remedy(findings[0])
+        return findings
+
+    def _with_remedy(self, finding: Finding) -> Finding:
+        if not ((shares := self.logits.shares(FIRST)) > thresholds.DECISIVE_SHARE).any():
+            return finding
+        return replace(finding, message=f"{finding.message} {self.reference.ruin.remedy(shares).advice}")
 
     def _untraced_findings(self, untraced: LogitVerdict) -> list[Finding]:
         """A setting is not blamed for ruin that the traced run, with the same setting, is far from."""

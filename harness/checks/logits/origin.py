@@ -23,10 +23,10 @@ _COMPARABLE = 0.25
 class Origin:
     node: Node
     layer: int | None
-    error: float
-    """Relative to the size of the result."""
     added: float
-    """The part of `error` that its inputs' errors do not explain."""
+    """The part of its result's relative error that its inputs' errors do not explain."""
+    attention: Node | None = None
+    """The layer's attention, if that has run. A small error there may become large only at this node."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class _Recorded:
 
     def __iter__(self) -> Iterator[Node]:
         return recorded_nodes(self.path)
+
+
+def _is_attention(node: Node) -> bool:
+    return node.op == "FLASH_ATTN_EXT" or node.name.startswith("kq_soft_max")
 
 
 def find_origins(
@@ -61,10 +65,12 @@ def find_origins(
             error = float(difference / (np.linalg.norm(exact[known]) or 1))
             inherited = max((errors.get(x.owner_id, 0.0) for x in node.sources if x), default=0.0)
             errors[node.result.owner_id] = error
-            layer = layer_of_node(node, origins[-1].layer if origins else None)
+            last = origins[-1] if origins else Origin(node, None, 0.0)
+            layer = layer_of_node(node, last.layer)
             sources = tuple(x and replace(x, data=None) for x in node.sources)
             blank = replace(node, sources=sources, result=replace(node.result, data=None))
-            origins.append(Origin(blank, layer, error, min(error, 1) - _USUAL_GROWTH * inherited))
+            attention = blank if _is_attention(node) else last.attention if layer == last.layer else None
+            origins.append(Origin(blank, layer, min(error, 1) - _USUAL_GROWTH * inherited, attention))
         restart_layer(node, exact)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.checks.logits.origin import Origin
 from harness.core import first_few
-from harness.ggml import CACHE_TYPES, SHORTCUT_PHRASES, LlamaSettings, choices_for, write_widened
+from harness.ggml import CACHE_TYPES, SHORTCUT_PHRASES, LlamaSettings, Node, choices_for, write_widened
 from harness.numerics import thresholds
 
 _CURED = thresholds.DECISIVE_SHARE / thresholds.DRIFT_LIMIT
@@ -23,51 +24,55 @@ Trial = Callable[[str], float]
 """Runs llama.cpp with these options added, and returns the error. It is NaN if llama.cpp cannot run so."""
 
 
+class Remedy(NamedTuple):
+    blame: str
+    advice: str
+    nodes: list[Node]
+    """For each origin, the node whose arithmetic is to blame."""
+
+
 def find_remedy(
     trial: Trial, settings: LlamaSettings, uses_flash: bool | None, origins: Sequence[Origin], path: Path
-) -> tuple[str, str]:
-    """Returns what is to blame, and the advice. `uses_flash` is None for a model with no attention."""
+) -> Remedy:
+    """`uses_flash` is None for a model with no attention. `path` is the model's file."""
     error_with = functools.cache(lambda other: trial(other.flags(settings)))
     others = [] if uses_flash is None else _other_settings(settings, uses_flash)
-    allowed = choices_for(origins[0].node)[-1]
-    phrases = dict.fromkeys(text for shortcut, text in SHORTCUT_PHRASES.items() if shortcut in allowed)
-    arithmetic = f" ({', '.join(phrases)})" if phrases else ""
 
-    def advised(other: LlamaSettings) -> tuple[str, str]:
-        flags = other.flags(settings)
+    def advised(other: LlamaSettings) -> Remedy:
+        flags, nodes = other.flags(settings), [origin.attention or origin.node for origin in origins]
         short = flags.replace("--cache-type-", "-ct").replace("--flash-attn", "-fa")
         caches = [f"{getattr(settings, name)} {_CACHES[name]}" for name in _widened(settings, other)]
         attention = "flash attention" if uses_flash else "attention without --flash-attn"
-        blame = f"the {' and '.join(caches)} cache" if caches else attention + arithmetic
-        return blame, f"Use {flags} ({short}). {_outcome(error_with(other))}"
+        blame = f"the {' and '.join(caches)} cache" if caches else attention + _arithmetic(nodes)
+        return Remedy(blame, f"Use {flags} ({short}). {_outcome(error_with(other))}", nodes)
 
     for other in others:
         if error_with(other) <= _CURED:
-            return advised(
-                next(x for x in (*_smaller_caches(settings, other), other) if error_with(x) <= _CURED)
-            )
-    tried = {other.flags(settings): error_with(other) for other in others}
-    weights = {
-        x.owner: x
-        for origin in origins
-        for x in origin.node.sources
-        if x and x.kind == "weight" and x.type != "F32"
-    }
-    if types := {name: "F16" if x.is_quantised else "F32" for name, x in weights.items()}:
+            cheapest_first = (*_smaller_caches(settings, other), other)
+            return advised(next(x for x in cheapest_first if error_with(x) <= _CURED))
+    tried, nodes = {x.flags(settings): error_with(x) for x in others}, [origin.node for origin in origins]
+    weights = {x.owner: x for node in nodes for x in node.sources if x and x.kind == "weight"}
+    if types := {name: "F16" if x.is_quantised else "F32" for name, x in weights.items() if x.type != "F32"}:
         (name, wide), names = next(iter(types.items())), first_few(list(types))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.suppress(OSError):
             write_widened(path, copy := Path(folder, "model.gguf"), types)
             tried[f"{wide} for {names}"] = error = trial(f"--model {copy}")
             if error <= _HELPS:
                 advice = f"Keep {names} in {wide}, as llama-quantize's --tensor-type can. {_outcome(error)}"
-                return f"the arithmetic for {weights[name].type} weights{arithmetic}", advice
+                return Remedy(
+                    f"the arithmetic for {weights[name].type} weights{_arithmetic(nodes)}", advice, nodes
+                )
     if helpful := [other for other in others if error_with(other) <= _HELPS]:
         return advised(min(helpful, key=error_with))
     ran = "; ".join(change for change, error in tried.items() if not math.isnan(error))
-    advice = (
-        f"No remedy was found.{f' These did not help: {ran}.' if ran else ''} Try another device or file."
-    )
-    return f"ggml's rounding{arithmetic}", advice
+    advice = f"No remedy was found.{f' These did not help: {ran}.' * bool(ran)} Try another device or file."
+    return Remedy(f"ggml's rounding{_arithmetic(nodes)}", advice, nodes)
+
+
+def _arithmetic(nodes: Sequence[Node]) -> str:
+    allowed = choices_for(nodes[0])[-1] if nodes else ()
+    phrases = dict.fromkeys(text for shortcut, text in SHORTCUT_PHRASES.items() if shortcut in allowed)
+    return f" ({', '.join(phrases)})" if phrases else ""
 
 
 def _outcome(error: float) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from harness.backends import GgmlInference
 from harness.checks.base import CheckContext, ForwardCall
 from harness.checks.logits.base import distances, shifted
-from harness.checks.logits.origin import find_origins
-from harness.checks.logits.remedies import find_remedy
+from harness.checks.logits.origin import Origin, find_origins
+from harness.checks.logits.remedies import Remedy, find_remedy
 from harness.core import EngineFailure, Finding, Severity, counted, first_few
 from harness.ggml import LlamaSettings, label_of_node
 from harness.numerics import Mask, thresholds
@@ -79,30 +79,32 @@ class Ruin:
 
     def _explain(self, finding: Finding, shares: Array) -> Finding:
         self._context.progress("finding what ruins the output", 1.0)
-        recorded = cast(Any, self._context.engine).settings()
-        settings, calls = LlamaSettings.recorded_in(recorded), self._up_to_worst_call(shares)
         engine, stream = cast(GgmlInference, self._context.engine), f"origin {next(_stream_numbers)}"
         try:
-            origins = find_origins(self._model, engine, stream, calls)
+            origins = find_origins(self._model, engine, stream, self._up_to_worst_call(shares))
         except EngineFailure as failure:
             return replace(finding, message=f"{finding.message} In the search for the cause, it {failure}")
-        first, layers = origins[0], list(dict.fromkeys(str(x.layer) for x in origins if x.layer is not None))
-        trial = functools.partial(self._trial, shares > _RUINED)
-        blame, advice = find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
+        blame, advice, nodes = self.remedy(shares, origins)
+        node, layer = nodes[0], origins[0].layer
+        layers = list(dict.fromkeys(str(x.layer) for x in origins if x.layer is not None))
         verb = "ruins this model's output" if finding.severity == "error" else "ruins single positions"
-        where = f"in layers {first_few(layers)}. Here it reaches" if layers[1:] else "to"
+        where = f", in {'layers' if layers[1:] else 'layer'} {first_few(layers)}" if layers else ""
         message = (
-            f"{label_of_node(first.node, first.layer)}: {blame} {verb}. "
-            f"{finding.message} The error grows at ggml.{first.node.op} {where} {first.error:.0%}. "
-            f"That is within ggml's normal arithmetic, so it is not a bug in the backend. {advice}"
+            f"{label_of_node(node, layer)}: {blame} {verb}. {finding.message} The error comes from "
+            f"ggml.{node.op}{where}. That is ggml's normal arithmetic, and not a bug in the backend. {advice}"
         )
+        others = tuple(dict.fromkeys(x.name for x in nodes if x.name != node.name))
         return replace(
-            finding,
-            message=message,
-            layer=first.layer,
-            site=first.node.name,
-            op=f"ggml.{first.node.op}",
-            other_sites=tuple(x.node.name for x in origins[1:]),
+            finding, message=message, layer=layer, site=node.name, op=f"ggml.{node.op}", other_sites=others
+        )
+
+    def remedy(self, shares: Array, origins: Sequence[Origin] = ()) -> Remedy:
+        recorded, trial = (
+            cast(Any, self._context.engine).settings(),
+            functools.partial(self._trial, shares > _RUINED),
+        )
+        return find_remedy(
+            trial, LlamaSettings.recorded_in(recorded), recorded["flash_attn_used"], origins, self._model.path
         )
 
     def _up_to_worst_call(self, shares: Array) -> list[Sequence[int]]:

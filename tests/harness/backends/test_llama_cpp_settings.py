@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -108,7 +109,7 @@ RUINED = [
         "Use --cache-type-k q8_0 (-ctk q8_0)",
     ),
     ("keys", "--cache-type-k q4_0 --flash-attn off", "kq_soft_max-0", "the q4_0 key cache", "layers 0, 2."),
-    ("values", "--cache-type-v q4_0", "blk.1.attn_output", "the q4_0 value cache", "Use --cache-type-v q4_1"),
+    ("values", "--cache-type-v q4_0", "__fattn__-1", "the q4_0 value cache", "Use --cache-type-v q4_1"),
     ("sums", "--prompt-tokens 256", "__fattn__-0", "flash attention", "Use --flash-attn off (-fa off)"),
     ("activations", "", "ffn_gate-1", "the arithmetic for Q8_0 weights", "blk.1.ffn_up.weight in F16"),
 ]
@@ -129,6 +130,10 @@ def test_ruin_is_an_error_with_its_cause_and_a_remedy(build, tmp_path):
         assert (site in place, rest.startswith(blame), advice in rest) == (True, True, True), finding
     only_in_decode = results[3]["findings"][0]
     assert (only_in_decode["phase"], only_in_decode["position"]) == ("decode", 256)
+
+    (overflow,) = checked(build, "cpu", [tmp_path / "sums.gguf==--prompt-tokens 512"])[0]["findings"]
+    assert (overflow["code"], overflow["site"]) == ("not_finite", "__fattn__-0")
+    assert re.search("fp16, which ends at 65,504.* Use --flash-attn off", overflow["message"])
 
     cured = ["keys.gguf==--cache-type-k q8_0", "values.gguf==--cache-type-v q4_1"]
     cured += ["sums.gguf==--prompt-tokens 256 --flash-attn off"]
@@ -309,6 +314,6 @@ def test_ruin_at_some_positions_never_passes(ruined, severity):
     ],
 )
 def test_only_what_helped_is_blamed_and_advised(errors, blame, advice):
-    origin = Origin(Node("ADD", "ADD", b"", (), None, Kernels("cpu")), 0, 1.0, 1.0)
+    origin = Origin(Node("ADD", "ADD", b"", (), None, Kernels("cpu")), 0, 1.0)
     found = find_remedy(lambda flags: errors.get(flags, 0.9), LlamaSettings("q5_1"), True, [origin], None)
     assert (found[0], found[1][: len(advice)]) == (blame, advice)
