@@ -55,7 +55,7 @@ def check_speed(context: CheckContext) -> CheckResult:
     ceilings = (speed.prefill_ceiling_tok_s, speed.decode_ceiling_tok_s)
     doubts = {
         "the timed run's outputs were wrong": wrong,
-        "the backend computes this model wrongly": context.known_wrong,
+        "an earlier check found this model's output wrong": context.known_wrong,
         "it is suspiciously fast": bool(suspicions),
         "the timed run's outputs could not be checked": verdict.correct is None,
         "the device's maximum speed is unknown, since no test of it gave correct results": not all(ceilings),

@@ -29,6 +29,9 @@ from reference import Array, Floats
 
 LARGE_BATCH = 72
 """Backends switch to other kernels at up to 64 tokens. This also leaves their last tile partly empty."""
+_SMALL_BATCH = 8
+"""A short message in a long chat takes other kernels than prefill and decode do. In the CPU's flash
+attention, one thread then sums over the whole context in fp16."""
 _ATTENTION_OVERFLOW = ("not_finite", "ggml.FLASH_ATTN_EXT")
 """A finding's code and op. Other settings may well avoid it, so they are tried."""
 _BETWEEN_NODES = (
@@ -40,7 +43,7 @@ class _NodeCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         model = cast(GgufModel, context.model)
         room = (model.context or math.inf) - len(context.prompt) - context.tokens
-        extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < LARGE_BATCH else 0
+        extra = int(min(LARGE_BATCH if len(context.prompt) < LARGE_BATCH else _SMALL_BATCH, room))
         rng = np.random.default_rng([context.seed, 6])
         # Untraced runs take little time beside checking every node.
         super().__init__(replace(context, full=True), rng.integers(model.vocab, size=extra).tolist())
@@ -139,7 +142,7 @@ class _NodeCheck(LayerCheck):
         phases = {
             "prefill": slice(read),
             "decode": slice(read, generated),
-            "a large batch": slice(generated, None),
+            "a last batch of random tokens": slice(generated, None),
         }
         verdicts = {
             phase: judge_drift(np.median(untraced[rows]), [np.median(traced[rows])])

@@ -99,13 +99,10 @@ class Ruin:
         )
 
     def remedy(self, shares: Array, origins: Sequence[Origin] = ()) -> Remedy:
-        recorded, trial = (
-            cast(Any, self._context.engine).settings(),
-            functools.partial(self._trial, shares > _RUINED),
-        )
-        return find_remedy(
-            trial, LlamaSettings.recorded_in(recorded), recorded["flash_attn_used"], origins, self._model.path
-        )
+        recorded = cast(Any, self._context.engine).settings()
+        settings = LlamaSettings.recorded_in(recorded)
+        trial = functools.partial(self._trial, shares > _RUINED)
+        return find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
 
     def _up_to_worst_call(self, shares: Array) -> list[Sequence[int]]:
         starts = [calls[: number + 1] for calls in self._sequences for number in range(len(calls))]

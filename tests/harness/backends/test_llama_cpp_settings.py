@@ -135,6 +135,10 @@ def test_ruin_is_an_error_with_its_cause_and_a_remedy(build, tmp_path):
     assert (overflow["code"], overflow["site"]) == ("not_finite", "__fattn__-0")
     assert re.search("fp16, which ends at 65,504.* Use --flash-attn off", overflow["message"])
 
+    # Threads share the context in decode, which shortens each sum. In a small batch they do not.
+    (late,) = checked(build, "cpu", [tmp_path / "sums.gguf==--prompt-tokens 256 --tokens 0"])[0]["findings"]
+    assert (late["severity"], late["phase"], late["position"]) == ("error", "prefill", 256)
+
     cured = ["keys.gguf==--cache-type-k q8_0", "values.gguf==--cache-type-v q4_1"]
     cured += ["sums.gguf==--prompt-tokens 256 --flash-attn off"]
     assert {x["status"] for x in checked(build, "cpu", [tmp_path / case for case in cured])} == {"pass"}
