@@ -29,6 +29,11 @@ from reference import Array, Floats
 
 LARGE_BATCH = 72
 """Backends switch to other kernels at up to 64 tokens. This also leaves their last tile partly empty."""
+_SMALL_BATCH = 8
+"""A short message in a long chat takes other kernels than prefill and decode do. In the CPU's flash
+attention, one thread then sums over the whole context in fp16."""
+_ATTENTION_OVERFLOW = ("not_finite", "ggml.FLASH_ATTN_EXT")
+"""A finding's code and op. Other settings may well avoid it, so they are tried."""
 _BETWEEN_NODES = (
     "No node was wrong on its own inputs. Look for a bad copy to the device, or overwritten memory."
 )
@@ -38,7 +43,7 @@ class _NodeCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         model = cast(GgufModel, context.model)
         room = (model.context or math.inf) - len(context.prompt) - context.tokens
-        extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < LARGE_BATCH else 0
+        extra = int(min(LARGE_BATCH if len(context.prompt) < LARGE_BATCH else _SMALL_BATCH, room))
         rng = np.random.default_rng([context.seed, 6])
         # Untraced runs take little time beside checking every node.
         super().__init__(replace(context, full=True), rng.integers(model.vocab, size=extra).tolist())
@@ -106,10 +111,18 @@ class _NodeCheck(LayerCheck):
             self.failure = EngineFailure.unsupported(detail)
         if not self.failure and not any(map(makes_logits_wrong, findings)):
             first = self.logits.judge(FIRST)
-            if first.correct is False and (finding := first.finding):
+            if (finding := first.finding) and (first.correct is False or finding.code == "ruined_by_setting"):
                 hint = "" if finding.code or self.nodes.ops.not_checked else f" {_BETWEEN_NODES}"
                 findings.append(replace(finding, message=finding.message + hint))
-        return list(errors_first(findings))
+        findings = list(errors_first(findings))
+        if not self.failure and findings and (findings[0].code, findings[0].op) == _ATTENTION_OVERFLOW:
+            findings[0] = self._with_remedy(findings[0])
+        return findings
+
+    def _with_remedy(self, finding: Finding) -> Finding:
+        if not ((shares := self.logits.shares(FIRST)) > thresholds.DECISIVE_SHARE).any():
+            return finding
+        return replace(finding, message=f"{finding.message} {self.reference.ruin.remedy(shares).advice}")
 
     def _untraced_findings(self, untraced: LogitVerdict) -> list[Finding]:
         """A setting is not blamed for ruin that the traced run, with the same setting, is far from."""
@@ -129,7 +142,7 @@ class _NodeCheck(LayerCheck):
         phases = {
             "prefill": slice(read),
             "decode": slice(read, generated),
-            "a large batch": slice(generated, None),
+            "a last batch of random tokens": slice(generated, None),
         }
         verdicts = {
             phase: judge_drift(np.median(untraced[rows]), [np.median(traced[rows])])
@@ -146,7 +159,7 @@ class _NodeCheck(LayerCheck):
         return None
 
     def result(self, findings: tuple[Finding, ...], untraced: LogitVerdict) -> CheckResult:
-        nodes = self.nodes
+        nodes, findings = self.nodes, tuple(dict.fromkeys(findings))  # Several runs may show the same ruin.
         report = self.drift.report(nodes.ops, nodes.own_error_site, figure(nodes.own_error), sites=())
         status = status_of(findings, decided=all(x.code != "ruined_by_setting" for x in findings))
         notes = (*self.context.arithmetic.notes, *self._cost_of_settings(status), *nodes.tally.notes())

@@ -12,15 +12,17 @@ import numpy as np
 from harness.backends import GgmlInference
 from harness.checks.base import CheckContext, ForwardCall
 from harness.checks.logits.base import distances, shifted
-from harness.checks.logits.origin import find_origins
-from harness.checks.logits.remedies import find_remedy
-from harness.core import EngineFailure, Finding, counted, first_few
+from harness.checks.logits.origin import Origin, find_origins
+from harness.checks.logits.remedies import Remedy, find_remedy
+from harness.core import EngineFailure, Finding, Severity, counted, first_few
 from harness.ggml import LlamaSettings, label_of_node
 from harness.numerics import Mask, thresholds
 from harness.workloads import GgufModel
 from reference import Array, Floats, InputError
 
 _RUINED = thresholds.DECISIVE_SHARE
+_STRETCH = 8
+"""Positions. A single one can be far off by chance, as when a near tie sends a token to another expert."""
 _KEPT_LOGITS = 1024
 """Of each position. They give the error of another run to within a few percent."""
 _stream_numbers = itertools.count()
@@ -44,16 +46,16 @@ class Ruin:
         self._sequences[-1] += [call.tokens for call in calls]
         self._exact.append(exact[:, :: self._step].astype(np.float32))
 
+    def _is_decoded(self) -> Mask:
+        lengths = [len(tokens) for calls in self._sequences for tokens in calls]
+        return np.repeat(lengths, lengths) == 1
+
     def _sustained(self, shares: Array) -> float:
         """The error that half of some stretch of positions reaches. The last decoded tokens are a stretch."""
-        lengths = [len(tokens) for calls in self._sequences for tokens in calls]
-        decoded = shares[(np.repeat(lengths, lengths) == 1)[: len(shares)]][-thresholds.FEWEST_POSITIONS :]
-        stretches = np.lib.stride_tricks.sliding_window_view(
-            shares, min(len(shares), thresholds.FEWEST_POSITIONS)
-        )
-        return max(
-            float(np.quantile(x, 0.5, -1, method="higher").max()) for x in (stretches, decoded) if x.size
-        )
+        decoded = shares[self._is_decoded()[: len(shares)]][-_STRETCH:]
+        stretches = np.lib.stride_tricks.sliding_window_view(shares, min(len(shares), _STRETCH))
+        medians = (np.quantile(x, 0.5, -1, method="higher") for x in (stretches, decoded) if x.size)
+        return max(float(x.max()) for x in medians)
 
     def finding(self, shares: Array, explains: bool) -> Finding | None:
         """An error if the output is ruined for a stretch, and a warning if only at single positions.
@@ -62,54 +64,45 @@ class Ruin:
         """
         if not len(ruined := np.flatnonzero(shares > _RUINED)):
             return None
-        is_error = self._sustained(shares) > _RUINED
+        severity: Severity = "error" if self._sustained(shares) > _RUINED else "warning"
         extent = (
             f"At {len(ruined):,} of {counted(len(shares), 'position')}, from token {ruined[0]}, the logits "
             f"are off by {np.median(shares[ruined]):.0%} of their standard deviation."
         )
-        finding = Finding(
-            "precision",
-            "error" if is_error else "warning",
-            extent,
-            position=int(ruined[0]),
-            code="ruined_by_setting",
-        )
-        if explains and not (self._explained and self._explained.severity == finding.severity):
-            self._explained = self._explain(finding, shares)
-        return self._explained if explains else finding
+        phase = "decode" if self._is_decoded()[ruined[0]] else "prefill"
+        finding = Finding("precision", severity, extent, position=int(ruined[0]), phase=phase)
+        if not explains:
+            return replace(finding, code="logits_too_noisy")
+        if not self._explained or self._explained.severity != severity:
+            self._explained = self._explain(replace(finding, code="ruined_by_setting"), shares)
+        return self._explained
 
     def _explain(self, finding: Finding, shares: Array) -> Finding:
         self._context.progress("finding what ruins the output", 1.0)
-        recorded = cast(Any, self._context.engine).settings()
-        settings, calls = LlamaSettings.recorded_in(recorded), self._up_to_worst_call(shares)
         engine, stream = cast(GgmlInference, self._context.engine), f"origin {next(_stream_numbers)}"
         try:
-            origins = find_origins(self._model, engine, stream, calls)
+            origins = find_origins(self._model, engine, stream, self._up_to_worst_call(shares))
         except EngineFailure as failure:
             return replace(finding, message=f"{finding.message} In the search for the cause, it {failure}")
-        first, layers = origins[0], list(dict.fromkeys(str(x.layer) for x in origins if x.layer is not None))
-        trial = functools.partial(self._trial, shares > _RUINED)
-        blame, advice = find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
+        blame, advice, nodes = self.remedy(shares, origins)
+        node, layer = nodes[0], origins[0].layer
+        layers = list(dict.fromkeys(str(x.layer) for x in origins if x.layer is not None))
         verb = "ruins this model's output" if finding.severity == "error" else "ruins single positions"
-        also = (
-            f", and also in {'layers' if layers[2:] else 'layer'} {first_few(layers[1:])}"
-            if layers[1:]
-            else ""
-        )
+        where = f", in {'layers' if layers[1:] else 'layer'} {first_few(layers)}" if layers else ""
         message = (
-            f"{label_of_node(first.node, first.layer)}: {blame} {verb}. "
-            f"{finding.message} The error grows at this ggml.{first.node.op}, to {first.error:.0%}{also}. "
-            f"That is within ggml's normal arithmetic, so it is not a bug in the backend. {advice}"
+            f"{label_of_node(node, layer)}: {blame} {verb}. {finding.message} The error comes from "
+            f"ggml.{node.op}{where}. That is ggml's normal arithmetic, and not a bug in the backend. {advice}"
         )
+        others = tuple(dict.fromkeys(x.name for x in nodes if x.name != node.name))
         return replace(
-            finding,
-            message=message,
-            layer=first.layer,
-            site=first.node.name,
-            op=f"ggml.{first.node.op}",
-            phase="decode" if len(calls[-1]) == 1 else "prefill",
-            other_sites=tuple(x.node.name for x in origins[1:]),
+            finding, message=message, layer=layer, site=node.name, op=f"ggml.{node.op}", other_sites=others
         )
+
+    def remedy(self, shares: Array, origins: Sequence[Origin] = ()) -> Remedy:
+        recorded = cast(Any, self._context.engine).settings()
+        settings = LlamaSettings.recorded_in(recorded)
+        trial = functools.partial(self._trial, shares > _RUINED)
+        return find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
 
     def _up_to_worst_call(self, shares: Array) -> list[Sequence[int]]:
         starts = [calls[: number + 1] for calls in self._sequences for number in range(len(calls))]
