@@ -15,7 +15,7 @@ from harness.numerics.drift import judge_drift
 from harness.numerics.error_shares import mean_share, shares
 from harness.numerics.judge import Cause, Comparison, Mask, OutOfTolerance, common_factor, judge
 from harness.numerics.plausibility import Plausibility
-from harness.numerics.quantised import Quantised, as_packed, as_quantised
+from harness.numerics.quantised import Quantised, as_packed, as_quantised, with_scales_in
 from harness.numerics.rounding import A, Rounding
 from harness.numerics.sampling import TokenIds, apply_filters, why_invalid
 from harness.numerics.simulation import SimulatedRounding

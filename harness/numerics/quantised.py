@@ -31,6 +31,13 @@ def as_packed(model: Model, arithmetic: Arithmetic) -> Model:
     return replace(model, tensors={**model.tensors, **tensors}) if tensors else model
 
 
+def with_scales_in(packed: MlxQuantised, dtype: Format) -> MlxQuantised:
+    """As MLX holds it when it runs in that dtype."""
+    floats = ("scales", "biases") if packed.mode == "affine" else ()
+    cast = {name: round_to(dtype, Stored(packed.parts[name]).read()).astype(np.float32) for name in floats}
+    return MlxQuantised({**packed.parts, **cast}, packed.group_size, packed.bits, packed.mode)
+
+
 def _packed_in(tensor: Tensor) -> MlxQuantised | None:
     matrix = tensor.matrix if isinstance(tensor, Transposed) else tensor
     return matrix if isinstance(matrix, MlxQuantised) else None
@@ -52,11 +59,7 @@ class _Packed(Quantised):
     def __init__(self, tensor: Tensor, dtype: Format) -> None:
         packed = _packed_in(tensor)
         assert packed
-        floats = ("scales", "biases") if packed.mode == "affine" else ()
-        cast = {
-            name: round_to(dtype, Stored(packed.parts[name]).read()).astype(np.float32) for name in floats
-        }
-        matrix = MlxQuantised({**packed.parts, **cast}, packed.group_size, packed.bits, packed.mode)
+        matrix = with_scales_in(packed, dtype)
         self._tensor = matrix if tensor is packed else Stored(Transposed(matrix).read())
         self.shape, self.nbytes = tensor.shape, packed.nbytes
         largest = np.concatenate([np.abs(tile).max(-1) for tile in matrix.tiles()]).astype(np.float64)

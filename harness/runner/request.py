@@ -336,7 +336,10 @@ def _backends(
                 f"That fault is planted in {fault.library}, which the {backend.name} engine does not use. "
                 "Name another fault or another device."
             )
-    return chosen or tuple(backend for backend in BUILT_IN if backend.library == fault.library)
+    if chosen := chosen or tuple(backend for backend in BUILT_IN if backend.library == fault.library):
+        return chosen
+    engine = next(backend.name for backend in BACKENDS.values() if backend.library == fault.library)
+    raise InputError(f"That fault is planted in {fault.library}. Add --engine {engine}.")
 
 
 def _check_language_model(workload: Workload, backends: tuple[Backend, ...], mode: str, named: bool) -> None:

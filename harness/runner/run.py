@@ -47,7 +47,7 @@ from harness.ops import OpVerdict
 from harness.runner.gguf import as_gguf, eps_note
 from harness.runner.request import OPS, ORIGINAL, Request, require_ops
 from harness.sweep import Connection, SavedRows, Subject, findings_of, run_subjects, scorecard
-from harness.workloads import GgufSource, LanguageModel, Workload
+from harness.workloads import GgufSource, LanguageModel, Workload, as_run_in
 from reference import InputError, Model
 
 SWEPT_OPS = "OpInfo"
@@ -206,7 +206,8 @@ class _Runner:
                 known_wrong = any(map(makes_logits_wrong, own))
                 self.journal.check = name
                 if name == ORIGINAL and workload.original:
-                    result = check_original(context, workload.original)
+                    port = model if backend_named(run.engine).runs_gguf else workload.model
+                    result = check_original(replace(context, model=port), workload.original)
                 else:
                     result = CHECKS[name](replace(context, known_wrong=known_wrong))
                 if ruin and not self.checks_done:
@@ -241,8 +242,8 @@ class _Runner:
             self.update(truth=self.run.truth if gguf.rwkv else "its ggml graph in NumPy fp64")
         else:
             arithmetic = host.load(workload.source, seed, self.request.plant)
-            model, notes = as_quantised(original, arithmetic), arithmetic.notes
-            quantised = None if model is original else model
+            model, notes = as_quantised(as_run_in(workload, arithmetic.dtype), arithmetic), arithmetic.notes
+            quantised = model if arithmetic.quantised else None
         self.update(settings=host.settings(), notes=notes)
         if quantised and not workload.original:
             name = "i8" if arithmetic.quantised else self.candidate.dtype

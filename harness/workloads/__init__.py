@@ -21,6 +21,7 @@ from harness.workloads.workload import (
     ReadText,
     Use,
     Workload,
+    as_run_in,
     find_model,
     load_model,
     make_workload,

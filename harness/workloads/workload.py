@@ -11,9 +11,15 @@ from typing import Literal
 import numpy as np
 
 import reference
-from harness.core import MOST_TOKENS, ModelInfo, RunOptions
+from harness.core import MOST_TOKENS, Format, ModelInfo, RunOptions
 from harness.workloads.gguf_model import GgufModel, GgufSource, gguf_model
-from harness.workloads.language_model import LANGUAGE_PRESETS, LanguageSource, MlxSource, require_transformers
+from harness.workloads.language_model import (
+    LANGUAGE_PRESETS,
+    LanguageSource,
+    MlxModel,
+    MlxSource,
+    require_transformers,
+)
 from harness.workloads.tokenizers import (
     Pieces,
     Tokenizer,
@@ -101,6 +107,13 @@ def load_model(source: ModelSource, seed: int, use: Use = "whole") -> Model:
     if isinstance(source, Shape):
         return assemble(f"rwkv{source.version}-{source.layers}x{source.width}", make_tensors(source, seed))
     return reference.load(source, seed=seed)
+
+
+def as_run_in(workload: Workload, dtype: Format) -> Model:
+    """An MLX conversion that runs in another dtype than its own has other scales."""
+    source, model = workload.source, workload.model
+    is_cast = isinstance(model, MlxModel) and model.stored_dtype not in (None, dtype.name)
+    return _language(model.name).load_mlx_model(source, dtype) if is_cast else model
 
 
 def _language(name: object) -> ModuleType:

@@ -88,7 +88,7 @@ def _files(row: RunView, finding: Finding, folder: Path) -> Iterator[str]:
     if finding.repro:
         beside = "" if finding.known_bug else ", with a draft issue beside it"
         yield f"Repro of {finding.op}{beside}: {folder / finding.repro}"
-        if row.run.fault and backend_named(row.run.engine).repro == "torch_op":
+        if row.run.fault and backend_named(row.run.engine).repro in ("torch_op", "mlx_op"):
             yield f"It fails only with the fault in place: {_plant_command(row.run, row.run.fault)}"
     if row.run.log and row.run.verdict != "pass" and finding is row.run.findings[0]:
         yield f"The worker's output: {folder / row.run.log}"

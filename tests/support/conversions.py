@@ -266,38 +266,51 @@ def _zero_last_rows(x):
 
 
 MISTAKES = {
+    # https://github.com/ggml-org/llama.cpp/pull/22611
     "queries and keys not interleaved": ("llama", _restore("attn_q.weight", "attn_k.weight"), 0, "self_attn"),
+    # https://github.com/ggml-org/llama.cpp/pull/13260
     "queries and keys interleaved for a model that needs halves": ("qwen2", _interleave_all, 0, "self_attn"),
+    # https://github.com/ggml-org/llama.cpp/pull/3364
     "keys interleaved by the queries' number of heads": (
         "llama",
         lambda x: x.tensors.update({"blk.0.attn_k.weight": interleaved(x.source["blk.0.attn_k.weight"], 4)}),
         0,
         "self_attn",
     ),
+    # https://github.com/lyogavin/airllm/pull/369
     "default rotary base": ("llama", setting(rope__freq_base=None), 0, "self_attn"),
+    # https://github.com/ggml-org/llama.cpp/issues/2373
     "another eps": ("qwen3", setting(attention__layer_norm_rms_epsilon=1e-5), 0, "input_layernorm"),
+    # https://github.com/nntrainer/nntrainer/pull/4194
     "gate and up swapped": (
         "llama",
         _swap("blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"),
         1,
         "mlp.gate_proj",
     ),
+    # https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/3162
     "a square weight transposed": (
         "qwen3",
         changing("blk.2.attn_output.weight", np.transpose),
         2,
         "self_attn.o_proj",
     ),
+    # https://github.com/sbryngelson/ANEForge/pull/253
     "attention biases left out": ("qwen2", _drop_biases, 0, "self_attn"),
+    # https://github.com/pytorch/executorch/pull/19901
     "1 not added to Gemma's norms": ("gemma2", _restore("norm.weight"), 0, "input_layernorm"),
-    "Gemma's embedding scaled twice": (
+    # https://github.com/labscommunity/cascadia/issues/61
+    "Gemma's embedding not scaled": (
         "gemma2",
-        changing("token_embd.weight", lambda x: 16 * x),
+        changing("token_embd.weight", lambda x: x / 16),
         None,
         "embed_tokens",
     ),
+    # https://github.com/ggml-org/llama.cpp/pull/8197
     "another cap on the scores": ("gemma2", setting(attn_logit_softcapping=30.0), 0, "self_attn"),
+    # https://github.com/ml-explore/mlx-lm/pull/390
     "another sliding window": ("gemma3_text", setting(attention__sliding_window=21), 0, "self_attn"),
+    # https://github.com/pytorch/torchtitan/pull/2177
     "experts in the wrong order": (
         "mixtral",
         changing("blk.1.ffn_down_exps.weight", lambda x: x[[0, 1, 3, 2]]),
@@ -305,8 +318,10 @@ MISTAKES = {
         "mlp.experts.down_proj",
     ),
     "too few experts for each token": ("qwen3_moe", setting(expert_used_count=1), 0, "mlp"),
+    # https://github.com/pegainfer-project/pegainfer/pull/544
     "an untied head left out": ("llama", lambda x: x.tensors.pop("output.weight"), None, "lm_head"),
     "the last rows of the head lost": ("llama", changing("output.weight", _zero_last_rows), None, "lm_head"),
+    # https://github.com/ggml-org/llama.cpp/issues/7898
     "the end token as the start token": (
         "llama",
         lambda x: setattr(x, "start_token", END),
@@ -315,4 +330,7 @@ MISTAKES = {
     ),
     "no start token": ("llama", lambda x: setattr(x, "start_token", None), None, "tokenizer"),
 }
-"""Each with the original's kind, the mistake, and the block and the module that must be named."""
+"""Each with the original's kind, the mistake, and the block and the module that must be named.
+
+A link is to a public report of that kind of mistake, in any port. Only excerpts of those threads were read.
+"""

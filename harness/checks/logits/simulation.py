@@ -14,6 +14,7 @@ from harness.numerics import (
     Shortcut,
     SimulatedRounding,
     largest_partial_sums,
+    round_to,
     taking_all,
     thresholds,
 )
@@ -53,7 +54,7 @@ class Simulation(RoundedWeights):
         return self._rounded(self.name("att.wkv"), recurrence.read, wkv, terms), state
 
     def next_state(self, position: int, recurrence: Recurrence, state: Array) -> Array:
-        return state.astype(np.float32).astype(np.float64)
+        return round_to(self.arithmetic.site_format(self.name("att.state")), state)
 
     def _rounded(
         self,

@@ -11,6 +11,7 @@ from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, Forward
 from harness.checks.kinds import Reads
 from harness.checks.layers.findings import makes_logits_wrong
 from harness.checks.layers.language import LANGUAGE
+from harness.checks.layers.nodes import LARGE_BATCH
 from harness.checks.layers.runs import FIRST, LayerCheck
 from harness.checks.layers.series import figure
 from harness.checks.logits.judge import LogitVerdict
@@ -24,7 +25,8 @@ from harness.workloads import MlxModel, common_path
 from harness.workloads.language import embedding_and_head
 from reference import Array
 
-LARGE_BATCH = 72
+_TOKENS_FOR_EACH_EXPERT = 5
+"""Metal has another kernel for experts that get at least 4 tokens each."""
 _DECODE_CALLS_BY_OP = 2
 _NOT_THE_BACKEND = (
     "Every MLX op there was right on its own inputs, so the backend is not the cause. mlx-lm's code for this "
@@ -36,7 +38,8 @@ class _MlxCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         model = cast(MlxModel, context.model)
         room = (model.context or np.inf) - len(context.prompt) - context.tokens
-        extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < 2 * LARGE_BATCH else 0
+        large = np.clip(_TOKENS_FOR_EACH_EXPERT / _active_experts(model), LARGE_BATCH, LONGEST_CALL)
+        extra = int(min(large, room)) if len(context.prompt) < 2 * large else 0
         batch = np.random.default_rng([context.seed, 6]).integers(model.vocab, size=extra).tolist()
         super().__init__(replace(context, full=True), model.calls_for(batch, extra)[0] if batch else ())
         self.model, self.engine = model, cast(Any, context.engine)
@@ -144,18 +147,22 @@ class _MlxCheck(LayerCheck):
         return self.port.result(findings)
 
 
+def _active_experts(model: MlxModel) -> float:
+    """The share of its experts that one token uses."""
+    stacks = [shape[0] for name, shape in model.shapes.items() if len(shape) == 3 and "experts" in name]
+    config = model.module.config.get_text_config()
+    return getattr(config, "num_experts_per_tok", 1) / stacks[0] if stacks else 1.0
+
+
 def _reads(context: CheckContext, cached_tokens: int) -> Reads:
     """From the files' tensors. An embedding counts only if the head is tied to it."""
     model = cast(MlxModel, context.model)
-    config = model.module.config.get_text_config()
     embedding, head = (common_path(name or "") for name in embedding_and_head(model.module))
     tensors = {common_path(name): x for name, x in model.tensors.items() if len(x.shape) > 1}
-    shares = {name: 1.0 for name in tensors if name[0].isdigit()} | {
-        head if head in tensors else embedding: 1.0
+    read = [name for name in tensors if name[0].isdigit()] + [head if head in tensors else embedding]
+    shares = {
+        name: _active_experts(model) if ".experts." in name else 1.0 for name in read if name in tensors
     }
-    for name in shares:
-        if len(tensors[name].shape) == 3 and "experts" in name:
-            shares[name] = getattr(config, "num_experts_per_tok", 1) / tensors[name].shape[0]
     size = context.arithmetic.dtype.size
     weights = sum(share * tensors[name].size for name, share in shares.items())
     total = sum(

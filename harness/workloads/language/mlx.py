@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.core import first_few
-from harness.numerics import stored_format
+from harness.core import Format, first_few
+from harness.numerics import stored_format, with_scales_in
 from harness.workloads.language.blockwise import (
     embedding_and_head,
     load_blockwise,
@@ -19,7 +19,7 @@ from harness.workloads.language.loading import check_config
 from harness.workloads.language_model import BlockwiseModel, MlxModel, MlxSource
 from harness.workloads.port_names import names_in_mlx
 from reference import InputError, Stored, Tensor
-from reference.loading import CONFIG, is_mlx_folder, read_mlx
+from reference.loading import CONFIG, MlxQuantised, is_mlx_folder, read_mlx
 
 _KEPT_BYTES = 3 << 28
 """The checks of tokens and speed run the model many times, and transformers is slow to load a block."""
@@ -27,7 +27,8 @@ _NORMS_WITH_ONE_ADDED = ("Qwen3NextRMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNor
 """These multiply by 1 + weight in transformers. MLX adds the 1 when it converts them."""
 
 
-def load_mlx_model(source: MlxSource) -> MlxModel:
+def load_mlx_model(source: MlxSource, dtype: Format | None = None) -> MlxModel:
+    """With a `dtype`, the scales of quantised weights are rounded to it."""
     if not is_mlx_folder(source.place):
         return _as_mlx(load_blockwise(source, 0, _KEPT_BYTES), None)
     check_config(Path(source.place, CONFIG), source.trust_remote_code, for_mlx=True)
@@ -42,16 +43,19 @@ def load_mlx_model(source: MlxSource) -> MlxModel:
             "cannot load it either, convert it again. Otherwise give the folder that it was converted from."
         )
 
+    def held(tensor: Tensor) -> Tensor:
+        return with_scales_in(tensor, dtype) if dtype and isinstance(tensor, MlxQuantised) else tensor
+
     def weights(layer: int | None) -> Mapping[str, Tensor]:
         return {
-            name: _in_transformers(model, name, [tensors[part] for part in parts])
+            name: _in_transformers(model, name, [held(tensors[part]) for part in parts])
             for name, parts in names.items()
             if model.layer_of(name) == layer
         }
 
     dtypes = Counter(stored_format(x).name for x in tensors.values() if isinstance(x, Stored))
-    dtype = max(dtypes, key=dtypes.__getitem__, default=None)
-    return _as_mlx(with_weights(replace(model, tensors=tensors), weights), dtype)
+    usual = max(dtypes, key=dtypes.__getitem__, default=None)
+    return _as_mlx(with_weights(replace(model, tensors=tensors), weights), usual)
 
 
 def _as_mlx(model: BlockwiseModel, dtype: str | None) -> MlxModel:

@@ -196,3 +196,12 @@ def test_what_mlx_lm_lacks_is_unsupported(model, why):
     ):
         in_mlx(model)
     assert raised.value.verdict == "unsupported"
+
+
+@pytest.mark.parametrize("gain", [1, 1.5])
+def test_a_state_that_stalls_on_a_repeated_token_is_not_taken_for_wrong_logits(gain):
+    """Updates below half an ulp of the state are lost, so the logits' tolerance must round the state too."""
+    context = in_mlx(long_memory(-12), "fp16", prompt=[5] * 200)
+    with spoiled(context.engine.model.lm_head, lambda y: y * gain):
+        kinds = [finding.kind for finding in CHECKS["tokens"](context).findings]
+    assert ("mismatch" in kinds) == (gain != 1)

@@ -8,7 +8,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from harness.checks.layers.quantisation import quantisation_cost
 from helpers import CHECKPOINTS, VERSIONS, arrays, crosscheck, kinds, make_context, planted, saved, small
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +15,7 @@ from planting import Replacing
 
 import reference
 from harness.backends.rwkv_package.strategies import read_strategy
+from harness.checks import quantising_cost
 from harness.checks.kinds import check_layers
 from harness.checks.speed import check_speed
 from harness.checks.tokens.check import check_tokens
@@ -117,7 +117,7 @@ def test_a_fault_in_an_unrecorded_step_is_named_at_the_next_site(engine, op, sit
 def test_a_wrong_quantisation_is_a_finding_and_the_cost_of_a_correct_one_is_not():
     model = small("4")
     context = package(model, "cpu fp32i8")
-    cost = quantisation_cost(model, context.model, context.prompt)
+    cost = quantising_cost(model, context.model, context.prompt, "i8", 8).quantisation
     assert 1e-3 < cost.logit_drift < 0.1
     outcome = check_layers(context)
     assert outcome.findings == ()

@@ -133,6 +133,14 @@ def test_a_wrong_config_in_mlx_is_not_blamed_on_the_backend(
 
 
 @pytest.mark.slow
+def test_a_conversion_in_another_dtype_passes_and_a_fault_beneath_it_does_not(original, mlx_run, tmp_path):
+    folder = conversions.to_mlx(original("llama"), tmp_path / "4", 4, "float32")
+    assert mlx_run(folder, original("llama"), dtype=("bf16",)).findings == ()
+    error = mlx_run(folder, dtype=("bf16",), fault="mlx-qmm-large-batch").errors[0]
+    assert (error.op, error.layer, error.position >= 20) == ("mx.quantized_matmul", 0, True)
+
+
+@pytest.mark.slow
 def test_ruin_names_the_block_and_a_remedy_that_was_tried(original, mlx_run, tmp_path):
     def with_huge_unused_weights(tensors):
         tensors["model.layers.1.post_attention_layernorm.weight"][::64] = 0
@@ -179,6 +187,7 @@ def test_quantising_that_ruins_rwkv_names_the_block():
     ("options", "words"),
     [
         ({"model": ("llama-tiny",)}, "is for a GGUF file, or for --engine mlx"),
+        ({"fault": "mlx-matmul-gain"}, "Add --engine mlx"),
         ({"engine": "mlx"}, "Give the converted model as --model"),
         ({"engine": "mlx", "model": ("rwkv7-text",)}, "Only one of"),
     ],
