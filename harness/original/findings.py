@@ -25,7 +25,9 @@ def step_finding(
     else:
         kind, how = "non_finite", "holds NaN or infinity"
     place = (step.module or "The model") + ("" if position is None else f", token {position}")
-    since = f", which are right up to {step.after}" if step.after not in (None, step.module) else ""
+    after = (step.after or "").partition(AGAIN)[0]
+    after = f"the input of {after.removesuffix(INPUT)}" if after.endswith(INPUT) else after
+    since = f", which are right up to {after}" if after not in ("", step.module) else ""
     message = (
         f"{place}: in {port}, {_what(step)} {how}. It was compared with {original} in fp64, on the values of "
         f"{port}{since}. {cause}"

@@ -32,7 +32,7 @@ class Step:
     module: str
     """The module that computes the site's value."""
     after: str | None
-    """The module of the site before."""
+    """The site before."""
     correct: bool | None
     """None if rounding moves the value so far that garbage could pass, or it is NaN in the original too."""
     own_errors: Array
@@ -162,7 +162,7 @@ def judge_steps(
         verdict = judge_drift(errors[site], usual_errors(site), _spread(values, dtype))
         correct = None if verdict.correct and np.isnan(values).any() else verdict.correct
         after, largest = (
-            steps[-1].module if steps else None,
+            steps[-1].site if steps else None,
             np.abs(values[np.isfinite(values)]).max(initial=0),
         )
         relative = relative_errors(exact.recorded[site], values)

@@ -317,7 +317,7 @@ MISTAKES = {
         1,
         "mlp.experts.down_proj",
     ),
-    "too few experts for each token": ("qwen3_moe", setting(expert_used_count=1), 0, "mlp"),
+    "too few experts for each token": ("qwen3_moe", setting(expert_used_count=1), 0, "layers.0"),
     # https://github.com/pegainfer-project/pegainfer/pull/544
     "an untied head left out": ("llama", lambda x: x.tensors.pop("output.weight"), None, "lm_head"),
     "the last rows of the head lost": ("llama", changing("output.weight", _zero_last_rows), None, "lm_head"),

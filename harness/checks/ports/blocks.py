@@ -49,9 +49,18 @@ class WrongStep:
 
 
 def site_reader(model: BlockwiseModel, dtype: Any = np.float64) -> Callable[[Sequence[int]], dict[str, Any]]:
-    """Each call of the result runs the model in fp64 on more tokens, and gives their sites."""
+    """Each call of the result runs the model in fp64 on more tokens, and gives their sites.
+
+    The rotary tables are left out. Ports have none, and a mistake in them belongs to the first attention.
+    """
     exact = Pass(Fp64Model(model.module))
-    return lambda tokens: recorded_sites(language_pass(exact.model.module, exact.read, tokens), dtype)
+    tables = {name.rpartition(".")[0] for name, _ in model.module.named_buffers() if "inv_freq" in name}
+
+    def read(tokens: Sequence[int]) -> dict[str, Any]:
+        sites = recorded_sites(language_pass(exact.model.module, exact.read, tokens), dtype)
+        return {site: rows for site, rows in sites.items() if site.removesuffix(INPUT) not in tables}
+
+    return read
 
 
 class BlockCheck:
