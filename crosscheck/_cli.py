@@ -14,6 +14,12 @@ from crosscheck._parser import make_parser
 from harness.core import ExitStatus, printable
 
 
+def _skip_last_collections() -> None:
+    """They take half a second if torch was imported. Without them, Triton lists torchao's objects as leaks."""
+    if "torchao" not in sys.modules:
+        gc.freeze()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -21,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed = None if arguments[:1] == ["suite"] else make_parser().parse_args(arguments)
     if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # A watched script must inherit that.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    atexit.register(gc.freeze)  # Python's last collections take half a second if torch was imported.
+    atexit.register(_skip_last_collections)
     try:
         return _dispatch(parsed, arguments)
     except KeyboardInterrupt:
