@@ -15,7 +15,7 @@ from harness.core import ExitStatus, printable
 
 
 def _skip_last_collections() -> None:
-    """They take half a second if torch was imported. Without them, Triton lists torchao's objects as leaks."""
+    """They take half a second after torch. But without them, Triton lists objects of torchao as leaks."""
     if "torchao" not in sys.modules:
         gc.freeze()
 
