@@ -43,7 +43,7 @@ class _NodeCheck(LayerCheck):
     def __init__(self, context: CheckContext) -> None:
         model = cast(GgufModel, context.model)
         room = (model.context or math.inf) - len(context.prompt) - context.tokens
-        extra = int(min(LARGE_BATCH if len(context.prompt) < LARGE_BATCH else _SMALL_BATCH, room))
+        extra = int(min(LARGE_BATCH, room)) if len(context.prompt) < LARGE_BATCH else 0
         rng = np.random.default_rng([context.seed, 6])
         # Untraced runs take little time beside checking every node.
         super().__init__(replace(context, full=True), rng.integers(model.vocab, size=extra).tolist())
@@ -61,8 +61,11 @@ class _NodeCheck(LayerCheck):
         self.compared: dict[int, int] = defaultdict(int)
 
     def prefill(self) -> list[Sequence[int]]:
-        """As llama.cpp's own programs read a prompt, in as few calls as possible."""
-        return chunks(self.context.prompt, self.window_size)
+        """In as few calls as possible, as llama.cpp's programs do. But a long prompt ends in a small one."""
+        prompt = self.context.prompt
+        if len(prompt) < LARGE_BATCH + _SMALL_BATCH:
+            return chunks(prompt, self.window_size)
+        return [*chunks(prompt[:-_SMALL_BATCH], self.window_size), prompt[-_SMALL_BATCH:]]
 
     def run(self) -> CheckResult:
         return replace(super().run(), node=self.nodes.saved, ops=self.nodes.tally.results())
@@ -142,7 +145,7 @@ class _NodeCheck(LayerCheck):
         phases = {
             "prefill": slice(read),
             "decode": slice(read, generated),
-            "a last batch of random tokens": slice(generated, None),
+            "a large batch": slice(generated, None),
         }
         verdicts = {
             phase: judge_drift(np.median(untraced[rows]), [np.median(traced[rows])])

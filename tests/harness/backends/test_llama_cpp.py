@@ -89,7 +89,7 @@ def test_the_untraced_runs_cover_every_token_after_a_long_prompt(build, tmp_path
     arguments = ("--model", "rwkv7-text", "--dtype", "q4_0", "--checks", "layers")
     done, (result,) = run(build, tmp_path, *arguments, "--prompt-tokens", "72", "--tokens", "9")
     assert (done.returncode, result["checks"]) == (0, {"layers": "pass"})
-    assert (result["layers"]["positions"], result["layers"]["untraced_positions"]) == (72 + 9 + 8, None)
+    assert (result["layers"]["positions"], result["layers"]["untraced_positions"]) == (81, None)
 
 
 @pytest.mark.slow

@@ -111,7 +111,13 @@ RUINED = [
     ("keys", "--cache-type-k q4_0 --flash-attn off", "kq_soft_max-0", "the q4_0 key cache", "layers 0, 2."),
     ("values", "--cache-type-v q4_0", "__fattn__-1", "the q4_0 value cache", "Use --cache-type-v q4_1"),
     ("sums", "--prompt-tokens 256", "__fattn__-0", "flash attention", "Use --flash-attn off (-fa off)"),
-    ("activations", "", "ffn_gate-1", "the arithmetic for Q8_0 weights", "blk.1.ffn_up.weight in F16"),
+    (
+        "activations",
+        "--prompt-tokens 72",
+        "ffn_gate-1",
+        "the arithmetic for Q8_0 weights",
+        "blk.1.ffn_up.weight in F16",
+    ),
 ]
 
 
@@ -128,16 +134,14 @@ def test_ruin_is_an_error_with_its_cause_and_a_remedy(build, tmp_path):
             "ruined_by_setting",
         )
         assert (site in place, rest.startswith(blame), advice in rest) == (True, True, True), finding
-    only_in_decode = results[3]["findings"][0]
-    assert (only_in_decode["phase"], only_in_decode["position"]) == ("decode", 256)
+    # Large batches sum in fp32, and go through BLAS, which does not round activations.
+    late, only_in_decode = (result["findings"][0] for result in results[3:])
+    assert (late["phase"], late["position"]) == ("prefill", 256 - 8)
+    assert (only_in_decode["phase"], only_in_decode["position"]) == ("decode", 72)
 
     (overflow,) = checked(build, "cpu", [tmp_path / "sums.gguf==--prompt-tokens 512"])[0]["findings"]
     assert (overflow["code"], overflow["site"]) == ("not_finite", "__fattn__-0")
     assert re.search("fp16, which ends at 65,504.* Use --flash-attn off", overflow["message"])
-
-    # Threads share the context in decode, which shortens each sum. In a small batch they do not.
-    (late,) = checked(build, "cpu", [tmp_path / "sums.gguf==--prompt-tokens 256 --tokens 0"])[0]["findings"]
-    assert (late["severity"], late["phase"], late["position"]) == ("error", "prefill", 256)
 
     cured = ["keys.gguf==--cache-type-k q8_0", "values.gguf==--cache-type-v q4_1"]
     cured += ["sums.gguf==--prompt-tokens 256 --flash-attn off"]
