@@ -48,7 +48,7 @@ _MISSING = re.compile(
     r"|is missing value for argument|Unknown keyword argument|expected at most \d+ argument"
     r"|takes \d+ positional argument|specified both as positional and keyword|Expected a value of type"
     r"|Unknown builtin op|Keyword argument \w+ unknown|Argument \w+ not provided"
-    r"|to match any schema|Arguments for call are not valid"
+    r"|to match any schema|Arguments for call are not valid|object has no attribute"
     # torch.compile wraps Python's own errors.
     r"|unexpected keyword argument|missing \d+ required \S+ argument|invalid combination of arguments"
     # The release lacks this value of an argument.
