@@ -7,13 +7,22 @@ import numpy as np
 
 from harness import numerics
 from harness.ggml.node import Node
-from harness.ggml.products import eight_bit_error, flushed, fp16_sum_error, operand_format, with_rounded
+from harness.ggml.products import (
+    eight_bit_error,
+    flushed,
+    fp16_sum_error,
+    in_blocks,
+    operand_format,
+    with_rounded,
+)
 from harness.numerics import A, Rounding, Shortcut, Sum, thresholds
 from harness.ops import Arguments, HostTensor, Key, NotChecked, RecordedCall, Values
 from harness.ops.references import Cut, Reference, Tile
 
 _NEIGHBOURS, _HALVES, _SECTIONS, _INTERLEAVED_SECTIONS = 0, 2, 8, 40
 """ggml's modes of ROPE. A mode says which values form a pair, and whether all pairs use the same position."""
+_WITH_MINIMUM = ("Q4_1", "Q5_1")
+"""A GPU computes their values as scale · level + minimum in fp16. Values near 0 get the error of both."""
 _POWER_ULPS = 6
 """The extra ULPs of error in each next pair's frequency. A GPU's log2 may be off by up to 2^-21."""
 
@@ -160,7 +169,12 @@ def flash_arguments(
         k, v, mask = k[:, :, :keys], v[:, :, :keys], mask[..., :keys]
     sinks = sinks and sinks.holding(sinks.raw.reshape(1, -1, 1, 1))
     tensors = {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks}
-    return tensors | {"scale": scale, "cap": cap, "key_type": node.source(1).type}
+    return tensors | {
+        "scale": scale,
+        "cap": cap,
+        "key_type": node.source(1).type,
+        "value_type": node.source(2).type,
+    }
 
 
 def _with_rounded_queries(call: RecordedCall) -> RecordedCall:
@@ -192,6 +206,12 @@ def _query_error(args: Arguments, shortcuts: frozenset[Shortcut]) -> Values | fl
     return np.reshape(error, (*q.shape[:-1], -1)) if np.ndim(error) else error
 
 
+def _block_ranges(x: Values) -> Values:
+    """For each value, its block's largest minus its smallest."""
+    blocks = in_blocks(x)
+    return np.broadcast_to(np.ptp(blocks, -1, keepdims=True), blocks.shape).reshape(x.shape)
+
+
 def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
     args, shortcuts, y = tile.args, tile.whole.allowed, tile.y(key).swapaxes(1, 2)
     q, k, v, scores = args["q"], args["k"].swapaxes(-1, -2), args["v"], _flash_scores(args)
@@ -214,6 +234,8 @@ def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
     size = (products.spread + products.largest(r) / 2) * abs(args["scale"])
     relative = (A * math.sqrt(q.shape[-1]) + rounding) * size + _exponent_error(scores)
     relative += A * thresholds.TANH_ULPS * args["cap"]
+    if rounding and args["key_type"] in _WITH_MINIMUM:
+        relative += rounding * spread(q, _block_ranges(args["k"]).swapaxes(-1, -2)) * abs(args["scale"])
     of_queries = _query_error(args, shortcuts)
     moved = weights * (relative + of_queries)
     # Scaling a row's only weight changes nothing.
@@ -225,6 +247,8 @@ def _flash_error(r: Rounding, tile: Tile, key: Key) -> Values:
 
     terms, total = np.count_nonzero(weights, axis=-1)[..., None], summed(weights, v, y)
     error += (A * (np.sqrt(terms) + thresholds.EXP_ULPS) + rounding) * (total.spread + total.largest(r))
+    if rounding and args["value_type"] in _WITH_MINIMUM:
+        error += rounding * spread(weights, _block_ranges(v))
     if "fp16 operands" in shortcuts:
         error += _head_matmul(flushed(weights), np.abs(v)) / 4 + _head_matmul(weights, np.abs(flushed(v))) / 4
     if "16-bit sums" in shortcuts:

@@ -100,6 +100,16 @@ def test_but_not_for_other_keys_nor_otherwise():
     assert attention(Kernels("vulkan", False, False), "Q8_0", in_8_bits) == "wrong_values"
 
 
+@pytest.mark.parametrize(("gain", "code"), [(1, None), (1.02, "wrong_values")])
+def test_a_gpu_may_dequantise_values_in_fp16(gain, code):
+    q, k, v = tensor(normal(8, 1, 64)), packed(normal(8, 1, 64), "Q8_0"), packed(normal(8, 1, 64), "Q5_1")
+    values = v.host().wide().reshape(-1, 32)
+    lowest = values.min(-1, keepdims=True)
+    y = ((values - lowest).astype(np.float16) + lowest.astype(np.float16)).astype(np.float64)
+    result = tensor(gain * y.reshape(1, 8, 64))
+    assert error_of(node("FLASH_ATTN_EXT", (q, k, v), result, VULKAN, struct.pack("f", 1 / 8))) == code
+
+
 @pytest.mark.parametrize("direction", [-1, 1])
 def test_a_query_at_a_tie_moves_all_its_scores_at_once(direction):
     q, keys, values = np.zeros((1, 4, 1, 64), np.float32), *np.zeros((2, 1, 2, 400, 64), np.float32)
