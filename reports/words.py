@@ -13,6 +13,15 @@ from harness.history import WORK_FIELDS
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
+_CHOSEN_SETTINGS = (
+    "allow_tf32",
+    "kernels",
+    "half",
+    "fast_math",
+    "cache_type_k",
+    "cache_type_v",
+    "flash_attn",
+)
 FIX_NOT_CONFIRMED = "not known to be fixed"
 OWN_ERROR = (
     "Own error: the worst step's error on its own inputs, as a multiple of the dtype's normal rounding "
@@ -143,7 +152,7 @@ def _traits(run: Run, environment: Environment) -> dict[str, object]:
         "tokens": run.tokens,
         "seed": run.seed,
         "checks": "+".join(run.checks),
-        **{name: run.settings.get(name) for name in ("allow_tf32", "kernels", "half", "fast_math")},
+        **{name: run.settings.get(name) for name in _CHOSEN_SETTINGS},
         **{name: getattr(run, name) for name in (*WORK_FIELDS, "sampling")},
     }
 

@@ -94,7 +94,7 @@ def _gpu_attention(node: Node) -> list[Shortcut]:
     eight_bit = keys.is_quantised and backend != "metal" and node.kernels.integer_dot
     steps: dict[Shortcut, bool] = {
         "fp16 operands": in_fp16,
-        "16-bit sums": in_fp16 and backend != "opencl",
+        "16-bit sums": in_fp16 and node.kernels.backend != "opencl",
         "bf16 products": "BF16" in (keys.type, values.type),
         "Q8_1 activations": eight_bit,
         "unrounded block sums": eight_bit and backend != "vulkan" and keys.type in _OFFSET_TYPES,

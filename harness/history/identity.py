@@ -13,6 +13,7 @@ WORK_FIELDS: dict[str, Setting] = {
     "script": None,
     "simulated_as": None,
     "shard": None,
+    "original": None,
 }
 """The fields of a run that say what work was requested, with the value that None stands for."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
@@ -42,6 +42,7 @@ from harness.core import (
     status_of,
     with_verdict,
 )
+from harness.ggml import LlamaSettings
 from harness.numerics import Arithmetic, as_quantised
 from harness.ops import OpVerdict
 from harness.runner.gguf import as_gguf, eps_note
@@ -118,6 +119,8 @@ def _blank_run(request: Request, case: PlannedRun) -> Run:
     run = replace(
         run, mode=candidate.mode, model=workload.info, checks=dict.fromkeys(request.model_checks, "unchecked")
     )
+    if backend_named(candidate.engine).runs_gguf:  # They tell a run that crashes early from others.
+        run = replace(run, settings=asdict(LlamaSettings.chosen_by(candidate)))
     run = replace(run, original=Path(workload.original.name).name if workload.original else None)
     return replace(
         run, prompt=workload.prompt_text, prompt_tokens=len(workload.prompt), tokens=options.tokens
@@ -239,6 +242,7 @@ class _Runner:
                 raise EngineFailure.unsupported(f"cannot run this model: {error}") from error
             is_changed = gguf is not original and (notes or gguf.only_dtype != "fp32")
             quantised = gguf.rwkv if is_changed else None
+            notes += arithmetic.notes
             self.update(truth=self.run.truth if gguf.rwkv else "its ggml graph in NumPy fp64")
         else:
             arithmetic = host.load(workload.source, seed, self.request.plant)

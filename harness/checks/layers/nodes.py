@@ -165,7 +165,7 @@ class _NodeCheck(LayerCheck):
         nodes, findings = self.nodes, tuple(dict.fromkeys(findings))  # Several runs may show the same ruin.
         report = self.drift.report(nodes.ops, nodes.own_error_site, figure(nodes.own_error), sites=())
         status = status_of(findings, decided=all(x.code != "ruined_by_setting" for x in findings))
-        notes = (*self.context.arithmetic.notes, *self._cost_of_settings(status), *nodes.tally.notes())
+        notes = (*self._cost_of_settings(status), *nodes.tally.notes())
         if ops := sorted(cast(GgufSequence, self.reference.sequence).left_to_cpu):
             notes += (f"The reference's logits rely on llama.cpp's own CPU kernels for {first_few(ops)}.",)
         return CheckResult(status, findings, layers=report, coverage=nodes.tally.coverage(), notes=notes)

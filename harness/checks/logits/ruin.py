@@ -46,6 +46,13 @@ class Ruin:
         self._sequences[-1] += [call.tokens for call in calls]
         self._exact.append(exact[:, :: self._step].astype(np.float32))
 
+    @functools.cached_property
+    def _limit(self) -> float:
+        """For a stretch. A cache of 4 bits, or ties between experts, ordinarily cost far more than 8 bits do."""
+        settings = LlamaSettings.recorded_in(cast(Any, self._context.engine).settings())
+        is_coarse = "q4" in settings.cache_type_k + settings.cache_type_v or self._model.active_experts < 1
+        return _RUINED if is_coarse else thresholds.RUIN_IN_8_BITS
+
     def _is_decoded(self) -> Mask:
         lengths = [len(tokens) for calls in self._sequences for tokens in calls]
         return np.repeat(lengths, lengths) == 1
@@ -62,9 +69,9 @@ class Ruin:
 
         Without `explains`, nothing is run, and nothing is blamed.
         """
-        if not len(ruined := np.flatnonzero(shares > _RUINED)):
+        severity: Severity = "error" if self._sustained(shares) > self._limit else "warning"
+        if not len(ruined := np.flatnonzero(shares > (self._limit if severity == "error" else _RUINED))):
             return None
-        severity: Severity = "error" if self._sustained(shares) > _RUINED else "warning"
         extent = (
             f"At {len(ruined):,} of {counted(len(shares), 'position')}, from token {ruined[0]}, the logits "
             f"are off by {np.median(shares[ruined]):.0%} of their standard deviation."
@@ -101,7 +108,7 @@ class Ruin:
     def remedy(self, shares: Array, origins: Sequence[Origin] = ()) -> Remedy:
         recorded = cast(Any, self._context.engine).settings()
         settings = LlamaSettings.recorded_in(recorded)
-        trial = functools.partial(self._trial, shares > _RUINED)
+        trial = functools.partial(self._trial, shares > self._limit)
         return find_remedy(trial, settings, recorded["flash_attn_used"], origins, self._model.path)
 
     def _up_to_worst_call(self, shares: Array) -> list[Sequence[int]]:

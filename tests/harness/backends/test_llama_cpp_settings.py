@@ -295,12 +295,27 @@ def test_the_version_is_read_from_stderr(tmp_path, said):
     ],
 )
 def test_ruin_at_some_positions_never_passes(ruined, severity):
-    ruin, shares = Ruin(SimpleNamespace(model=SimpleNamespace(vocab=2))), np.full(1002, 0.49)
+    shares = np.full(1002, 0.24)
+    shares[list(ruined)] = 0.51
+    assert severity_of(shares) == severity
+
+
+def severity_of(shares, active_experts=1, **settings):
+    model, engine = (
+        SimpleNamespace(vocab=2, active_experts=active_experts),
+        SimpleNamespace(settings=lambda: settings),
+    )
+    ruin = Ruin(SimpleNamespace(model=model, engine=engine))
     ruin.restart()
     ruin.keep([ForwardCall([0] * length, None) for length in (1000, 1, 1)], np.zeros((1002, 2)))
-    shares[list(ruined)] = 0.51
     finding = ruin.finding(shares, explains=False)
-    assert (finding and finding.severity) == severity
+    return finding and finding.severity
+
+
+@pytest.mark.parametrize("coarse", [{"cache_type_v": "q4_0"}, {"active_experts": 0.25}])
+def test_only_4_bits_or_experts_may_cost_over_a_quarter(coarse):
+    assert severity_of(np.full(1002, 0.3), cache_type_k="q8_0") == "error"
+    assert [severity_of(np.full(1002, share), **coarse) for share in (0.49, 0.51)] == [None, "error"]
 
 
 @pytest.mark.parametrize(
