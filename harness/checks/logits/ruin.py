@@ -48,7 +48,7 @@ class Ruin:
 
     @functools.cached_property
     def _limit(self) -> float:
-        """For a stretch. A cache of 4 bits, or ties between experts, ordinarily cost far more than 8 bits do."""
+        """For a stretch. A cache of 4 bits, or ties between experts, usually cost far more than 8 bits."""
         settings = LlamaSettings.recorded_in(cast(Any, self._context.engine).settings())
         is_coarse = "q4" in settings.cache_type_k + settings.cache_type_v or self._model.active_experts < 1
         return _RUINED if is_coarse else thresholds.RUIN_IN_8_BITS
