@@ -1,5 +1,6 @@
 """Copies a model or its inputs, so that running the copy leaves the user's own untouched."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -43,7 +44,8 @@ def copy_of(value: _Copied, convert: _Convert = clone, weights: _Convert | None 
 def require_own_forward(model: nn.Module) -> None:
     """A function is not copied, so in a copy it would go on calling the original module."""
     for name, module in model.named_modules():
-        if inspect.isfunction(vars(module).get("forward")) and not hasattr(module, "_orig_mod"):
+        is_torchs = hasattr(module, "_orig_mod") or name.endswith("_guards_fn")  # From compile or export.
+        if inspect.isfunction(vars(module).get("forward")) and not is_torchs:
             raise TypeError(f"the forward of {name or type(module).__name__} was replaced by a function")
 
 
@@ -68,7 +70,8 @@ def without_user_hooks(model: nn.Module) -> nn.Module:
 def for_inference(model: nn.Module) -> nn.Module:
     """Switches dropout off in a copy. A batch norm that is training goes on using the batch's statistics."""
     norms = [(norm, norm.training) for norm in model.modules() if hasattr(norm, "running_mean")]
-    model.eval()
+    with contextlib.suppress(NotImplementedError):  # An exported graph keeps the mode that it had.
+        model.eval()
     for norm, training in norms:
         norm.training = training
     for module in model.modules():

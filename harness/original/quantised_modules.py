@@ -1,120 +1,85 @@
-"""Finds the modules of a torch model that are quantised, and compares their weights with the original's."""
+"""Finds the modules of a torch model that are quantised or fused, and pairs them with the original's."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from harness.numerics import Precision, match_weight
-from reference import Floats, Stored
+from reference import InputError
 
 _LIBRARIES = ("torch.ao.", "torchao.", "bitsandbytes.", "optimum.quanto.", "hqq.")
-_GROUP = 32
-_MANY_BITS = 5
-"""A group of 32 weights cannot show more, so this stands for any finer grid too."""
-_PROBED_COLUMNS = 1024
+_MARKERS = ("torch.ao.quantization.", "torch.ao.nn.intrinsic.modules")
+"""These are float modules, which only show where to quantise or what to fuse."""
 
 
 def is_quantised(module: nn.Module) -> bool:
-    """By its own class and tensors, and not by its children's."""
+    """By its own class, tensors and graph, and not by its children's."""
     tensors = [*module.parameters(False), *module.buffers(False)]
-    is_low_bit = any(x.dim() > 1 and x.element_size() == 1 and x.dtype != torch.bool for x in tensors)
-    # These are float modules, which only show where to quantise or what to fuse.
-    is_marker = type(module).__module__.startswith(
-        ("torch.ao.quantization.", "torch.ao.nn.intrinsic.modules")
-    )
-    is_marker |= type(module).__name__ == "FloatFunctional"
-    return is_low_bit or (
-        not is_marker and any(type(x).__module__.startswith(_LIBRARIES) for x in (module, *tensors))
-    )
+    if any(map(_is_low_bit, tensors)) or _quantises_activations(module):
+        return True
+    is_marker = type(module).__module__.startswith(_MARKERS) or type(module).__name__ == "FloatFunctional"
+    return not is_marker and any(type(x).__module__.startswith(_LIBRARIES) for x in (module, *tensors))
 
 
-@dataclass
-class ComparedWeights:
-    quantised: dict[str, int] = field(default_factory=dict)
-    """By the path of each quantised module: about how many bits its weights have."""
-    fused: dict[str, list[str]] = field(default_factory=dict)
-    """By a module's path, the later modules whose work it has taken over."""
-    wrong: list[tuple[str, str]] = field(default_factory=list)
-    """Each weight's name, and how it differs."""
-    total: int = 0
-
-    @property
-    def is_coarse(self) -> bool:
-        return bool(self.quantised and np.median(list(self.quantised.values())) < _MANY_BITS)
+def is_static(model: nn.Module) -> bool:
+    """Whether activations stay quantised between modules, so that any op may round to 8 bits."""
+    return any(map(_quantises_activations, model.modules()))
 
 
-def compare_weights(port: nn.Module, original: nn.Module) -> ComparedWeights:
-    """Of the modules that have the same path in both."""
-    ports, found = dict(port.named_modules()), ComparedWeights()
-    pairs = [(path, module, ports[path]) for path, module in original.named_modules() if path in ports]
-    last = ""
-    for path, module, other in pairs:
-        may_be_fused = hasattr(module, "running_mean") or ".intrinsic." in type(ports[last]).__module__
-        if isinstance(other, nn.Identity) and may_be_fused:
-            found.fused.setdefault(last, []).append(path)
+def _quantises_activations(module: nn.Module) -> bool:
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    is_stub = type(module).__name__ == "Quantize" and type(module).__module__.startswith(_LIBRARIES)
+    return is_stub or any(x.op == "call_function" and "quantize" in str(x.target) for x in nodes)
+
+
+def _is_low_bit(x: Tensor) -> bool:
+    if nn.parameter.is_lazy(x) or x.dim() < 2 or x.element_size() > 1 or x.dtype == torch.bool:
+        return False
+    with _disable_current_modes():  # Older models keep a mask in bytes.
+        return x.dtype != torch.uint8 or x.is_meta or bool((x > 1).any())
+
+
+def require_usable_original(model: nn.Module, original: object) -> None:
+    if not isinstance(original, nn.Module):
+        raise InputError(
+            f"original= takes the nn.Module that was quantised, not a {type(original).__name__}."
+        )
+    if any(map(is_quantised, original.modules())):
+        raise InputError(
+            "The original is quantised too. Most libraries quantise in place, so give them "
+            "copy.deepcopy(original)."
+        )
+    if any(map(is_training_norm, original.modules())) and not any(map(is_training_norm, model.modules())):
+        raise InputError(
+            "The original's batch norms are in training mode, and the model's are not. Call original.eval()."
+        )
+
+
+def is_training_norm(module: nn.Module) -> bool:
+    return module.training and getattr(module, "running_mean", None) is not None
+
+
+def path_of_original(port: nn.Module, original: nn.Module) -> str:
+    """Of the port's module that has most of the original's paths. It is empty unless the port wraps that."""
+    paths = {path for path, _ in original.named_modules()}
+    shared = {
+        path: len(paths.intersection(name for name, _ in module.named_modules()))
+        for path, module in port.named_modules()
+    }
+    return max(shared, key=shared.__getitem__)
+
+
+def fused_modules(port: nn.Module, original: nn.Module) -> dict[str, list[str]]:
+    """By a module's path, the later modules whose work it has taken over. FX removes those."""
+    ports, fused, last = dict(port.named_modules()), dict[str, list[str]](), ""
+    for path, module in original.named_modules():
+        is_gone = isinstance(ports.get(path), nn.Identity | None) and not isinstance(module, nn.Identity)
+        is_activation = isinstance(module, nn.ReLU | nn.LeakyReLU) and applies_activation(ports[last])
+        if last and is_gone and (hasattr(module, "running_mean") or is_activation):
+            fused.setdefault(last, []).append(path)
         elif not module._modules:
-            last = path
-    for path, module, other in pairs:
-        if is_quantised(other):
-            found.quantised[path] = _MANY_BITS
-        for name, expected, actual in () if path in found.fused else _weights(module, other):
-            match = match_weight(Stored(expected), Stored(actual), None)
-            if match and match.wrong and actual.ndim > 1:  # Some methods store rounded weights as floats.
-                bits = _bits_of(actual)
-                wanted, stored = (Stored(x.reshape(len(x), -1)) for x in (expected, actual))
-                match = match_weight(wanted, stored, Precision("", bits, 0))
-                found.quantised[path] = min(bits, found.quantised.get(path, bits))
-            found.total += 1
-            if match and match.wrong:
-                found.wrong.append((f"{path}.{name}".lstrip("."), match.wrong))
-    return found
+            last = path if path in ports else ""
+    return fused
 
 
-def _weights(module: nn.Module, port: nn.Module) -> Iterator[tuple[str, Floats, Floats]]:
-    """Each weight that the port shows, with its values in the original and in the port."""
-    own = {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
-    for name, expected in own.items():
-        if not expected.is_floating_point() or not expected.numel() or not hasattr(port, name):
-            continue
-        # torch.ao's modules have a method in place of a weight.
-        held = own_value() if callable(own_value := getattr(port, name)) else own_value
-        actual = torch.zeros_like(expected) if held is None and name == "bias" else _values(held)
-        if actual is None and name == "weight" and isinstance(module, nn.Linear):
-            actual = _probed(port, module.in_features)
-        if actual is not None and actual.shape == expected.shape:
-            wanted, stored = (
-                torch.atleast_1d(x.detach()).to("cpu", torch.float32, copy=True) for x in (expected, actual)
-            )
-            yield name, wanted.numpy(), stored.numpy()
-
-
-def _values(x: object) -> Tensor | None:
-    """None for packed bytes."""
-    if not isinstance(x, Tensor):
-        return None
-    if x.is_quantized or hasattr(x, "__tensor_flatten__"):
-        try:
-            return x.dequantize()
-        except (NotImplementedError, RuntimeError):
-            return None
-    return x if x.is_floating_point() and x.element_size() > 1 else None
-
-
-def _probed(linear: nn.Module, width: int) -> Tensor | None:
-    """Whatever its format, a linear layer gives a column of its weight for an input with a single 1."""
-    device = next((x.device for x in (*linear.parameters(), *linear.buffers())), None)
-    try:
-        bias = linear(torch.zeros(1, width, device=device))
-        return torch.cat([linear(x) - bias for x in torch.eye(width, device=device).split(_PROBED_COLUMNS)]).T
-    except (RuntimeError, TypeError, ValueError, AssertionError):
-        return None
-
-
-def _bits_of(weight: Floats) -> int:
-    """From how many different values neighbours have."""
-    groups = np.sort(weight.ravel()[: weight.size // _GROUP * _GROUP].reshape(-1, _GROUP)[:4096])
-    levels = np.median(1 + np.count_nonzero(np.diff(groups), axis=1)) if len(groups) else 2
-    return int(np.clip(np.ceil(np.log2(levels)), 2, _MANY_BITS))
+def applies_activation(module: nn.Module) -> bool:
+    return ".intrinsic." in type(module).__module__

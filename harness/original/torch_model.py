@@ -1,29 +1,26 @@
 """A torch model against its original: a wrong conversion, or else what quantising costs, module by module."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from torch import nn
 
 from harness.core import Finding, Format, counted, first_few
-from harness.modules import Fp64Model
-from harness.numerics import Shortcut, WrongWeight, mean_share, shares, thresholds, weights_finding
+from harness.modules import Fp64Model, Undecided, floats_in
+from harness.numerics import Shortcut, WrongWeight, mean_share, thresholds, weights_finding
 from harness.original.findings import step_finding
-from harness.original.quantised_modules import ComparedWeights, compare_weights, is_quantised
+from harness.original.quantised_modules import applies_activation, is_quantised, is_static, path_of_original
+from harness.original.quantising_cost import QuantisingCost, output_error
 from harness.original.simulation import PortSimulation
 from harness.original.sites import AGAIN, INPUT, Pass, float_values, module_pass, recorded_sites
-from harness.original.steps import Recomputed, judge_steps, relative_errors
+from harness.original.steps import Recomputed, judge_steps
+from harness.original.torch_weights import ComparedWeights, compare_weights, wrong_setting
 
-_SHORTEST_ROW = 8
 _CONVERSION = "Nothing is quantised there, so the model's code or its settings differ from the original's."
-_FIX = """for name in {names}:
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, original.get_submodule(name))
-"""
+_QUANTISATION = "The quantisation is the cause, not the conversion or the backend."
+_EITHER = "The backend is not the cause, but a wrong conversion is not ruled out."
 
 
 @dataclass
@@ -33,6 +30,7 @@ class Comparison:
     errors: dict[str, float] = field(default_factory=dict)
     """By quantised module: the relative error of its output, on the input that it really had."""
     notes: tuple[str, ...] = ()
+    is_complete: bool = True
 
 
 class TorchPort:
@@ -40,13 +38,11 @@ class TorchPort:
         self, port: nn.Module, call: Callable[[], Any], original: nn.Module, inputs: Any, dtype: Format
     ) -> None:
         """`call` runs `port` on the `inputs`. `port` must be a copy, since its modules are swapped."""
-        self._port, self._call, self._original, self._inputs, self._dtype = (
-            port,
-            call,
-            original,
-            inputs,
-            dtype,
-        )
+        self._port, self._call, self._original = port, call, original
+        self._inputs, self._dtype, self._is_static = inputs, dtype, is_static(port)
+        self._path = path_of_original(port, original)
+        self._body = port.get_submodule(self._path)
+        self._modules, self._originals = dict(self._body.named_modules()), dict(original.named_modules())
 
     def _pass(self, model: Fp64Model) -> Pass:
         return module_pass(model.module, lambda: model.on_inputs(*self._inputs))
@@ -59,16 +55,17 @@ class TorchPort:
         converted: Callable[[nn.Module], nn.Module],
     ) -> Comparison:
         """`exact`, the original in fp64, gave `expected`. `converted` prepares a module for the port."""
-        sites = recorded_sites(module_pass(self._port, self._call), np.float32, repeats=True)
-        weights = compare_weights(self._port, self._original)
+        shapes = [[tuple(y.shape) for y in float_values(output)] for output in (self._call(), expected)]
+        if shapes[0] != shapes[1] or not shapes[0]:
+            raise Undecided(f"its float outputs have the shapes {shapes[0]}, and the original's {shapes[1]}")
+        if any(y.isnan().any() for y in floats_in(expected)):
+            raise Undecided("the original's holds NaN too. Look for NaN in its weights and in the inputs")
+        weights = compare_weights(self._body, self._original)
         if weights.wrong:
             wrong = [WrongWeight(name, name, None, how) for name, how in weights.wrong]
             return Comparison([weights_finding(wrong, weights.total)], bool(weights.quantised))
-        for head, others in weights.fused.items():  # Only the last of them gives the original's value.
-            inner = {head, *others[:-1], *(path + INPUT for path in others)}
-            sites = {site: x for site, x in sites.items() if site.partition(AGAIN)[0] not in inner}
-        recomputed = Recomputed(self._pass(exact), sites)
-        owners = self._owners(weights, recomputed)
+        recomputed = Recomputed(self._pass(exact), self._sites(weights.fused))
+        owners = self._owners(weights, recomputed.modules)
 
         def simulate(draw: int) -> Pass:
             (model := PortSimulation(self._original, self._dtype, draw)).allow(shortcuts, exact.scores)
@@ -86,121 +83,64 @@ class TorchPort:
             )
         if not owners:
             return Comparison([], False)
-        return self._cost(expected, errors, weights, converted)
+        if setting := self._wrong_setting(weights):
+            return Comparison([setting], True, errors)
+        cost = QuantisingCost(
+            self._port,
+            self._path,
+            self._original,
+            lambda: output_error(self._call(), expected),
+            converted,
+            errors,
+            thresholds.DECISIVE_SHARE if weights.is_coarse else thresholds.RUIN_IN_8_BITS,
+        )
+        cause = _EITHER if weights.unpaired or self._is_static else _QUANTISATION
+        found = cost.judge(() if self._is_static else weights.quantised, cause)
+        findings, notes = ([], (found,)) if isinstance(found, str) else ([found], ())
+        if weights.unpaired:
+            message = (
+                f"{counted(len(weights.unpaired), 'weight')} of the original could not be compared with the "
+                f"model's: {first_few(weights.unpaired)}. A small mistake there would count as quantising."
+            )
+            findings.append(Finding("precision", "warning", message))
+        return Comparison(findings, True, errors, notes, is_complete=not weights.unpaired)
 
-    def _owners(self, weights: ComparedWeights, recomputed: Recomputed) -> dict[str, str]:
-        """For each site whose step is quantised, the module to blame."""
-        top = type(self._original).__name__
-        paths = {path for path, _ in self._original.named_modules()}
-        has_output = {module for site, module in recomputed.modules.items() if INPUT not in site}
-        ports = dict(self._port.named_modules())
-        # A module that its parent does not call, or that only the port has, works in its parent's steps.
-        hidden = [path for path in weights.quantised if path not in has_output and path not in weights.fused]
-        hidden += [path for path, x in ports.items() if path not in paths and is_quantised(x)]
-        blamed = {path: path for path in weights.quantised}
-        for path in hidden:
+    def _sites(self, fused: Mapping[str, list[str]]) -> dict[str, Any]:
+        """The port's values. A fused module gives the value of the last module whose work it does."""
+        recorded = recorded_sites(module_pass(self._body, self._call), np.float32, repeats=True)
+        inner = {path + end for paths in fused.values() for path in paths for end in ("", INPUT)}
+        # FX also fuses a function, which has no site.
+        inner |= {path for path, x in self._modules.items() if applies_activation(x) and path not in fused}
+        sites = {}
+        for site, values in recorded.items():
+            path, again, number = site.partition(AGAIN)
+            if path not in inner:
+                sites[fused.get(path, [path])[-1] + again + number] = values
+        return sites
+
+    def _owners(self, weights: ComparedWeights, modules: Mapping[str, str]) -> dict[str, str]:
+        """For each site whose step is quantised, the module to blame. `modules` compute the sites."""
+        has_output = {module for site, module in modules.items() if INPUT not in site}
+        added = [path for path, x in self._modules.items() if path not in self._originals and is_quantised(x)]
+        blamed = {}
+        for path in [*weights.quantised, *added]:
+            if path in weights.fused:
+                blamed[weights.fused[path][-1]] = path
+                continue
+            # A module that its parent does not call, or that only the port has, works in its parent's steps.
             while path and path not in has_output:
                 path = path.rpartition(".")[0]
             blamed[path] = path
-        blamed |= {others[-1]: head for head, others in weights.fused.items() if head in blamed}
-        # Between such stubs the activations are quantised too, so that every op rounds to 8 bits.
-        is_static = any(type(x).__name__ == "Quantize" for x in ports.values()) or hasattr(
-            self._port, "graph"
-        )
-        is_static &= bool(blamed) or hasattr(self._port, "graph")
         return {
-            site: blamed.get(module, module) or top
-            for site, module in recomputed.modules.items()
-            if (module in blamed and (INPUT not in site or not site.startswith(module + INPUT))) or is_static
+            site: blamed.get(module, module) or type(self._original).__name__
+            for site, module in modules.items()
+            if self._is_static or (module in blamed and not site.startswith(module + INPUT))
         }
 
-    def _share(self, expected: Any) -> float:
-        """The worst output's error, as a share of its size or of its spread."""
-        found = [0.0]
-        for actual, exact in zip(float_values(self._call()), float_values(expected), strict=True):
-            width = exact.shape[-1] if exact.dim() and exact.shape[-1] >= _SHORTEST_ROW else exact.numel()
-            x, y = (z.detach().cpu().double().reshape(-1, width).numpy() for z in (actual, exact))
-            has_spread = y.std(1) > thresholds.HARMLESS_SHARE * np.abs(y).mean(1)
-            found.append(mean_share(np.maximum(relative_errors(x, y), np.where(has_spread, shares(x, y), 0))))
-        return max(found)
-
-    def _cost(
-        self,
-        expected: Any,
-        errors: dict[str, float],
-        weights: ComparedWeights,
-        converted: Callable[[nn.Module], nn.Module],
-    ) -> Comparison:
-        share = self._share(expected)
-        limit = thresholds.DECISIVE_SHARE if weights.is_coarse else thresholds.RUIN_IN_8_BITS
-        ranked = sorted(errors, key=errors.__getitem__, reverse=True)
-        worst = first_few([f"{name} ({errors[name]:.1%})" for name in ranked])
-        if share <= limit / 2:
-            note = (
-                f"Quantising moves the output by {share:.1%}. The modules with the "
-                f"largest errors are {worst}."
-            )
-            return Comparison([], True, errors, (note,))
-
-        def share_without(kept: Collection[str]) -> float:
-            with self._unquantised(kept, converted):
-                return self._share(expected)
-
-        kept, left = _fewest([x for x in ranked if x in weights.quantised], share_without, limit / 2)
-        remedy = (
-            "Putting the original's modules back did not help, or the model did not run "
-            "with them. Use more bits."
-        )
-        if kept:
-            remedy = (
-                f"Leave {counted(len(kept), 'module')} unquantised: "
-                f"{first_few(kept, 8)}. That was tried, and "
-                f"left an error of {left:.1%}."
-            )
-        is_ruined = share > limit
-        message = (
-            f"{(kept or ranked)[0]}: quantising {'ruins' if is_ruined else 'harms'} the "
-            "model's output, which is "
-            f"{share:.0%} off the original's. The quantisation is the cause, not the "
-            "conversion or the backend. "
-            f"On their own inputs, the modules with the largest errors are {worst}. {remedy}"
-        )
-        site, *others = kept or ranked[:1]
-        finding = Finding(
-            "precision",
-            "error" if is_ruined else "warning",
-            message,
-            site=site,
-            code="ruined_by_quantising",
-            other_sites=tuple(others),
-            fix=_FIX.format(names=kept) if kept else None,
-        )
-        return Comparison([finding], True, errors)
-
-    @contextlib.contextmanager
-    def _unquantised(
-        self, paths: Collection[str], converted: Callable[[nn.Module], nn.Module]
-    ) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for path in paths:
-                parent, _, child = path.rpartition(".")
-                module = converted(self._original.get_submodule(path))
-                stack.enter_context(
-                    mock.patch.dict(self._port.get_submodule(parent)._modules, {child: module})
-                )
-            yield
-
-
-def _fewest(
-    ranked: Sequence[str], share_without: Callable[[Collection[str]], float], goal: float
-) -> tuple[list[str], float]:
-    """Takes the worst modules until the goal is met, and then drops each that was not needed."""
-    try:
-        counts = sorted({min(2**power, len(ranked)) for power in range(len(ranked).bit_length() + 1)} - {0})
-        kept = next((list(ranked[:count]) for count in counts if share_without(ranked[:count]) <= goal), [])
-        for name in reversed(kept[:]):
-            if len(kept) > 1 and share_without(fewer := [x for x in kept if x != name]) <= goal:
-                kept = fewer
-        return kept, share_without(kept)
-    except (RuntimeError, TypeError, NotImplementedError):  # A float module got quantised activations.
-        return [], 0.0
+    def _wrong_setting(self, weights: ComparedWeights) -> Finding | None:
+        """Of a module whose step is quantised, and so is only measured."""
+        for path in self._originals if self._is_static else weights.quantised:
+            if path in self._modules and (how := wrong_setting(self._originals[path], self._modules[path])):
+                message = f"{path or 'The model'}: {how}. The conversion is the cause, not the backend."
+                return Finding("mismatch", "error", message, site=path or None, code="wrong_conversion")
+        return None

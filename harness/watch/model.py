@@ -48,7 +48,7 @@ from harness.modules import (
     usual_drift,
 )
 from harness.numerics import Shortcut, judge_drift
-from harness.original import Comparison, TorchPort, float_values, is_quantised
+from harness.original import Comparison, TorchPort, is_quantised, require_usable_original
 from harness.simulated_device import install_simulated_device
 from harness.torch_runtime import SIM_DEVICE, allowed_shortcuts
 from reference import InputError
@@ -73,7 +73,7 @@ class ModelCheck:
                 f"check_model takes an nn.Module, not a {type(model).__name__}. Use watch for that."
             )
         if original is not None:
-            _require_usable(original)
+            require_usable_original(model, original)
         self._original, self._is_quantised = original, any(map(is_quantised, model.modules()))
         self._against_original = Comparison([], False)
         own = [*model.parameters(), *model.buffers(), *tensors_in(inputs)]
@@ -177,7 +177,7 @@ class ModelCheck:
                 self._against_original = compared = self._compare_with(self._original, reference, expected)
                 if compared.findings or compared.is_quantised:
                     findings = [replace(finding, check="layers") for finding in compared.findings]
-                    return findings, status_of(findings, decided=True)
+                    return findings, status_of(findings, decided=compared.is_complete)
             finding = self._wrong_output(reference, expected, all_checked=not run.calls_left_out)
         except Undecided as why:
             message = f"The output was not compared with fp64, because {why}."
@@ -192,11 +192,6 @@ class ModelCheck:
             args, kwargs = copy_of(self._inputs, self._converted)
             return model(*args, **kwargs)
 
-        shapes = [[tuple(y.shape) for y in float_values(output)] for output in (call(), expected)]
-        if shapes[0] != shapes[1] or not shapes[0]:
-            raise Undecided(f"its float outputs have the shapes {shapes[0]}, and the original's {shapes[1]}")
-        if any(y.isnan().any() for y in floats_in(expected)):
-            raise Undecided("the original's holds NaN too. Look for NaN in its weights and in the inputs")
         port = TorchPort(model, call, _uncompiled(original), self._inputs, self._dtype)
         return port.compare(reference, expected, self._shortcuts(), self._copy_of)
 
@@ -211,7 +206,8 @@ class ModelCheck:
                 if self._outputs[name] and (drift := drift_of(self._outputs[name].pop(0), exact)) is not None:
                     self._drifts[name] = max(self._drifts.get(name, 0.0), drift)
 
-        if any(isinstance(module, torch.jit.ScriptModule) for module in self._truth.modules()):
+        modules = (*self._model.modules(), *self._truth.modules())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             raise Undecided("the model is in TorchScript. Check the module that it was made from")
         try:
             reference = Fp64Model(self._truth)
@@ -301,18 +297,6 @@ class ModelCheck:
 
 def _figure(value: float) -> float | None:
     return float(f"{value:.4g}") if value < math.inf else None
-
-
-def _require_usable(original: object) -> None:
-    if not isinstance(original, nn.Module):
-        raise InputError(
-            f"original= takes the nn.Module that was quantised, not a {type(original).__name__}."
-        )
-    if any(map(is_quantised, original.modules())):
-        raise InputError(
-            "The original is quantised too. Most libraries quantise in place, so give them "
-            "copy.deepcopy(original)."
-        )
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:

@@ -26,6 +26,7 @@ from harness.modules import (
     path_in,
     without_user_hooks,
 )
+from harness.original import is_quantised
 from harness.torch_runtime import allowed_shortcuts
 
 _KEY = "crosscheck call"
@@ -76,6 +77,8 @@ class OverflowGuard:
             return None
         call, device, seen = due
         try:
+            if any(map(is_quantised, call.model.modules())):
+                raise Undecided("the model is quantised. Try crosscheck.check_model with original=")
             if self.has_native_kernels:
                 raise Undecided(str(NativeKernel()))
             # A new thread is outside the running op, and outside the program's autocast and grad mode.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization import quantize_fx
 
 import crosscheck
 from reference import InputError
@@ -141,3 +142,132 @@ def test_without_its_original_a_quantised_model_is_only_partly_checked():
 def test_a_wrong_original_is_refused(original, words):
     with pytest.raises(InputError, match=words):
         checked(dynamic(network()), original)
+
+
+class Around(nn.Module):
+    def __init__(self, inner, then=lambda y: y):
+        super().__init__()
+        self.inner, self.then = inner, then
+
+    def forward(self, x):
+        return self.then(self.inner(x))
+
+
+def codes(model, original, x=X):
+    return [(finding.severity, finding.code) for finding in checked(model, original, x)[1].findings]
+
+
+@pytest.mark.parametrize(("value", "severity"), [(0, "warning"), (torch.nan, "error")])
+def test_one_lost_row_is_no_plain_pass(value, severity):
+    model = dynamic(network())
+    model[9].register_forward_hook(lambda _, args, y: y.index_fill(0, torch.tensor([5]), value))
+    assert codes(model, network()) == [(severity, "ruined_by_quantising")]
+
+
+def test_a_ruined_module_that_no_float_output_shows_is_a_warning():
+    original = Around(network((2,)), lambda y: (y.argmax(1), 100 + y.mean()))
+    assert codes(dynamic(original), original) == [("warning", "ruined_by_quantising")]
+
+
+def test_int8_with_outliers_in_its_weights_is_not_taken_for_4_bits():
+    original = nn.Sequential(network()[0])
+    original[0].weight[0, 0] = 25
+    assert codes(dynamic(original), original, X.index_fill(1, torch.tensor([0]), 0)) == [
+        ("error", "ruined_by_quantising")
+    ]
+
+
+def test_a_wrapped_model_is_paired_and_its_fix_works():
+    original, wrong = network((2,)), network()
+    wrong[9].weight.mul_(1.05)
+    assert codes(Around(dynamic(wrong)), network()) == [("error", "wrong_conversion")]
+    model = Around(dynamic(original))
+    exec(checked(model, original)[1].errors[0].fix, {"model": model, "original": original})
+    assert (codes(model, original), model.inner[2] is original[2]) == ([], False)
+
+
+def test_weights_under_other_names_are_not_shown_as_compared():
+    renamed = nn.Sequential()
+    for name, module in dynamic(network()).named_children():
+        renamed.add_module(f"layer_{name}", module)
+    run = checked(renamed, network())[1]
+    assert (run.partly_checked, "0.weight" in run.findings[0].message) == (True, True)
+
+
+def test_a_traced_float_model_is_not_taken_for_a_quantised_one():
+    model = torch.fx.symbolic_trace(Around(network(), lambda y: y * 1.05))
+    assert codes(model, Around(network())) == [("error", "wrong_conversion")]
+
+
+def test_a_mask_in_bytes_is_not_a_quantised_weight():
+    (model := network()).register_buffer("mask", torch.ones(4, 4, dtype=torch.uint8).tril())
+    assert codes(model, None) == []
+
+
+def test_the_weights_of_a_quantised_gru_are_compared():
+    torch.manual_seed(0)
+    original = Around(nn.GRU(64, 16), lambda y: y[0])
+    model = copy.deepcopy(original)
+    assert codes(quantization.quantize_dynamic(model), original, X[:2, None]) == []
+    model.inner.bias_hh_l0.data.zero_()
+    assert codes(quantization.quantize_dynamic(model), original, X[:2, None]) == [("error", "wrong_conversion")]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "site"),
+    [
+        (lambda model: None, None),
+        (lambda model: model.norm.running_var.mul_(1.1), "conv"),
+        (lambda model: model.norm.running_mean.add_(0.02), "conv"),
+        (lambda model: setattr(model.conv, "padding_mode", "reflect"), "conv"),
+    ],
+)
+def test_modules_that_fx_fused_are_compared(mistake, site):
+    torch.manual_seed(0)
+    original, x = Convolutional().eval(), torch.randn(8, 3, 6, 6)
+    original.conv = nn.Conv2d(3, 16, 3, padding=1)
+    original.norm.running_var.fill_(0.3)
+    mistake(model := copy.deepcopy(original))
+    mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    (model := quantize_fx.prepare_fx(model, mapping, (x,)))(x)
+    result, run = checked(quantize_fx.convert_fx(model), original, x)
+    assert [(x.code, x.site) for x in run.findings] == [("wrong_conversion", site)] * bool(site)
+    assert site or result.modules.quantising_error.max() < 0.1
+
+
+def test_batch_norms_in_training_mode():
+    original = nn.Sequential(*network(), nn.BatchNorm1d(16))
+    assert codes(rounded(original, 8), original) == []
+    with pytest.raises(InputError, match=r"original\.eval"):
+        checked(dynamic(original), original)
+
+
+def test_a_model_in_torchscript_is_only_partly_checked():
+    assert checked(torch.jit.script(dynamic(network())), network())[1].partly_checked
+
+
+@pytest.mark.slow
+def test_an_exported_model_is_compared():
+    model = torch.export.export(network(), (X,)).module()
+    assert codes(model, network()) == []
+    model.get_parameter("2.weight").mul_(1.02)
+    assert codes(model, network()) == [("error", "wrong_conversion")]
+
+
+@pytest.mark.slow
+def test_a_packed_embedding_is_compared():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    torch.manual_seed(0)
+    original = nn.Sequential(nn.Embedding(100, 64))
+    for scale, found in ((1, []), (1.1, [("error", "wrong_conversion")])):
+        model = nn.Sequential(bitsandbytes.nn.Embedding4bit(100, 64, quant_type="nf4"))
+        model[0].load_state_dict({"weight": original[0].weight * scale})
+        assert codes(model.to("cpu"), original, torch.arange(8)[None]) == found
+
+
+def test_an_overflow_in_a_quantised_model_points_to_check_model(tmp_path):
+    model = Around(dynamic(network()), lambda y: (y.half() * 6e4 * 6e4).sigmoid())
+    with crosscheck.watch(out=tmp_path, repro=False) as result:
+        model(X)
+    (finding,) = result._ready.results.runs[0].findings
+    assert "original=" in finding.message
