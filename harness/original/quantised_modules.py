@@ -48,13 +48,13 @@ def require_usable_original(model: nn.Module, original: object) -> None:
             "The original is quantised too. Most libraries quantise in place, so give them "
             "copy.deepcopy(original)."
         )
-    if any(map(is_training_norm, original.modules())) and not any(map(is_training_norm, model.modules())):
+    if any(map(_is_training_norm, original.modules())) and not any(map(_is_training_norm, model.modules())):
         raise InputError(
             "The original's batch norms are in training mode, and the model's are not. Call original.eval()."
         )
 
 
-def is_training_norm(module: nn.Module) -> bool:
+def _is_training_norm(module: nn.Module) -> bool:
     return module.training and getattr(module, "running_mean", None) is not None
 
 

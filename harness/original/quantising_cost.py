@@ -17,11 +17,16 @@ from harness.original.sites import float_values
 from harness.original.steps import relative_errors
 
 _SHORTEST_ROW = 8
+_CHANCE_ERROR = 10
+"""Among a million short rows, normal noise makes the worst error 7 times the median."""
 _PART_LIMIT = 2
 """One row or one module is lost if it is off by this many times the limit for the whole output."""
+_DROPPED_AT_ONCE = (8, 1)
+"""Each try runs the model, and most modules are not needed."""
 _FIX = """import copy, torch
 
-like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
+floats = [x for x in model.parameters() if x.is_floating_point()]
+like = max(floats, key=lambda x: type(x) is torch.nn.Parameter, default=torch.empty(0))
 for name in {names}:
     parent, _, child = {path}.rpartition(".")
     module = copy.deepcopy(original.get_submodule(name)).to(like.device, like.dtype)
@@ -52,6 +57,7 @@ def output_error(output: Any, expected: Any) -> OutputError:
         rows = np.nan_to_num(np.linalg.norm(x - y, axis=1) / np.maximum(sizes, sizes.mean()))
         if width < _SHORTEST_ROW:
             x, y = x.reshape(1, -1), y.reshape(1, -1)
+            rows *= rows > _CHANCE_ERROR * np.median(rows)
         has_spread = y.std(1) > thresholds.HARMLESS_SHARE * np.abs(y).mean(1)
         mean = mean_share(np.maximum(relative_errors(x, y), np.where(has_spread, shares(x, y), 0)))
         found.append((mean, rows.max()))
@@ -128,7 +134,9 @@ class QuantisingCost:
 
     def _fewest(self, ranked: Sequence[str]) -> tuple[list[str], float]:
         """Takes the worst modules until no harm is left, and then drops those that were not needed."""
-        like = next((x for x in self.port.parameters() if x.is_floating_point()), torch.empty(0))
+        # A tensor subclass may keep its old dtype when the model is cast.
+        floats = [x for x in self.port.parameters() if x.is_floating_point()]
+        like = max(floats, key=lambda x: type(x) is nn.Parameter, default=torch.empty(0))
 
         @functools.cache
         def unquantised(module: nn.Module) -> nn.Module:
@@ -145,10 +153,15 @@ class QuantisingCost:
 
         counts = sorted({min(2**power, len(ranked)) for power in range(len(ranked).bit_length() + 1)} - {0})
         try:
-            kept = next((list(ranked[:n]) for n in counts if self._is_harmless(error_without(ranked[:n]))), [])
-            for name in reversed(kept[:]):
-                if len(kept) > 1 and self._is_harmless(error_without(rest := [x for x in kept if x != name])):
-                    kept = rest
+            kept = next(
+                (list(ranked[:n]) for n in counts if self._is_harmless(error_without(ranked[:n]))), []
+            )
+            for size in _DROPPED_AT_ONCE:
+                for start in reversed(range(0, len(kept), size)):
+                    if (rest := kept[:start] + kept[start + size :]) and self._is_harmless(
+                        error_without(rest)
+                    ):
+                        kept = rest
             return kept, error_without(kept).mean
         except (RuntimeError, TypeError, NotImplementedError):  # The model does not run with such a module.
             return [], 0.0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from harness.core import BF16
 from harness.numerics import Precision, match_weight
-from harness.original.quantised_modules import fused_modules, is_quantised, is_training_norm
+from harness.original.quantised_modules import fused_modules, is_quantised
 from reference import Floats, Stored
 
 _GROUP = 32
@@ -18,10 +18,12 @@ _MANY_BITS = 5
 """A group of 32 weights cannot show more, so this stands for any finer grid too."""
 _OFF_THE_GRID = 0.01
 """In steps. Rounding to fp32 moves a level far less."""
+_CHANCE_REPEATS = 0.002
+"""Unrounded fp32 values repeat less often than this, and 8-bit ones over ten times as often."""
 _PROBED_COLUMNS = 1024
 _SETTINGS = (
     *("kernel_size", "stride", "padding", "padding_mode", "output_padding", "dilation", "groups"),
-    *("eps", "num_groups", "negative_slope", "batch_first", "nonlinearity", "ceil_mode"),
+    *("eps", "num_groups", "negative_slope", "batch_first", "nonlinearity", "ceil_mode", "num_heads"),
 )
 """Those of torch's own modules that change a result."""
 
@@ -64,7 +66,7 @@ def compare_weights(port: nn.Module, original: nn.Module) -> ComparedWeights:
                 expected = torch.where(is_near, actual, expected)
             wanted, stored = (torch.atleast_1d(x.detach()).float().cpu().numpy() for x in (expected, actual))
             match = match_weight(Stored(wanted), Stored(stored), None)
-            if match and match.wrong and stored.ndim > 1:  # Some methods store rounded weights as floats.
+            if match and match.wrong and stored.ndim > 1 and (path in found.quantised or _is_rounded(stored)):
                 wanted, stored = (x.reshape(len(x), -1) for x in (wanted, stored))
                 bits = _bits_of(stored)
                 match = match_weight(Stored(wanted), Stored(stored), Precision("", bits, 0))
@@ -85,16 +87,17 @@ def wrong_setting(module: nn.Module, port: nn.Module) -> str | None:
 
 def _own_weights(module: nn.Module, followers: Iterator[nn.Module]) -> Iterator[tuple[str, Tensor]]:
     """With the batch norm folded in, if that is the first of the `followers`."""
-    own: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
-    if not is_training_norm(module):  # Each call changes its statistics.
-        own |= module.named_buffers(recurse=False)
+    own: dict[str, Tensor] = dict(
+        [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    )
     norm = next(followers, None)
     if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.running_var is not None and "weight" in own:
         scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
         axis = int(getattr(module, "transposed", False))
         if own["weight"].shape[axis] == len(scale):
             own["weight"] = (own["weight"].movedim(axis, -1) * scale).movedim(-1, axis)
-            own["bias"] = (own.get("bias", 0) - norm.running_mean) * scale + (norm.bias if norm.affine else 0)
+            centred = own.get("bias", 0) - norm.get_buffer("running_mean")
+            own["bias"] = centred * scale + (norm.bias if norm.affine else 0)
     return ((name, x) for name, x in own.items() if x.is_floating_point() and x.numel())
 
 
@@ -146,6 +149,12 @@ def _probed(layer: nn.Module, width: int, is_embedding: bool) -> Tensor | None:
             return torch.cat([layer(x) - bias for x in ones]).T
     except (RuntimeError, TypeError, ValueError, AssertionError):
         return None
+
+
+def _is_rounded(weight: Floats) -> bool:
+    """Some methods store rounded weights as floats. A row then holds the same values many times."""
+    rows = np.sort(weight.reshape(len(weight), -1))
+    return np.count_nonzero(np.diff(rows) == 0) > _CHANCE_REPEATS * rows.size
 
 
 def _bits_of(weight: Floats) -> int:

@@ -55,6 +55,7 @@ from reference import InputError
 
 _KEPT_BYTES = 1 << 30
 """Of the modules' outputs. Those that come after that get no drift."""
+_NOT_COMPILED = "The quantised model was checked without torch.compile, so its compiled kernels were not."
 _DTYPE_IS_CAUSE = (
     "Every op was right on its own inputs, so the cause is the dtype or the model's code, not the backend. "
     "Look there for values that underflow or cancel, or a mask that becomes infinite."
@@ -174,7 +175,7 @@ class ModelCheck:
             if has_error:
                 return [], "fail" if run.failed else "unchecked"
             if self._original is not None:
-                self._against_original = compared = self._compare_with(self._original, reference, expected)
+                self._against_original = compared = self._compare_with(self._original, expected, run)
                 if compared.findings or compared.is_quantised:
                     findings = [replace(finding, check="layers") for finding in compared.findings]
                     return findings, status_of(findings, decided=compared.is_complete)
@@ -185,7 +186,7 @@ class ModelCheck:
         findings = [replace(finding, check="layers")] if finding else []
         return findings, status_of(findings, decided=True)
 
-    def _compare_with(self, original: nn.Module, reference: Fp64Model, expected: Any) -> Comparison:
+    def _compare_with(self, original: nn.Module, expected: Any, run: Run) -> Comparison:
         model = _uncompiled(self._copy_of(self._model))
 
         def call() -> Any:
@@ -193,7 +194,11 @@ class ModelCheck:
             return model(*args, **kwargs)
 
         port = TorchPort(model, call, _uncompiled(original), self._inputs, self._dtype)
-        return port.compare(reference, expected, self._shortcuts(), self._copy_of)
+        compared = port.compare(expected, self._shortcuts(), self._copy_of, not run.calls_left_out)
+        if compared.is_quantised and _uncompiled(self._model) is not self._model:
+            compared.findings.append(Finding("precision", "warning", _NOT_COMPILED))
+            compared.is_complete = False
+        return compared
 
     @property
     def _truth(self) -> nn.Module:

@@ -9,6 +9,7 @@ from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
 
 import crosscheck
+from harness.original.quantising_cost import output_error
 from reference import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -206,11 +207,13 @@ def test_a_mask_in_bytes_is_not_a_quantised_weight():
 
 def test_the_weights_of_a_quantised_gru_are_compared():
     torch.manual_seed(0)
-    original = Around(nn.GRU(64, 16), lambda y: y[0])
+    original = Around(nn.GRU(64, 16), lambda y: y[1].tanh())
     model = copy.deepcopy(original)
     assert codes(quantization.quantize_dynamic(model), original, X[:2, None]) == []
     model.inner.bias_hh_l0.data.zero_()
-    assert codes(quantization.quantize_dynamic(model), original, X[:2, None]) == [("error", "wrong_conversion")]
+    assert codes(quantization.quantize_dynamic(model), original, X[:2, None]) == [
+        ("error", "wrong_conversion")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,7 @@ def test_the_weights_of_a_quantised_gru_are_compared():
 def test_modules_that_fx_fused_are_compared(mistake, site):
     torch.manual_seed(0)
     original, x = Convolutional().eval(), torch.randn(8, 3, 6, 6)
-    original.conv = nn.Conv2d(3, 16, 3, padding=1)
+    original.conv = nn.Conv2d(3, 16, 3, padding=1).eval()
     original.norm.running_var.fill_(0.3)
     mistake(model := copy.deepcopy(original))
     mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
@@ -271,3 +274,49 @@ def test_an_overflow_in_a_quantised_model_points_to_check_model(tmp_path):
         model(X)
     (finding,) = result._ready.results.runs[0].findings
     assert "original=" in finding.message
+
+
+class Remembering(Around):
+    def __init__(self):
+        super().__init__(network())
+        self.register_buffer("total", torch.zeros(16))
+        self.last = 0
+
+    def forward(self, x):
+        y = self.inner(x) + self.total + self.last
+        self.total += y.mean(0)
+        self.last = y
+        return y
+
+
+def test_a_model_that_keeps_a_state_passes_and_is_left_as_it_was():
+    model, original = dynamic(Remembering()), Remembering()
+    assert codes(model, original) == []
+    assert [(x.last, x.total.any()) for x in (model, original)] == [(0, False)] * 2
+
+
+def test_the_compiled_kernels_of_a_quantised_model_are_not_shown_as_checked():
+    assert checked(torch.compile(dynamic(network()), backend="eager"), network())[1].partly_checked
+
+
+def test_noise_in_float_weights_is_not_taken_for_quantising():
+    model = network()
+    model[9].weight += 1e-3 * torch.randn(16, 64)
+    assert codes(model, network()) == [("error", "wrong_conversion")]
+
+
+def test_in_a_narrow_output_only_a_row_that_stands_out_counts():
+    expected = torch.randn(100_000, 1, generator=torch.Generator().manual_seed(0))
+    actual = expected + 0.11 * expected.flip(0)
+    assert output_error(actual, expected).worst_row < 0.5
+    actual[5] += 3
+    assert output_error(actual, expected).worst_row > 1
+
+
+@pytest.mark.slow
+def test_the_fix_works_in_another_dtype_than_the_originals():
+    torchao = pytest.importorskip("torchao.quantization")
+    model, original, x = network((2,)), network((2,)), X.bfloat16()
+    torchao.quantize_(model, torchao.Int8DynamicActivationInt8WeightConfig())
+    exec(checked(model.bfloat16(), original, x)[1].errors[0].fix, {"model": model, "original": original})
+    assert codes(model, original, x) == []
