@@ -154,7 +154,7 @@ def _probed(layer: nn.Module, width: int, is_embedding: bool) -> Tensor | None:
 def _is_rounded(weight: Floats) -> bool:
     """Some methods store rounded weights as floats. A row then holds the same values many times."""
     rows = np.sort(weight.reshape(len(weight), -1))
-    return np.count_nonzero(np.diff(rows) == 0) > _CHANCE_REPEATS * rows.size
+    return int(np.count_nonzero(np.diff(rows) == 0)) > _CHANCE_REPEATS * rows.size
 
 
 def _bits_of(weight: Floats) -> int:

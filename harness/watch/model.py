@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -55,6 +56,7 @@ from reference import InputError
 
 _KEPT_BYTES = 1 << 30
 """Of the modules' outputs. Those that come after that get no drift."""
+_QUANTISED_OP = re.compile(r"^(quantized\w*|bitsandbytes|torchao)\.|^aten\.quantize_per_")
 _NOT_COMPILED = "The quantised model was checked without torch.compile, so its compiled kernels were not."
 _DTYPE_IS_CAUSE = (
     "Every op was right on its own inputs, so the cause is the dtype or the model's code, not the backend. "
@@ -166,8 +168,9 @@ class ModelCheck:
         return stopped
 
     def _compare(self, run: Run, has_error: bool) -> tuple[list[Finding], Status]:
+        has_quantised_ops = any(_QUANTISED_OP.search(row.op) for row in run.ops)
         try:
-            if self._original is None and self._is_quantised:
+            if self._original is None and (self._is_quantised or has_quantised_ops):
                 raise Undecided("the model is quantised. Give the unquantised one as original=")
             if self._original is None and any(row.reason in NATIVE_KERNELS for row in run.ops):
                 raise Undecided(str(NativeKernel()))
@@ -176,6 +179,8 @@ class ModelCheck:
                 return [], "fail" if run.failed else "unchecked"
             if self._original is not None:
                 self._against_original = compared = self._compare_with(self._original, expected, run)
+                if has_quantised_ops and not (self._is_quantised or compared.is_quantised):
+                    raise Undecided("it calls quantised ops, but keeps no quantised weight in a module")
                 if compared.findings or compared.is_quantised:
                     findings = [replace(finding, check="layers") for finding in compared.findings]
                     return findings, status_of(findings, decided=compared.is_complete)

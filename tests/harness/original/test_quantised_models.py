@@ -320,3 +320,10 @@ def test_the_fix_works_in_another_dtype_than_the_originals():
     torchao.quantize_(model, torchao.Int8DynamicActivationInt8WeightConfig())
     exec(checked(model.bfloat16(), original, x)[1].errors[0].fix, {"model": model, "original": original})
     assert codes(model, original, x) == []
+
+
+@pytest.mark.parametrize(("original", "words"), [(None, "original="), (Around(network()), "quantised ops")])
+def test_quantising_by_functions_is_only_partly_checked(original, words):
+    model = Around(network(), lambda y: torch.quantize_per_tensor(y, 0.02, 128, torch.quint8).dequantize())
+    run = checked(model, original)[1]
+    assert (run.partly_checked, run.errors, words in run.findings[0].message) == (True, (), True)
