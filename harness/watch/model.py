@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,13 +49,15 @@ from harness.modules import (
     usual_drift,
 )
 from harness.numerics import Shortcut, judge_drift
-from harness.original import Comparison, TorchPort, float_values, is_quantised
+from harness.original import Comparison, TorchPort, is_quantised, require_usable_original
 from harness.simulated_device import install_simulated_device
 from harness.torch_runtime import SIM_DEVICE, allowed_shortcuts
 from reference import InputError
 
 _KEPT_BYTES = 1 << 30
 """Of the modules' outputs. Those that come after that get no drift."""
+_QUANTISED_OP = re.compile(r"^(quantized\w*|bitsandbytes|torchao)\.|^aten\.quantize_per_")
+_NOT_COMPILED = "The quantised model was checked without torch.compile, so its compiled kernels were not."
 _DTYPE_IS_CAUSE = (
     "Every op was right on its own inputs, so the cause is the dtype or the model's code, not the backend. "
     "Look there for values that underflow or cancel, or a mask that becomes infinite."
@@ -73,7 +76,7 @@ class ModelCheck:
                 f"check_model takes an nn.Module, not a {type(model).__name__}. Use watch for that."
             )
         if original is not None:
-            _require_usable(original)
+            require_usable_original(model, original)
         self._original, self._is_quantised = original, any(map(is_quantised, model.modules()))
         self._against_original = Comparison([], False)
         own = [*model.parameters(), *model.buffers(), *tensors_in(inputs)]
@@ -165,8 +168,9 @@ class ModelCheck:
         return stopped
 
     def _compare(self, run: Run, has_error: bool) -> tuple[list[Finding], Status]:
+        has_quantised_ops = any(_QUANTISED_OP.search(row.op) for row in run.ops)
         try:
-            if self._original is None and self._is_quantised:
+            if self._original is None and (self._is_quantised or has_quantised_ops):
                 raise Undecided("the model is quantised. Give the unquantised one as original=")
             if self._original is None and any(row.reason in NATIVE_KERNELS for row in run.ops):
                 raise Undecided(str(NativeKernel()))
@@ -174,10 +178,12 @@ class ModelCheck:
             if has_error:
                 return [], "fail" if run.failed else "unchecked"
             if self._original is not None:
-                self._against_original = compared = self._compare_with(self._original, reference, expected)
+                self._against_original = compared = self._compare_with(self._original, expected, run)
+                if has_quantised_ops and not (self._is_quantised or compared.is_quantised):
+                    raise Undecided("it calls quantised ops, but keeps no quantised weight in a module")
                 if compared.findings or compared.is_quantised:
                     findings = [replace(finding, check="layers") for finding in compared.findings]
-                    return findings, status_of(findings, decided=True)
+                    return findings, status_of(findings, decided=compared.is_complete)
             finding = self._wrong_output(reference, expected, all_checked=not run.calls_left_out)
         except Undecided as why:
             message = f"The output was not compared with fp64, because {why}."
@@ -185,20 +191,19 @@ class ModelCheck:
         findings = [replace(finding, check="layers")] if finding else []
         return findings, status_of(findings, decided=True)
 
-    def _compare_with(self, original: nn.Module, reference: Fp64Model, expected: Any) -> Comparison:
+    def _compare_with(self, original: nn.Module, expected: Any, run: Run) -> Comparison:
         model = _uncompiled(self._copy_of(self._model))
 
         def call() -> Any:
             args, kwargs = copy_of(self._inputs, self._converted)
             return model(*args, **kwargs)
 
-        shapes = [[tuple(y.shape) for y in float_values(output)] for output in (call(), expected)]
-        if shapes[0] != shapes[1] or not shapes[0]:
-            raise Undecided(f"its float outputs have the shapes {shapes[0]}, and the original's {shapes[1]}")
-        if any(y.isnan().any() for y in floats_in(expected)):
-            raise Undecided("the original's holds NaN too. Look for NaN in its weights and in the inputs")
         port = TorchPort(model, call, _uncompiled(original), self._inputs, self._dtype)
-        return port.compare(reference, expected, self._shortcuts(), self._copy_of)
+        compared = port.compare(expected, self._shortcuts(), self._copy_of, not run.calls_left_out)
+        if compared.is_quantised and _uncompiled(self._model) is not self._model:
+            compared.findings.append(Finding("precision", "warning", _NOT_COMPILED))
+            compared.is_complete = False
+        return compared
 
     @property
     def _truth(self) -> nn.Module:
@@ -211,7 +216,8 @@ class ModelCheck:
                 if self._outputs[name] and (drift := drift_of(self._outputs[name].pop(0), exact)) is not None:
                     self._drifts[name] = max(self._drifts.get(name, 0.0), drift)
 
-        if any(isinstance(module, torch.jit.ScriptModule) for module in self._truth.modules()):
+        modules = (*self._model.modules(), *self._truth.modules())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             raise Undecided("the model is in TorchScript. Check the module that it was made from")
         try:
             reference = Fp64Model(self._truth)
@@ -301,18 +307,6 @@ class ModelCheck:
 
 def _figure(value: float) -> float | None:
     return float(f"{value:.4g}") if value < math.inf else None
-
-
-def _require_usable(original: object) -> None:
-    if not isinstance(original, nn.Module):
-        raise InputError(
-            f"original= takes the nn.Module that was quantised, not a {type(original).__name__}."
-        )
-    if any(map(is_quantised, original.modules())):
-        raise InputError(
-            "The original is quantised too. Most libraries quantise in place, so give them "
-            "copy.deepcopy(original)."
-        )
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:
