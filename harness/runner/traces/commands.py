@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
 import reference
 from harness.backends import TRACE_BACKEND
-from harness.checks import ShowProgress
+from harness.checks import Progress, ShowProgress
 from harness.core import (
     FORMATS,
     SCHEMA_VERSION,
     EngineFailure,
+    ModelInfo,
     Results,
     Run,
     RunOptions,
@@ -26,7 +28,7 @@ from harness.core import (
 from harness.numerics import Shortcut
 from harness.runner.request import dtype_name
 from harness.runner.traces.comparison import compare_rwkv
-from harness.runner.traces.files import SUFFIXES, read_trace, write_trace
+from harness.runner.traces.files import SUFFIXES, Trace, read_trace, write_trace
 from harness.runner.traces.truth import reference_sites
 from harness.workloads import (
     BlockwiseModel,
@@ -58,21 +60,29 @@ def compare_trace(
         workload = make_workload(given, None, replace(options, prompt_tokens=1, tokens=0), use="blockwise")
     else:
         workload = with_random_prompt(given, options.seed, 1)
-    model, settings = _with_eps(workload.model, options, eps), dict[str, Setting]()
-    if isinstance(model, BlockwiseModel):
-        from harness.runner.traces import language  # It imports torch.
-
-        trace = read_trace(path, model, functools.partial(language.as_rows, model))
-    else:
-        trace = read_trace(path, model, functools.partial(as_rows, outline(model)))
-    shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if options.allow_tf32 else [])
-    dtype, out, start = dtype or trace.likely_dtype(), folder(), time.monotonic()
+    trace = read_for(path, model := _with_eps(workload.model, options, eps))
+    dtype, out = dtype or trace.likely_dtype(), folder()
     with show(1) as display, _as_input_error(given):
-        progress = display.begin(str(path))
-        if isinstance(model, BlockwiseModel):
-            result = language.compare_language(trace, model, FORMATS[dtype], shortcuts, progress)
-        else:
-            result, settings = compare_rwkv(trace, model, dtype, shortcuts, progress)
+        run = compare(trace, model, workload.info, dtype, options.allow_tf32, display.begin(str(path)))
+    environment = describe_environment({x: metadata.version(x) for x in (model.library,) if x}, options.seed)
+    return Results(SCHEMA_VERSION, environment, (replace(run, trace=path.name),)), out
+
+
+def read_for(path: Path, model: Model) -> Trace:
+    if isinstance(model, BlockwiseModel):
+        return read_trace(path, model, functools.partial(_language().as_rows, model))
+    return read_trace(path, model, functools.partial(as_rows, outline(model)))
+
+
+def compare(
+    trace: Trace, model: Model, info: ModelInfo, dtype: str, allow_tf32: bool, progress: Progress
+) -> Run:
+    start, settings = time.monotonic(), dict[str, Setting]()
+    shortcuts: frozenset[Shortcut] = frozenset(["TF32"] if allow_tf32 else [])
+    if isinstance(model, BlockwiseModel):
+        result = _language().compare_language(trace, model, FORMATS[dtype], shortcuts, progress)
+    else:
+        result, settings = compare_rwkv(trace, model, dtype, shortcuts, progress)
     run = Run(
         engine=TRACE_BACKEND.name,
         device=TRACE_BACKEND.name,
@@ -80,10 +90,10 @@ def compare_trace(
         mode="eager",
         verdict="unsupported",
         findings=tuple(replace(finding, check="layers", phase=None) for finding in result.findings),
-        model=workload.info,
+        model=info,
         reason=_TOO_NOISY if result.status == "unchecked" else None,
         checks={"layers": result.status},
-        settings=settings | {"allow_tf32": options.allow_tf32},
+        settings=settings | {"allow_tf32": allow_tf32},
         prompt_tokens=len(trace.tokens),
         tokens=0,
         layers=result.layers,
@@ -91,11 +101,15 @@ def compare_trace(
         truth="torch fp64" if model.library else Run.truth,
         coverage=result.coverage,
         notes=result.notes,
-        trace=path.name,
         modules=result.modules,
     )
-    versions = {name: metadata.version(name) for name in (model.library,) if name}
-    return Results(SCHEMA_VERSION, describe_environment(versions, options.seed), (with_verdict(run),)), out
+    return with_verdict(run)
+
+
+def _language() -> ModuleType:
+    from harness.runner.traces import language  # It imports torch.
+
+    return language
 
 
 def save_reference_trace(path: Path, options: RunOptions, eps: float | None) -> tuple[int, int]:
@@ -106,10 +120,8 @@ def save_reference_trace(path: Path, options: RunOptions, eps: float | None) -> 
         options.model[0], read_prompt(options), replace(options, tokens=0), use="blockwise"
     )
     if isinstance(model := _with_eps(workload.model, options, eps), BlockwiseModel):
-        from harness.runner.traces import language
-
         with _as_input_error(options.model[0]):
-            sites = language.original_sites(model, workload.prompt)
+            sites = _language().original_sites(model, workload.prompt)
     else:
         sites = reference_sites(model, workload.prompt)
     write_trace(path, workload.prompt, sites)

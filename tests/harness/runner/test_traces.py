@@ -16,8 +16,7 @@ from crosscheck._cli import main
 from harness.checks.layers import tracing
 from harness.checks.logits.steps import Rescaled
 from harness.numerics.arithmetic import usual_arithmetic
-from harness.runner.traces.comparison import compare
-from harness.runner.traces.files import read_trace
+from harness.runner.traces.commands import compare, read_for
 from harness.runner.traces.truth import reference_sites
 from reference.rwkv import run as run_steps
 
@@ -28,7 +27,7 @@ TOKENS = [5, 80, 33, 7, 120, 64, 9]
 def judge(tmp_path):
     def judged(model, logits, sites=None, tokens=TOKENS, dtype=None):
         np.savez(tmp_path / "trace.npz", tokens=tokens, logits=logits, **(sites or {}))
-        trace = read_trace(tmp_path / "trace.npz", model)
+        trace = read_for(tmp_path / "trace.npz", model)
         return compare(trace, model, None, dtype or trace.likely_dtype(), False, lambda *_: None)
 
     return judged
@@ -71,7 +70,7 @@ def test_progress_is_reported_after_every_block(tmp_path, monkeypatch, bits):
     model, events = small("7", layers=3, seed=bits), []
     step = np.abs(logits := logits_of(model)).max() / 2 ** (bits - 1)
     np.savez(tmp_path / "trace.npz", tokens=TOKENS, logits=np.round(logits / step) * step)
-    trace, norm = read_trace(tmp_path / "trace.npz", model), Rescaled.norm
+    trace, norm = read_for(tmp_path / "trace.npz", model), Rescaled.norm
 
     def noting_blocks(steps, site, *args):
         events.extend(["block"] if site == "ln1" else [])
@@ -147,7 +146,7 @@ def test_a_coarser_dtype_is_suggested_or_read_from_the_file(judge, tmp_path):
         "logits": torch.tensor(logits)[None].bfloat16(),
     }
     save_file(tensors, tmp_path / "bf16")
-    assert read_trace(tmp_path / "bf16", model).likely_dtype() == "bf16"
+    assert read_for(tmp_path / "bf16", model).likely_dtype() == "bf16"
 
 
 def test_a_small_fault_after_right_sites_is_not_put_down_to_a_dtype(judge):
@@ -210,7 +209,7 @@ def test_the_command_writes_a_trace_that_it_reads(tmp_path, suffix, capsys):
 
 def test_the_stored_sample_of_version_1_still_passes():
     model = reference.load("rwkv4-tiny")
-    trace = read_trace(SAMPLES / "trace-v1.safetensors", model)
+    trace = read_for(SAMPLES / "trace-v1.safetensors", model)
     assert len(trace.sites) > 1
     assert compare(trace, model, None, trace.likely_dtype(), False, lambda *_: None).verdict == "pass"
 
@@ -243,4 +242,4 @@ def test_bad_traces_are_explained(tmp_path, contents, words):
     path = tmp_path / "bad.npz"
     path.write_bytes(contents) if isinstance(contents, bytes) else np.savez(path, **contents)
     with pytest.raises(reference.InputError, match=words):
-        read_trace(path, small("4"))
+        read_for(path, small("4"))
