@@ -22,6 +22,8 @@ _VALUES_FOR_PAIRING = 256
 _TINY = np.finfo(np.float32).tiny
 _UNRELATED = 0.7
 """A layout with a larger relative error is no nearer than any other."""
+_NVFP4_UNDERFLOW = 6 * 2.0**-10
+"""Its largest level, times half the smallest step of its 8-bit scales."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Precision:
     bits: int
     group: int
     """How many neighbours in a row share a scale. 0 if that is not known, so that all may."""
+    underflow: float = 0.0
+    """The error in a value that the rounding of a tiny scale can cause."""
 
 
 def precision_of(tensor: Tensor) -> Precision | None:
@@ -39,7 +43,8 @@ def precision_of(tensor: Tensor) -> Precision | None:
         # An 8-bit float has 4 significant bits and a sign.
         bits = 5 if tensor.mode == "mxfp8" else tensor.bits
         name = f"{tensor.bits} bits" if tensor.mode == "affine" else tensor.mode
-        return Precision(name, bits, tensor.group_size)
+        is_unscaled = tensor.mode == "nvfp4" and "global_scale" not in tensor.parts
+        return Precision(name, bits, tensor.group_size, _NVFP4_UNDERFLOW * is_unscaled)
     if isinstance(tensor, GgufTensor) and (group := block_of(tensor.type)[0]) > 1:
         return Precision(tensor.type, int(re.findall(r"\d", tensor.type)[0]), group)
     return None
@@ -160,6 +165,8 @@ def _compare(
     usual_gain = rest * (2 * rest + thresholds.WEIGHT_GAIN_SHARE + thresholds.BIAS_DEVIATIONS / total**0.5)
     if precision and rest < FP16.roundoff:  # All groups have one scale, and that is rounded.
         usual_gain += BF16.roundoff
+    if precision:  # Values that underflow are lost. This is about their share of the sum of squares.
+        usual_gain += precision.underflow**2 / 3 * total / size
     if abs(gain) > usual_gain and (example or precision) and gain > -1:
         how = f"{abs(gain):.2%} too {'large' if gain > 0 else 'small'}"
         return WeightMatch(
@@ -191,5 +198,6 @@ def _beyond_grid(errors: Floats, expected: Floats, precision: Precision) -> Arra
     # A scale may be rounded to bf16, or be a subnormal of fp16. In large groups, 64 sub-scales multiply it.
     step = largest * (2.0 ** (1 - precision.bits) + BF16.roundoff)
     step += FP16.underflow * 2**precision.bits * (64 if precision.group >= 256 else 1)
-    beyond = ~(np.sqrt(np.einsum("ij,ij->i", groups, groups) / length) <= thresholds.WEIGHT_STEPS * step)
+    limit = thresholds.WEIGHT_STEPS * step + precision.underflow
+    beyond = ~(np.sqrt(np.einsum("ij,ij->i", groups, groups) / length) <= limit)
     return beyond.repeat(length).reshape(errors.shape)

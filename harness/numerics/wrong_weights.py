@@ -20,14 +20,16 @@ def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:
     message = (
         f"{first.name}{alias} is not the original's weight, and rounding or quantising "
         "does not explain that. "
-        f"{first.how} The conversion is the cause, not the backend."
+        f"{first.how}"
     )
+    if len(wrong) <= total / 2:
+        message += " The conversion is the cause, not the backend."
     if others:
         message += f" Also wrong: {counted(len(others), 'other weight')}, {first_few(others)}."
     if len(wrong) > total / 2:
         message += (
-            " Check that --original is the very model that was converted, and not its "
-            "base or a later version."
+            " Most weights differ, so check that --original is the very model that was converted, and not its "
+            "base or a later version. If it is, the conversion is the cause."
         )
     site, *other_sites = dict.fromkeys(x.name.removesuffix(".weight").removesuffix(".bias") for x in wrong)
     return Finding(

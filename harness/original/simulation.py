@@ -40,6 +40,8 @@ class PortSimulation(SimulatedModel):
         # Queries and keys are rounded up to four times in their rotation. An outer product gives its angles.
         if name in ("bmm", "baddbmm") and args[-1].shape[-2] > 1 and args[-1].is_floating_point():
             args = (*args[:-2], *(self._stored(x * (1 + self._error(x, u))) for x in args[-2:]))
+        elif name == "convolution":  # Its input may be a product that no module has stored.
+            args = (self._stored(args[0] * (1 + self._error(args[0], u))), *args[1:])
         result = super().compute(func, args, kwargs)
         y = result[0] if name == "native_layer_norm" else result
         if name in _SUMS and y.is_floating_point() and y.numel():

@@ -40,7 +40,8 @@ def _visiting(model: nn.Module, visit: Visit, first_of: Callable[[Any], Sequence
 
     def before(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         parent, _, name = path.rpartition(".")
-        visit_first(path + INPUT, path if name.isdigit() or not parent else parent, [args, kwargs])
+        named = [x for key, x in kwargs.items() if "mask" not in key]  # Each port has its own kind.
+        visit_first(path + INPUT, path if name.isdigit() or not parent else parent, [args, named])
 
     def after(path: str, module: nn.Module, args: Any, output: Any) -> None:
         visit_first(path, path, output)

@@ -15,7 +15,7 @@ import torch
 
 from harness.core import Format
 from harness.numerics import SIMULATIONS, judge_drift, thresholds
-from harness.original.sites import Pass
+from harness.original.sites import AGAIN, Pass
 from reference import Array, Floats
 
 _ONE_ROUNDING = np.array([0.3, 1.0])
@@ -67,6 +67,8 @@ class Recomputed:
         self.values: dict[str, Array] = {}
         self.modules: dict[str, str] = {}
         self.far_off: set[str] = set()
+        self.repeated: set[str] = set()
+        """The sites that the original reached more than once."""
 
         def keep(site: str, module: str, values: Array) -> Array | Floats | None:
             self.values[site], self.modules[site] = values, module
@@ -88,6 +90,8 @@ class Recomputed:
         """`observe` returns the value to go on with, or None to keep the original's."""
 
         def visit(site: str, module: str, x: torch.Tensor) -> None:
+            if AGAIN in site:
+                self.repeated.add(site.partition(AGAIN)[0])
             port = self.recorded.get(site)
             if port is None or len(port) > len(x) or port.shape[1] != x[0].numel():
                 return

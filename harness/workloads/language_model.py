@@ -56,6 +56,22 @@ class LanguageModel(Model):
     recurrent: bool = False
     """Whether its cache holds a state, as Mamba's does. That goes on only one token at a time."""
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its config, with the rotary settings among the others."""
+        settings = self.module.config.get_text_config().to_dict()
+        return settings | (settings.pop("rope_parameters", None) or {})
+
+    @property
+    def local_span(self) -> int | None:
+        """The number of tokens after which its attention changes, as with a sliding window."""
+        settings = self.settings
+        is_local = {"sliding_attention", "chunked_attention"}.intersection
+        spans = [settings.get("original_max_position_embeddings")] if "long_factor" in settings else []
+        if not settings.get("layer_types") or is_local(settings["layer_types"]):
+            spans += [settings.get("sliding_window"), settings.get("attention_chunk_size")]
+        return max((x for x in spans if x and x < (self.context or x + 1)), default=None)
+
     def calls_for(self, tokens: Sequence[int], longest: int) -> list[Sequence[int]]:
         """A call's length is none of the model's own sizes, so that a tensor's shape shows its tokens."""
         config = self.module.config.get_text_config().to_dict()

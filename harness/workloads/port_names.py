@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 _OTHER_TOWERS = re.compile(r"vision|visual|audio|(^|\.)mtp\.")
-_IN_TRANSFORMERS = {"block_sparse_moe": "mlp", "switch_mlp": "experts"}
+_IN_TRANSFORMERS = {"block_sparse_moe": "mlp", "switch_mlp": "experts", "embed_out": "lm_head"}
 """MLX's names for modules that transformers calls differently."""
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 

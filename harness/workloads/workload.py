@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -66,6 +66,8 @@ _PASSAGE = (
     '"Has anyone seen the ferry?" she asked. Nobody had, so she telephoned the island.'
 )
 """Ordinary text, on which the cost of quantising is measured."""
+_HARD_TEXT = "It's 1234567 km, and WE'LL pay $3.50...\n\nif (x_1 >= 20):\n    café = '東京'"
+"""Tokenizers with one vocabulary differ in how they split numbers, contractions, spaces and other scripts."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ class Original:
     name: str
     model: Model
     """RWKV, or a `BlockwiseModel`."""
-    prompt: tuple[int, ...] | None
-    """Its own tokenizer's ids for the prompt. None if there is no text, or no tokenizer."""
+    ids: Mapping[str, tuple[Sequence[int], Sequence[int]]]
+    """For the prompt and `_HARD_TEXT`, the port's ids and its own. Empty without a text, or a tokenizer."""
+    used_ids: int
+    """How many its tokenizer has. The rest of its vocabulary is padding."""
     passage: tuple[int, ...]
     """More tokens, to follow a short prompt."""
 
@@ -227,30 +231,42 @@ def make_workload(
             f"{given} reads at most {model.context:,} tokens, but the prompt has {len(prompt):,} and "
             f"--tokens is {options.tokens:,}. Shorten the prompt, or lower --tokens."
         )
-    original = None if options.original is None else _original_of(model, text if tokenizer else None, options)
+    ids: dict[str, Sequence[int]] = {}
+    if options.original and tokenizer and text is not None and options.tokenizer is None:
+        ids[text] = prompt
+        if isinstance(source, LanguageSource):
+            ids[_HARD_TEXT] = tokenizer.encode(_HARD_TEXT)
+        elif isinstance(source, GgufSource) and read_text and not _is_rwkv(model):
+            ids |= {_HARD_TEXT: read[0]} if (read := read_text(source.path, _HARD_TEXT)) else {}
+    original = None if options.original is None else _original_of(model, ids, options)
     info = _info(source, model, name, preset=given.lower() in LANGUAGE_PRESETS)
     return Workload(source, model, info, tuple(prompt), text, tokenizer, original)
 
 
-def _original_of(port: Model, text: str | None, options: RunOptions) -> Original:
+def _is_rwkv(model: Model) -> bool:
+    return model.kind == "rwkv" or bool(getattr(model, "rwkv", None))
+
+
+def _original_of(port: Model, ids: Mapping[str, Sequence[int]], options: RunOptions) -> Original:
+    """`ids` are those of the port's tokenizer, by text."""
     given = str(options.original)
     source, downloaded = find_model(given, options.trust_remote_code)
     model = load_model(source, options.seed, "blockwise")
-    is_rwkv_port = port.kind == "rwkv" or bool(getattr(port, "rwkv", None))
-    if is_rwkv_port != (model.kind == "rwkv"):
-        raise InputError(
-            f"Only one of {port.name} and {given} is RWKV. For --original, give the model that was converted."
-        )
+    fix = "For --original, give the model that was converted."
+    if _is_rwkv(port) != (model.kind == "rwkv"):
+        raise InputError(f"Only one of {port.name} and {given} is RWKV. {fix}")
+    if port.width != model.width:
+        raise InputError(f"{port.name} has a width of {port.width:,}, but {given} has {model.width:,}. {fix}")
     tokenizer: Tokenizer | None = None
     if isinstance(source, LanguageSource):
         tokenizer = _language(given).load_tokenizer(source, model.vocab)
     elif given.lower() not in PRESETS:
         tokenizer = choose_tokenizer(None, model, downloaded)
-    prompt = tuple(tokenizer.encode(text)) if tokenizer and text is not None else None
+    both = {text: (own, tokenizer.encode(text)) for text, own in ids.items()} if tokenizer else {}
     passage = _random_prompt(model, options.seed + 1, len(_PASSAGE.split()))
     if tokenizer:
         passage = tokenizer.encode(DEFAULT_PROMPT + _PASSAGE)[len(tokenizer.encode(DEFAULT_PROMPT)) :]
-    return Original(given, model, prompt, tuple(passage))
+    return Original(given, model, both, min(tokenizer.size, model.vocab) if tokenizer else 0, tuple(passage))
 
 
 def _info(source: ModelSource, model: Model, path: str, preset: bool = False) -> ModelInfo:

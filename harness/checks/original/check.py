@@ -1,5 +1,6 @@
 """Compares the prompt's tokens, and then the kind of model that the port is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.checks.base import CheckContext, CheckResult
@@ -25,15 +26,21 @@ def check_original(context: CheckContext, original: Original) -> CheckResult:
         from harness.checks.original.language import check_language_port  # It imports torch.
 
         result = check_language_port(context, original.model, tokens)
-    if original.prompt is None:
-        return replace(result, notes=(*result.notes, _NO_TOKENS))
-    if original.prompt == context.prompt:
-        return result
-    findings = (_other_tokens(context.prompt, original.prompt), *result.findings)
-    return replace(result, status=status_of(findings, decided=True), findings=findings)
+    if context.model.vocab < original.used_ids:
+        message = (
+            f"The port has {context.model.vocab:,} ids, but the original's tokenizer has {original.used_ids:,}. "
+            "It cannot read or write the others, which are often the tokens of a chat."
+        )
+        lost = Finding("mismatch", "warning", message, site="tokenizer", code="wrong_tokens")
+        result = replace(result, findings=(*result.findings, lost))
+    for number, (text, (own, wanted)) in enumerate(original.ids.items()):
+        if own != wanted:
+            findings = (_other_tokens(repr(text) if number else "the prompt", own, wanted), *result.findings)
+            return replace(result, status=status_of(findings, decided=True), findings=findings)
+    return result if original.ids else replace(result, notes=(*result.notes, _NO_TOKENS))
 
 
-def _other_tokens(own: tuple[int, ...], wanted: tuple[int, ...]) -> Finding:
+def _other_tokens(text: str, own: Sequence[int], wanted: Sequence[int]) -> Finding:
     position = next(
         (n for n, (x, y) in enumerate(zip(own, wanted, strict=False)) if x != y), min(len(own), len(wanted))
     )
@@ -47,7 +54,7 @@ def _other_tokens(own: tuple[int, ...], wanted: tuple[int, ...]) -> Finding:
         shown = [list(ids[position:][:_SHOWN_IDS]) for ids in (own, wanted)]
         how = f"From token {position} it gives {shown[0]}, and the original's gives {shown[1]}."
     message = (
-        f"The port's tokenizer gives other ids for the prompt than the original's. {how} "
+        f"The port's tokenizer gives other ids for {text} than the original's. {how} "
         "The conversion is the cause, not the quantisation or the backend."
     )
     return Finding("mismatch", "error", message, site="tokenizer", position=position, code="wrong_tokens")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import cachetools
 import numpy as np
@@ -31,6 +31,7 @@ _GGUF_SETTINGS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
     "block_count": "num_hidden_layers",
 }
 """GGUF's names, and those in a transformers config."""
@@ -52,19 +53,14 @@ class Port(Protocol):
     def read(self, tokens: Sequence[int]) -> dict[str, Array]:
         """The next tokens' sites, by their names in the original."""
 
-    def other_settings(self) -> Iterator[str]:
-        """A sentence for each setting that is not the original's."""
+    def other_settings(self) -> Iterator[tuple[str, str]]:
+        """Each setting that is not the original's: its name in transformers, and a sentence."""
 
 
 def port_of(context: CheckContext, original: BlockwiseModel) -> Port:
     if isinstance(context.model, GgufModel):
         return _GgufPort(context.model, cast(GgmlInference, context.engine), original)
     return _MlxPort(cast(MlxModel, context.model), original)
-
-
-def _settings(model: BlockwiseModel) -> dict[str, Any]:
-    settings = model.module.config.get_text_config().to_dict()
-    return settings | (settings.pop("rope_parameters", None) or {})
 
 
 class _GgufPort:
@@ -115,8 +111,8 @@ class _GgufPort:
         whole = {site: x.reshape(len(tokens), -1) for site, x in sites.items() if x.size % len(tokens) == 0}
         return whole | {LOGITS: logits}
 
-    def other_settings(self) -> Iterator[str]:
-        file, settings = read_gguf(self._model.path), _settings(self._original)
+    def other_settings(self) -> Iterator[tuple[str, str]]:
+        file, settings = read_gguf(self._model.path), self._original.settings
         for key, name in _GGUF_SETTINGS.items():
             own, wanted = file.metadata.get(f"{file.architecture}.{key}"), settings.get(name)
             if (
@@ -124,7 +120,13 @@ class _GgufPort:
                 and isinstance(wanted, (int, float))
                 and not np.isclose(own, wanted, atol=0)
             ):
-                yield f"The file's {key} is {own:g}, but the original's {name} is {wanted:g}."
+                yield name, f"The file's {key} is {own:g}, but the original's {name} is {wanted:g}."
+            elif own is None and name == "sliding_window" and wanted and wanted == self._original.local_span:
+                yield name, f"The file has no {key}, but the original's {name} is {wanted:g}."
+        if factors := settings.get("long_factor"):
+            held = self.tensors.get("rope_factors_long.weight")
+            if not held or held.size != len(factors) or not np.allclose(held.read(), factors):
+                yield "long_factor", "The file's rope_factors_long is not the original's long_factor."
 
 
 class _MlxPort:
@@ -143,11 +145,8 @@ class _MlxPort:
     def read(self, tokens: Sequence[int]) -> dict[str, Array]:
         return self._read(tokens)
 
-    def other_settings(self) -> Iterator[str]:
-        own, wanted = _settings(self._model), _settings(self._original)
-        for key in wanted:
-            if own.get(key) != wanted[key] and not _NOT_IN_THE_RESULT.search(key):
-                yield (
-                    f"Its config has {key} = {own.get(key)!s:.60}, but the original's "
-                    f"has {wanted[key]!s:.60}."
-                )
+    def other_settings(self) -> Iterator[tuple[str, str]]:
+        own, wanted = self._model.settings, self._original.settings
+        for key in wanted | own:
+            if (x := own.get(key)) != (y := wanted.get(key)) and not _NOT_IN_THE_RESULT.search(key):
+                yield key, f"Its config has {key} = {x!s:.60}, but the original's has {y!s:.60}."

@@ -4,6 +4,7 @@ The port is computed in fp64 here, from its own files: llama.cpp's graph, or the
 describes. So no backend takes part, and a mistake shows as clearly in 4 bits as in 32.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
@@ -27,6 +28,8 @@ from harness.workloads.language import with_weights
 from reference import Model
 
 _CONVERSION = "The conversion is the cause, not the quantisation or the backend."
+_ONLY_IN_LONG_TEXTS = re.compile(r"window|layer_types|chunk_size$|factor$|original_max_position")
+_SHOWN_SETTINGS = 4
 
 
 def check_language_port(context: CheckContext, original: Model, tokens: Sequence[int]) -> CheckResult:
@@ -34,6 +37,8 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
     port = port_of(context, model)
     weights = PortWeights(model, port, lambda share: context.progress("comparing the weights", 0.3 * share))
     findings = weights.findings()
+    if weights.is_another_model:
+        return CheckResult("fail", tuple(findings))
     blocks = BlockCheck(with_weights(model, weights.of_port), FP32, len(tokens), port.names_are_guessed)
     unquantised, cost = Pass(Fp64Model(model.module)), Cost()
     first_window: tuple[Sequence[int], Sites] | None = None
@@ -57,10 +62,12 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
         context.progress("trying fewer quantised weights", 0.9)
         findings.append(language_ruin(model, weights, cost, *first_window))
     doubts = [*_not_compared(weights), *blocks.warnings()]
+    if is_converted_rightly:
+        doubts += _not_reached(model, port, len(tokens))
     return CheckResult(
         status_of(findings, decided=not doubts),
         (*findings, *doubts),
-        notes=(*blocks.notes, *port.notes),
+        notes=(*blocks.all_notes(), *port.notes),
         quantisation=cost.result() if is_converted_rightly else None,
     )
 
@@ -76,10 +83,22 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
     if not (wrong := list(filter(counts, blocks.wrong_steps()))):
         return []
     module = wrong[0].step.module
-    hints = [_CONVERSION, *port.other_settings(), *(() if wrong[0].variant else weights.hints(module))]
+    settings = [sentence for _, sentence in port.other_settings()][:_SHOWN_SETTINGS]
+    hints = [_CONVERSION, *settings, *(() if wrong[0].variant else weights.hints(module))]
     return [
         replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")
     ]
+
+
+def _not_reached(original: BlockwiseModel, port: Port, tokens: int) -> Iterator[Finding]:
+    """A setting that differs, and whose effect starts after these tokens."""
+    settings = [sentence for name, sentence in port.other_settings() if _ONLY_IN_LONG_TEXTS.search(name)]
+    if settings and tokens <= (span := original.local_span or original.context or tokens):
+        message = (
+            f"{' '.join(settings[:_SHOWN_SETTINGS])} That changes nothing in these {tokens:,} tokens, but it may "
+            f"in a text of up to {span + 1:,}. Convert the model again, or check it with a prompt that long."
+        )
+        yield Finding("mismatch", "warning", message, code="wrong_conversion")
 
 
 def _not_compared(weights: PortWeights) -> Iterator[Finding]:

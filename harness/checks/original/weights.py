@@ -37,6 +37,8 @@ class PortWeights:
             for name, tensor in (weights := original.weights(layer)).items():
                 self._compare(name, tensor, layer, weights)
         self.wrong_layers = {x.layer for x in self._wrong}
+        self.is_another_model = len(self._wrong) > len(self._matches) / 2
+        """As far as its weights show. Its blocks then need no comparing."""
         paired = {part for name in self._matches for part in self._names[name]}
         self.unpaired: dict[int | None, list[str]] = {}
         """By block: the port's tensors that may hold a weight of the original that was not found."""
@@ -49,7 +51,9 @@ class PortWeights:
         heads = None if name in self._tables else self._heads
         pieces = _split(tensor, list(parts.values()))
         found = [
-            match_weight(x, y, precision_of(y), heads) for x, y in zip(pieces, parts.values(), strict=False)
+            match_weight(x, y, precision_of(y), heads)
+            for x, y in zip(pieces, parts.values(), strict=False)
+            if x.size == y.size or name in self._tables  # Only a vocabulary may be padded.
         ]
         if not (matches := list(filter(None, found))) or len(matches) < len(parts):
             self._lacking[layer].append(name)

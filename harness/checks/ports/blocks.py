@@ -38,6 +38,7 @@ _OTHER_GELU = (
     "Only one of the port and the original approximates GELU with tanh. That changes a value by at most "
     "0.0005, so the original was computed in the port's way."
 )
+_TOO_SHORT = "This model's attention changes after {:,} tokens, as with a sliding window. Only a longer prompt checks that."
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class BlockCheck:
         self.steps: dict[str, Step] = {}
         """By site, in order: the step with the highest own error."""
         self.undecided: dict[str, None] = {}
+        self.repeated: set[str] = set()
+        """Sites that are left out, since the port's value may be from any of their calls."""
         self._last_only: set[str] = set()
         self._wrong: dict[str, WrongStep] = {}
         self.notes: tuple[str, ...] = ()
@@ -94,6 +97,7 @@ class BlockCheck:
     def _add_call(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> None:
         start = self._exact.stream.length
         steps = self._judge(tokens, sites, shortcuts)
+        sites = {site: rows for site, rows in sites.items() if site not in self.repeated}
         wrong, variant = next((step for step in steps if step.correct is False), None), None
         if wrong and not start:
             so_far = [*itertools.takewhile(lambda step: step is not wrong, steps), wrong]
@@ -121,9 +125,13 @@ class BlockCheck:
 
     def _judge(self, tokens: Sequence[int], sites: Sites, shortcuts: frozenset[Shortcut]) -> list[Step]:
         exact, before = self._exact, copy.deepcopy(self._exact.stream)
+        sites = {site: rows for site, rows in sites.items() if site not in self.repeated}
         recomputed = Recomputed(
             language_pass(exact.model.module, exact.read, tokens), sites, self._guessed(sites)
         )
+        if repeated := recomputed.repeated & sites.keys():
+            self.repeated, exact.stream = self.repeated | repeated, before
+            return self._judge(tokens, sites, shortcuts)
 
         def simulate(draw: int) -> Callable[..., None]:
             simulated = Pass(
@@ -190,17 +198,23 @@ class BlockCheck:
         )
         return [Finding("precision", "warning", message)]
 
+    def all_notes(self) -> tuple[str, ...]:
+        notes = self.notes
+        if self.repeated:
+            notes += (f"Not checked, because each runs more than once: {first_few(sorted(self.repeated))}.",)
+        if (span := self._model.local_span) and self._exact.stream.length <= span:
+            notes += (_TOO_SHORT.format(span),)
+        return notes
+
     def coverage(self) -> str | None:
-        """None if every block has a site of its own, at every position."""
-        layers = {
-            self._model.layer_of(site) for site, step in self.steps.items() if site not in self._last_only
-        }
-        if not (missing := self._model.layers - len(layers - {None})):
+        """None if every block's result has a site, at every position."""
+        whole, blocks = self.steps.keys() - self._last_only, self._model.blocks
+        results = ({f"{blocks}.{n}", f"{blocks}.{n + 1}{INPUT}"} for n in range(self._model.layers))
+        if not (missing := sum(map(whole.isdisjoint, results))):
             return None
         return (
-            f"{missing:,} of {counted(self._model.layers, 'block')} had no site at every "
-            "position. Each is checked "
-            "together with the next recorded site, so a small error in it can pass."
+            f"{missing:,} of {counted(self._model.layers, 'block')} had no site for the output at every "
+            "position. Each is checked together with the next recorded site, so a small error in it can pass."
         )
 
     def worst(self) -> tuple[str | None, float | None]:

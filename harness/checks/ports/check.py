@@ -66,5 +66,5 @@ class PortCheck:
             layers=self.drift.report(blocks, *blocks.worst(), blocks.sites()),
             modules=blocks.modules(self._module_drift.worst),
             coverage=blocks.coverage(),
-            notes=blocks.notes,
+            notes=blocks.all_notes(),
         )

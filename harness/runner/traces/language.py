@@ -44,7 +44,8 @@ def as_rows(model: BlockwiseModel, name: str, values: NDArray[Any], positions: i
     if name != "head" and name.removesuffix(INPUT) not in paths:
         raise InputError(f"{name!r} is not a module of this model.{suggestion(name, paths)} {_ALL_SITES}")
     axes = [size for size in values.shape if size != 1]
-    rows = positions if len(axes) > 1 and axes[0] == positions else 1
+    is_one_value_each = values.shape[-2:] == (positions, 1)
+    rows = positions if is_one_value_each or (len(axes) > 1 and axes[0] == positions) else 1
     if not values.size or (name == "head" and values.size != rows * model.vocab):
         raise _wrong_shape(LOGITS if name == "head" else name, positions)
     with np.errstate(over="ignore"):
@@ -78,7 +79,8 @@ def compare_language(
         progress("checking the trace", number / len(calls))
         port.judge_steps([call])
         port.advance(_NAME, [call], shortcuts)
-    if unread := [site for site in trace.sites if site != "head" and site not in port.blocks.steps]:
+    known = {"head", *port.blocks.steps, *port.blocks.repeated}
+    if unread := [site for site in trace.sites if site not in known]:
         raise _wrong_shape(unread[0], len(tokens))
 
     findings: list[Finding] = []

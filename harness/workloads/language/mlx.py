@@ -35,7 +35,7 @@ def load_mlx_model(source: MlxSource, dtype: Format | None = None) -> MlxModel:
     model, tensors = without_weights(source), read_mlx(source.place)
     names = names_in_mlx(model.shapes, tensors)
     embedding, head = embedding_and_head(model.module)
-    if head and head not in names and embedding in names:
+    if head and head not in names and embedding in names and _is_tied(model):
         names[head] = names[embedding]
     if missing := [name for name, _ in model.module.named_parameters() if name not in names]:
         raise InputError(
@@ -56,6 +56,11 @@ def load_mlx_model(source: MlxSource, dtype: Format | None = None) -> MlxModel:
     dtypes = Counter(stored_format(x).name for x in tensors.values() if isinstance(x, Stored))
     usual = max(dtypes, key=dtypes.__getitem__, default=None)
     return _as_mlx(with_weights(replace(model, tensors=tensors), weights), usual)
+
+
+def _is_tied(model: BlockwiseModel) -> bool:
+    configs = (model.module.config, model.module.config.get_text_config())
+    return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
 
 def _as_mlx(model: BlockwiseModel, dtype: str | None) -> MlxModel:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import json
 
 import conversions
 import numpy as np
@@ -13,9 +14,10 @@ from helpers import arrays, crosscheck, from_arrays, require, saved, small
 from harness.backends import EnginePool
 from harness.checks.original.rwkv import check_rwkv_port, quantising_cost
 from harness.core import RunOptions
+from harness.numerics import match_weight, precision_of
 from harness.runner import build_request
-from reference import InputError, load
-from reference.loading import write_gguf
+from reference import InputError, Stored, load
+from reference.loading import MlxQuantised, write_gguf
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,80 @@ def test_a_mistake_in_a_gguf_file_is_named_where_it_first_shows(name, gguf_run):
     (error,) = gguf_run(kind, "Q4_K_M" if layer else "F16", mistake).errors
     assert (error.layer, error.site.endswith(module)) == (layer, True), error.message
     assert "The conversion is the cause" in error.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [512, None])
+def test_another_window_that_the_prompt_does_not_reach_is_never_a_plain_pass(window, gguf_run):
+    run = gguf_run("gemma2", mistake=conversions.setting(attention__sliding_window=window))
+    assert (run.checks, run.errors) == ({"original": "unchecked"}, ())
+    assert "the original's sliding_window is 1024" in run.findings[0].message
+
+
+@pytest.mark.slow
+def test_another_way_to_split_text_is_found_with_any_prompt(pool, tmp_path):
+    """The two ways differ only in numbers here, and the default prompt has none."""
+    folder, build = conversions.original(tmp_path / "model", "llama", num_hidden_layers=1), require_build()
+    words = json.loads((folder / "tokenizer.json").read_text())
+    words["model"]["vocab"]["34"] = words["model"]["vocab"].pop("he")
+    words["model"]["merges"] = [["3", "4"]]
+    (folder / "tokenizer.json").write_text(json.dumps(words))
+
+    def errors(way):
+        file = conversions.to_gguf(
+            folder, tmp_path / f"{way}.gguf", lambda x: setattr(x, "pre_tokenizer", way)
+        )
+        return conversions.run_port(file, folder, pool, checks="", llama_cpp=str(build)).errors
+
+    assert errors("gpt-2") == ()
+    assert [(x.code, "1234567" in x.message) for x in errors("llama-bpe")] == [("wrong_tokens", True)]
+
+
+@pytest.mark.slow
+def test_another_original_is_named_as_such(original, mlx_run, tmp_path):
+    with pytest.raises(InputError, match="has a width of 256, but llama-tiny has 64"):
+        mlx_run(original("llama"), "llama-tiny")
+    other = conversions.original(tmp_path / "other", "llama", intermediate_size=256)
+    (error,) = mlx_run(original("llama"), other, dtype=("bf16",), checks="").findings
+    assert "Most weights differ" in error.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ids", "codes"), [(288, []), (258, ["wrong_tokens"])])
+def test_only_padding_may_be_cut_from_the_vocabulary(ids, codes, original, mlx_run, tmp_path):
+    def cut(tensors):
+        tensors |= {name: x[:ids] for name, x in tensors.items() if len(x) == conversions.VOCAB}
+
+    port = conversions.with_changed_weights(original("llama"), tmp_path / "cut", cut)
+    conversions.edit_config(port, vocab_size=ids)
+    run = mlx_run(port, original("llama"), dtype=("bf16",), checks="")
+    assert [x.code for x in run.findings] == codes
+
+
+@pytest.mark.slow
+def test_gpt_neox_and_a_short_convolution_pass_in_mlx(mlx_run, tmp_path):
+    sizes = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 2}
+    neox = conversions.original(tmp_path / "neox", "gpt_neox", **sizes, num_key_value_heads=4)
+    conversions.edit_config(neox, rotary_pct=0.25, rotary_emb_base=10000)
+    assert mlx_run(conversions.to_mlx(neox, tmp_path / "8", 8), neox, checks="").findings == ()
+    sizes |= {"intermediate_size": 192, "block_ff_dim": 192, "block_dim": 128}
+    lfm2 = conversions.original(tmp_path / "lfm2", "lfm2", **sizes, layer_types=["conv", "full_attention"])
+    assert mlx_run(lfm2, dtype=("bf16",), seed=1).findings == ()
+
+
+@pytest.mark.parametrize("size", [0.001, 0.004, 0.02, 1])
+def test_nvfp4_may_lose_tiny_values_but_not_be_scaled_or_reordered(size):
+    require(importlib.util.find_spec("mlx"), "MLX is not installed")
+    import mlx.core as mx
+
+    def wrong(values):
+        parts = map(np.array, mx.quantize(mx.array(values), mode="nvfp4"))
+        port = MlxQuantised(dict(zip(("weight", "scales"), parts, strict=True)), 16, 4, "nvfp4")
+        return match_weight(Stored(weight), port, precision_of(port)).wrong
+
+    weight = np.random.default_rng(0).normal(0, size, (256, 256)).astype(np.float32)
+    assert wrong(weight) is None
+    assert size < 0.02 or all((wrong(weight * 1.15), wrong(weight[::-1].copy())))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import conversions
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import ROOT, crosscheck
 from language import preset, with_outliers
 from safetensors.numpy import load_file, save_file
@@ -93,6 +94,50 @@ def test_the_roundings_inside_a_module_hide_no_gain_beside_them(site, gain, tmp_
     assert compared(tmp_path, arrays, name, ("bf16",)).errors[0].site == site
 
 
+def _saved(folder, kind, **settings):
+    sizes = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96, "num_hidden_layers": 2}
+    return conversions.original(folder / "model", kind, **sizes | settings)
+
+
+def _loaded(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def test_a_module_that_runs_twice_is_left_out_and_an_error_in_it_is_still_found(tmp_path):
+    model, site = _saved(tmp_path, "phi"), "model.layers.1.resid_dropout"
+    run = compared(tmp_path, traced(_loaded(model)), model)
+    assert (run.findings, site in run.notes[0]) == ((), True)
+    arrays = traced(_loaded(model), spoil=(site, lambda y: y.mul_(1.01)))
+    assert compared(tmp_path, arrays, model).errors[0].site == "model.layers.1"
+
+
+def test_the_rounding_before_a_convolution_hides_no_gain_after_it(tmp_path):
+    model, site = (
+        _saved(tmp_path, "lfm2", layer_types=["conv", "full_attention"]),
+        "model.layers.0.conv.out_proj",
+    )
+    arrays = traced(_loaded(model, torch.bfloat16), spoil=(site, lambda y: y.mul_(1.08)))
+    assert [x.site for x in compared(tmp_path, arrays, model, ("bf16",)).errors] == [site]
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "gemma3"])
+def test_a_gate_of_one_value_and_a_model_inside_another_can_be_traced(kind, tmp_path):
+    if kind == "gemma3":
+        text = transformers.AutoConfig.from_pretrained(_saved(tmp_path, "gemma3_text", sliding_window=32))
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+        whole = transformers.Gemma3ForConditionalGeneration(config)
+        torch.nn.init.ones_(whole.model.multi_modal_projector.mm_input_projection_weight)
+        whole.save_pretrained(model := tmp_path / "whole")
+    else:
+        widths = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32)
+        model = _saved(tmp_path, kind, num_experts=4, num_experts_per_tok=2, **widths)
+    save_reference_trace(tmp_path / "own.safetensors", RunOptions((str(model),), prompt_tokens=11), None)
+    run = compared(tmp_path, load_file(tmp_path / "own.safetensors"), model)
+    assert (run.findings, run.coverage) == ((), None)
+    assert any("changes after 32 tokens" in note for note in run.notes) == (kind == "gemma3")
+
+
 def test_one_wrong_value_at_one_token_is_found(tmp_path):
     arrays = traced(preset(), is_block, ("model.layers.0", lambda y: y[0, 17, 5].add_(1e-3)))
     (error,) = compared(tmp_path, arrays).errors
@@ -146,6 +191,12 @@ def test_the_last_logits_alone_are_never_a_plain_pass(tmp_path):
     run = compared(tmp_path, {"tokens": TOKENS, "logits": last})
     assert (run.verdict, run.coverage.startswith("2 of 2 blocks had no site")) == ("pass", True)
     assert compared(tmp_path, {"tokens": TOKENS, "logits": last * 1.001}).errors[0].position == 22
+
+
+def test_sites_that_do_not_show_a_blocks_result_are_never_a_plain_pass(tmp_path):
+    arrays = traced(preset(), lambda path: path.endswith("input_layernorm"))
+    run = compared(tmp_path, arrays | {"logits": arrays["logits"][-1]})
+    assert (run.errors, run.coverage.startswith("2 of 2 blocks")) == ((), True)
 
 
 def test_a_port_in_16_bits_that_was_saved_in_fp32_gets_a_hint(tmp_path):
