@@ -28,8 +28,8 @@ def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:
         message += f" Also wrong: {counted(len(others), 'other weight')}, {first_few(others)}."
     if len(wrong) > total / 2:
         message += (
-            " Most weights differ, so check that --original is the very model that was converted, and not its "
-            "base or a later version. If it is, the conversion is the cause."
+            " Most weights differ, so check that --original is the very model that was converted, and not "
+            "its base or a later version. If it is, the conversion is the cause."
         )
     site, *other_sites = dict.fromkeys(x.name.removesuffix(".weight").removesuffix(".bias") for x in wrong)
     return Finding(

@@ -11,7 +11,7 @@ from harness.workloads.language_model import (
     Weights,
     require_transformers,
 )
-from harness.workloads.port_names import common_path, names_in_gguf, names_in_mlx
+from harness.workloads.port_names import common_path, is_for_text, names_in_gguf, names_in_mlx
 from harness.workloads.prompts import read_prompt
 from harness.workloads.sites import Outline, as_rows, outline
 from harness.workloads.tokenizers import MOST_PADDING, Pieces

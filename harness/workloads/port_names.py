@@ -3,16 +3,21 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-_OTHER_TOWERS = re.compile(r"vision|visual|audio|(^|\.)mtp\.")
+_OTHER_TOWERS = re.compile(r"vision|visual|audio|multi_modal|(^|\.)mtp\.")
 _IN_TRANSFORMERS = {"block_sparse_moe": "mlp", "switch_mlp": "experts", "embed_out": "lm_head"}
 """MLX's names for modules that transformers calls differently."""
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 
 
+def is_for_text(name: str) -> bool:
+    """A port may leave out the parts that read images or sound, or that draft more tokens."""
+    return not _OTHER_TOWERS.search(name)
+
+
 def common_path(path: str) -> str:
     """Equal for the same module or weight in MLX and in transformers, whose paths may start differently."""
-    parts = [_IN_TRANSFORMERS.get(part, part) for part in path.split(".")]
-    if _OTHER_TOWERS.search(path):
+    parts = [_IN_TRANSFORMERS.get(part, part) for part in path.replace("router.layer.", "router.").split(".")]
+    if not is_for_text(path):
         return path
     own = -2 if parts[-1] in ("weight", "bias", "input") else -1
     start = next((place for place, part in enumerate(parts) if part.isdigit()), own)
@@ -49,7 +54,7 @@ def names_in_gguf(
 
 def _matched(weights: Iterable[str], in_port: Callable[[str], str | None]) -> dict[str, tuple[str, ...]]:
     matches = {}
-    for weight in weights:
+    for weight in filter(is_for_text, weights):
         for parts in _spellings(weight):
             if all(found := [in_port(part) for part in parts]):
                 matches[weight] = tuple(filter(None, found))

@@ -87,6 +87,19 @@ def original(folder, kind, **settings):
     return Path(folder)
 
 
+def with_vision(folder):
+    """Makes a Gemma 3 text model into one that also reads images, with new weights."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    torch.nn.init.ones_(model.model.multi_modal_projector.mm_input_projection_weight)
+    model.save_pretrained(folder)
+    edit_config(folder, vocab_size=VOCAB)
+    return folder
+
+
 def edit_config(folder, **changes):
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

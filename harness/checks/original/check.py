@@ -28,8 +28,8 @@ def check_original(context: CheckContext, original: Original) -> CheckResult:
         result = check_language_port(context, original.model, tokens)
     if context.model.vocab < original.used_ids:
         message = (
-            f"The port has {context.model.vocab:,} ids, but the original's tokenizer has {original.used_ids:,}. "
-            "It cannot read or write the others, which are often the tokens of a chat."
+            f"The port has {context.model.vocab:,} ids, but the original's tokenizer has "
+            f"{original.used_ids:,}. It cannot read or write the others, such as a chat's own tokens."
         )
         lost = Finding("mismatch", "warning", message, site="tokenizer", code="wrong_tokens")
         result = replace(result, findings=(*result.findings, lost))

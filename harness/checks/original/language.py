@@ -95,8 +95,8 @@ def _not_reached(original: BlockwiseModel, port: Port, tokens: int) -> Iterator[
     settings = [sentence for name, sentence in port.other_settings() if _ONLY_IN_LONG_TEXTS.search(name)]
     if settings and tokens <= (span := original.local_span or original.context or tokens):
         message = (
-            f"{' '.join(settings[:_SHOWN_SETTINGS])} That changes nothing in these {tokens:,} tokens, but it may "
-            f"in a text of up to {span + 1:,}. Convert the model again, or check it with a prompt that long."
+            f"{' '.join(settings[:_SHOWN_SETTINGS])} That changes nothing in these {tokens:,} tokens, but "
+            f"it may in a longer text. Convert the model again, or check it with up to {span + 1:,} tokens."
         )
         yield Finding("mismatch", "warning", message, code="wrong_conversion")
 

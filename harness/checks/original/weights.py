@@ -9,7 +9,7 @@ from torch import nn
 from harness.checks.original.formats import Port
 from harness.core import Finding, first_few
 from harness.numerics import TRANSPOSED, WeightMatch, WrongWeight, match_weight, precision_of, weights_finding
-from harness.workloads import BlockwiseModel
+from harness.workloads import BlockwiseModel, is_for_text
 from harness.workloads.language import embedding_and_head
 from reference import Stored, Tensor
 
@@ -35,14 +35,15 @@ class PortWeights:
         for done, layer in enumerate((None, *range(original.layers))):
             progress(done / (original.layers + 1))
             for name, tensor in (weights := original.weights(layer)).items():
-                self._compare(name, tensor, layer, weights)
+                if is_for_text(name):
+                    self._compare(name, tensor, layer, weights)
         self.wrong_layers = {x.layer for x in self._wrong}
         self.is_another_model = len(self._wrong) > len(self._matches) / 2
         """As far as its weights show. Its blocks then need no comparing."""
         paired = {part for name in self._matches for part in self._names[name]}
         self.unpaired: dict[int | None, list[str]] = {}
         """By block: the port's tensors that may hold a weight of the original that was not found."""
-        for name in port.tensors:
+        for name in filter(is_for_text, port.tensors):
             if name not in paired and self._lacking.get(layer := port.layer_of(name)) and "rope_" not in name:
                 self.unpaired.setdefault(layer, []).append(name)
 

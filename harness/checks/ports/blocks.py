@@ -38,7 +38,10 @@ _OTHER_GELU = (
     "Only one of the port and the original approximates GELU with tanh. That changes a value by at most "
     "0.0005, so the original was computed in the port's way."
 )
-_TOO_SHORT = "This model's attention changes after {:,} tokens, as with a sliding window. Only a longer prompt checks that."
+_TOO_SHORT = (
+    "This model's attention changes after {:,} tokens, as with a sliding window. "
+    "Only a longer prompt checks that."
+)
 
 
 @dataclass(frozen=True)

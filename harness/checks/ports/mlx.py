@@ -32,6 +32,10 @@ _NOT_THE_BACKEND = (
     "Every MLX op there was right on its own inputs, so the backend is not the cause. mlx-lm's code for this "
     "model, or its reading of config.json, differs from that of transformers."
 )
+_ROUNDED_STATE = (
+    " It may keep this model's state in 16 bits, as it does Mamba's, where transformers uses fp32. "
+    "If so, the run passes with --dtype fp32."
+)
 
 
 class _MlxCheck(LayerCheck):
@@ -119,6 +123,8 @@ class _MlxCheck(LayerCheck):
             )
         elif verdict:
             cause, is_code = _NOT_THE_BACKEND, True
+            if self.model.recurrent and self.context.arithmetic.dtype.size < 4 and not wrong[0].variant:
+                cause += _ROUNDED_STATE
         finding = self.blocks.finding(wrong, "MLX", "transformers", cause)
         if verdict and verdict.wrong:
             return replace(self._op_finding(verdict.wrong), other_sites=finding.other_sites)

@@ -11,7 +11,7 @@ from harness.backends import ForwardOutput
 from harness.checks import CheckResult, ForwardCall, Progress
 from harness.checks.ports import PortCheck, site_reader, window_for
 from harness.core import FORMATS, Finding, Format
-from harness.numerics import Shortcut
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.original import INPUT, LOGITS
 from harness.runner.traces.files import Trace
 from harness.runner.traces.truth import require_small_enough
@@ -108,8 +108,10 @@ def _call(trace: Trace, start: int, end: int, shortcuts: frozenset[Shortcut]) ->
 
 
 def _lower_precision(model: BlockwiseModel, dtype: Format, call: ForwardCall, port: PortCheck) -> str | None:
-    """Only a hint, and only if the first step that rounds is already wrong."""
+    """Only a hint, and only if the first step that rounds is already wrong, at most tokens."""
     wrong = port.blocks.wrong_steps()[0]
+    if np.median(wrong.step.own_errors) <= OWN_ERROR_LIMIT:
+        return None
     if wrong.position >= len(call.tokens) or wrong.step.site not in list(port.blocks.steps)[:3]:
         return None
     for lower in (other for other in FORMATS.values() if other.digits < dtype.digits):

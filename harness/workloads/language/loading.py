@@ -21,6 +21,7 @@ from transformers.models.auto import modeling_auto
 from harness.core import first_few, first_sentence
 from harness.workloads.language.running import is_recurrent
 from harness.workloads.language_model import LANGUAGE_PRESETS, LanguageModel, LanguageSource
+from harness.workloads.port_names import is_for_text
 from harness.workloads.tokenizers import Tokenizer
 from reference import InputError, Stored, Tensor
 from reference.loading import CONFIG, read_json
@@ -148,6 +149,7 @@ def describe(name: str, module: Any, tensors: Mapping[str, Tensor]) -> LanguageM
     """Needs only the shapes of the module's weights."""
     config, embedding = module.config.get_text_config(), module.get_input_embeddings().weight
     lists = [(path, inner) for path, inner in module.named_modules() if isinstance(inner, nn.ModuleList)]
+    lists = [(path, inner) for path, inner in lists if is_for_text(path)]
     path, blocks = max(lists, key=lambda pair: sum(x.numel() for x in pair[1].parameters()), default=("", ()))
     head = getattr(module.get_output_embeddings(), "weight", embedding)
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)

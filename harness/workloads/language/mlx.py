@@ -17,7 +17,7 @@ from harness.workloads.language.blockwise import (
 )
 from harness.workloads.language.loading import check_config
 from harness.workloads.language_model import BlockwiseModel, MlxModel, MlxSource
-from harness.workloads.port_names import names_in_mlx
+from harness.workloads.port_names import is_for_text, names_in_mlx
 from reference import InputError, Stored, Tensor
 from reference.loading import CONFIG, MlxQuantised, is_mlx_folder, read_mlx
 
@@ -37,7 +37,7 @@ def load_mlx_model(source: MlxSource, dtype: Format | None = None) -> MlxModel:
     embedding, head = embedding_and_head(model.module)
     if head and head not in names and embedding in names and _is_tied(model):
         names[head] = names[embedding]
-    if missing := [name for name, _ in model.module.named_parameters() if name not in names]:
+    if missing := [x for x, _ in model.module.named_parameters() if x not in names and is_for_text(x)]:
         raise InputError(
             f"{source.place} has no tensor that Crosscheck recognises as {first_few(missing)}. If mlx-lm "
             "cannot load it either, convert it again. Otherwise give the folder that it was converted from."

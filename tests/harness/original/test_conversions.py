@@ -126,6 +126,15 @@ def test_gpt_neox_and_a_short_convolution_pass_in_mlx(mlx_run, tmp_path):
     assert mlx_run(lfm2, dtype=("bf16",), seed=1).findings == ()
 
 
+@pytest.mark.slow
+def test_a_conversion_may_leave_out_the_part_that_reads_images(mlx_run, tmp_path):
+    text = conversions.original(tmp_path / "model", "gemma3_text", num_hidden_layers=2, sliding_window=1024)
+    conversions.edit_config(text, layer_types=["sliding_attention"] * 2)
+    whole = conversions.with_vision(text)
+    run = mlx_run(conversions.to_mlx(whole, tmp_path / "8", 8), whole, checks="")
+    assert (run.checks, run.findings, run.model.layers) == ({"original": "pass"}, (), 2)
+
+
 @pytest.mark.parametrize("size", [0.001, 0.004, 0.02, 1])
 def test_nvfp4_may_lose_tiny_values_but_not_be_scaled_or_reordered(size):
     require(importlib.util.find_spec("mlx"), "MLX is not installed")

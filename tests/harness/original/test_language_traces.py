@@ -123,12 +123,7 @@ def test_the_rounding_before_a_convolution_hides_no_gain_after_it(tmp_path):
 @pytest.mark.parametrize("kind", ["qwen2_moe", "gemma3"])
 def test_a_gate_of_one_value_and_a_model_inside_another_can_be_traced(kind, tmp_path):
     if kind == "gemma3":
-        text = transformers.AutoConfig.from_pretrained(_saved(tmp_path, "gemma3_text", sliding_window=32))
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.Gemma3Config(text_config=text, vision_config=vision)
-        whole = transformers.Gemma3ForConditionalGeneration(config)
-        torch.nn.init.ones_(whole.model.multi_modal_projector.mm_input_projection_weight)
-        whole.save_pretrained(model := tmp_path / "whole")
+        model = conversions.with_vision(_saved(tmp_path, "gemma3_text", sliding_window=32))
     else:
         widths = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32)
         model = _saved(tmp_path, kind, num_experts=4, num_experts_per_tok=2, **widths)
@@ -201,6 +196,11 @@ def test_sites_that_do_not_show_a_blocks_result_are_never_a_plain_pass(tmp_path)
 
 def test_a_port_in_16_bits_that_was_saved_in_fp32_gets_a_hint(tmp_path):
     assert "add --dtype fp16" in compared(tmp_path, traced(preset(dtype=torch.float16))).errors[0].message
+
+
+def test_an_error_at_one_token_is_not_taken_for_rounding(tmp_path):
+    arrays = traced(preset(), is_block, ("model.layers.0", lambda y: y[0, -1].mul_(1.002)))
+    assert "--dtype" not in compared(tmp_path, arrays).errors[0].message
 
 
 def test_nan_is_reported_where_it_first_appears(tmp_path):
