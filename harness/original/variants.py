@@ -28,6 +28,8 @@ def known_variants(model: Any) -> Iterator[tuple[str, Variant]]:
         for base in _USUAL_BASES:
             yield f"uses a rotary base of {base:,.0f}, with no scaling", functools.partial(_set_base, base)
     config = model.config.get_text_config()
+    if "long_factor" in (getattr(config, "rope_parameters", None) or {}):
+        yield "uses the rotary factors for long texts in short ones too", _with_long_factors
     if getattr(config, "sliding_window", None):
         yield "has no sliding window", _without_window
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
@@ -58,6 +60,14 @@ def _set_base(base: float, model: nn.Module, stack: contextlib.ExitStack) -> Non
         if name.endswith("inv_freq"):
             x.copy_(base ** -(torch.arange(len(x), dtype=torch.float64) / len(x)))
     _set(("attention_scaling",), 1.0, model, stack)
+
+
+def _with_long_factors(model: Any, stack: contextlib.ExitStack) -> None:
+    rope = model.config.get_text_config().rope_parameters
+    short, long = (torch.tensor(rope[key], dtype=torch.float64) for key in ("short_factor", "long_factor"))
+    for name, x in model.named_buffers():
+        if name.endswith("inv_freq"):
+            x.mul_(short / long)
 
 
 def _rotate_neighbours(model: nn.Module, stack: contextlib.ExitStack) -> None:

@@ -76,6 +76,16 @@ def test_another_window_that_the_prompt_does_not_reach_is_never_a_plain_pass(win
 
 
 @pytest.mark.slow
+def test_lost_rotary_factors_for_long_texts_are_never_a_plain_pass(pool, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 5e5, "factor": 2.0, "attention_factor": 1.0}
+    rope |= {"short_factor": [1.0] * 32, "long_factor": [2.0] * 32, "original_max_position_embeddings": 1024}
+    folder = conversions.original(tmp_path / "model", "llama", num_hidden_layers=1, rope_parameters=rope)
+    file = conversions.to_gguf(folder, tmp_path / "model.gguf")
+    run = conversions.run_port(file, folder, pool, checks="", llama_cpp=str(require_build()))
+    assert (run.checks, "long_factor" in run.findings[0].message) == ({"original": "unchecked"}, True)
+
+
+@pytest.mark.slow
 def test_another_way_to_split_text_is_found_with_any_prompt(pool, tmp_path):
     """The two ways differ only in numbers here, and the default prompt has none."""
     folder, build = conversions.original(tmp_path / "model", "llama", num_hidden_layers=1), require_build()

@@ -170,6 +170,15 @@ def test_a_common_mistake_is_named(mistake, words, tmp_path):
     assert (error.layer, words in error.message) == (0, True)
 
 
+def test_the_rotary_factors_for_long_texts_in_a_short_one_are_named(tmp_path):
+    def saved(name, short):
+        rope = {"rope_type": "longrope", "short_factor": [short] * 8, "long_factor": [2.0] * 8}
+        return _saved(tmp_path / name, "phi3", rope_parameters=rope, original_max_position_embeddings=512)
+
+    arrays = traced(_loaded(saved("port", 2.0)), is_block)
+    assert "factors for long texts" in compared(tmp_path, arrays, saved("own", 1.0)).errors[0].message
+
+
 def test_another_gelu_is_a_note_and_an_error_beside_it_is_still_found(tmp_path):
     def port(**options):
         model = preset("gpt-neox-tiny")
