@@ -11,7 +11,7 @@ from harness.backends import ForwardOutput
 from harness.checks import CheckResult, ForwardCall, Progress
 from harness.checks.ports import PortCheck, site_reader, window_for
 from harness.core import FORMATS, Finding, Format
-from harness.numerics import Shortcut
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.original import INPUT, LOGITS
 from harness.runner.traces.files import Trace
 from harness.runner.traces.truth import require_small_enough
@@ -44,7 +44,8 @@ def as_rows(model: BlockwiseModel, name: str, values: NDArray[Any], positions: i
     if name != "head" and name.removesuffix(INPUT) not in paths:
         raise InputError(f"{name!r} is not a module of this model.{suggestion(name, paths)} {_ALL_SITES}")
     axes = [size for size in values.shape if size != 1]
-    rows = positions if len(axes) > 1 and axes[0] == positions else 1
+    is_one_value_each = values.shape[-2:] == (positions, 1)
+    rows = positions if is_one_value_each or (len(axes) > 1 and axes[0] == positions) else 1
     if not values.size or (name == "head" and values.size != rows * model.vocab):
         raise _wrong_shape(LOGITS if name == "head" else name, positions)
     with np.errstate(over="ignore"):
@@ -78,7 +79,8 @@ def compare_language(
         progress("checking the trace", number / len(calls))
         port.judge_steps([call])
         port.advance(_NAME, [call], shortcuts)
-    if unread := [site for site in trace.sites if site != "head" and site not in port.blocks.steps]:
+    known = {"head", *port.blocks.steps, *port.blocks.repeated}
+    if unread := [site for site in trace.sites if site not in known]:
         raise _wrong_shape(unread[0], len(tokens))
 
     findings: list[Finding] = []
@@ -106,8 +108,10 @@ def _call(trace: Trace, start: int, end: int, shortcuts: frozenset[Shortcut]) ->
 
 
 def _lower_precision(model: BlockwiseModel, dtype: Format, call: ForwardCall, port: PortCheck) -> str | None:
-    """Only a hint, and only if the first step that rounds is already wrong."""
+    """Only a hint, and only if the first step that rounds is already wrong, at most tokens."""
     wrong = port.blocks.wrong_steps()[0]
+    if np.median(wrong.step.own_errors) <= OWN_ERROR_LIMIT:
+        return None
     if wrong.position >= len(call.tokens) or wrong.step.site not in list(port.blocks.steps)[:3]:
         return None
     for lower in (other for other in FORMATS.values() if other.digits < dtype.digits):
