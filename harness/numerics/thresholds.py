@@ -167,6 +167,9 @@ WEIGHT_STEPS = 0.75
 """The largest RMS error of a group of quantised weights, in steps of the grid that spans the group. Rounding
 to nearest gives 0.29. The rest is for methods that clip, or that round some weights worse to spare others."""
 
+GIVEN_UP_GROUPS = 0.1
+"""With an importance matrix, this share of the groups may be beyond that. In SmolLM2, up to 1% are."""
+
 WEIGHT_GAIN_SHARE = 0.2
 """A quantised weight may be scaled as a whole by this share of its relative error, since clipping shrinks it.
 A least-squares fit shrinks it too, by the square of that error."""

@@ -36,6 +36,8 @@ class Precision:
     """How many neighbours in a row share a scale. 0 if that is not known, so that all may."""
     underflow: float = 0.0
     """The error in a value that the rounding of a tiny scale can cause."""
+    has_importance: bool = False
+    """Whether a group's scale was fitted to the columns that matter, so that others may be far off."""
 
 
 def precision_of(tensor: Tensor) -> Precision | None:
@@ -46,7 +48,9 @@ def precision_of(tensor: Tensor) -> Precision | None:
         is_unscaled = tensor.mode == "nvfp4" and "global_scale" not in tensor.parts
         return Precision(name, bits, tensor.group_size, _NVFP4_UNDERFLOW * is_unscaled)
     if isinstance(tensor, GgufTensor) and (group := block_of(tensor.type)[0]) > 1:
-        return Precision(tensor.type, int(re.findall(r"\d", tensor.type)[0]), group)
+        return Precision(
+            tensor.type, int(re.findall(r"\d", tensor.type)[0]), group, 0.0, tensor.has_importance
+        )
     return None
 
 
@@ -200,4 +204,8 @@ def _beyond_grid(errors: Floats, expected: Floats, precision: Precision) -> Arra
     step += FP16.underflow * 2**precision.bits * (64 if precision.group >= 256 else 1)
     limit = thresholds.WEIGHT_STEPS * step + precision.underflow
     beyond = ~(np.sqrt(np.einsum("ij,ij->i", groups, groups) / length) <= limit)
-    return beyond.repeat(length).reshape(errors.shape)
+    beyond = beyond.repeat(length).reshape(errors.shape)
+    if precision.has_importance and beyond.mean() <= thresholds.GIVEN_UP_GROUPS:  # But never a whole row.
+        row_errors, sizes = (np.linalg.norm(x, axis=-1, keepdims=True) for x in (errors, expected))
+        beyond &= ~(row_errors <= _UNRELATED * sizes)
+    return beyond

@@ -359,6 +359,10 @@ class _Runner:
 
 def _repeats(finding: Finding, earlier: Finding) -> bool:
     """A cause that lies in the dtype or the hardware shows in every check, and is reported once."""
-    if not finding.code or (finding.code, finding.severity) != (earlier.code, earlier.severity):
+    if (
+        not finding.code
+        or earlier.check == ORIGINAL
+        or (finding.code, finding.severity) != (earlier.code, earlier.severity)
+    ):
         return False
     return finding.site is None or (finding.site, finding.position) == (earlier.site, earlier.position)

@@ -43,6 +43,9 @@ def dequantise(rows: NDArray[np.uint8], type_name: str) -> Floats:
 
 
 class GgufTensor(Tensor):
+    has_importance = False
+    """Whether it was quantised with an importance matrix."""
+
     def __init__(self, type_name: str, shape: tuple[int, ...], data: NDArray[np.uint8]) -> None:
         """`data` is flat. `shape` is in NumPy's order, which is the reverse of ggml's."""
         self.type, self.shape, self.data = type_name, shape, data
@@ -100,7 +103,10 @@ def read_gguf(path: Path) -> GgufFile:
         raise InputError(f"{path} is {LORA}")
     if "general.architecture" not in metadata:
         raise InputError(f"{path} names no architecture, so it is not a model. Give the model's GGUF file.")
-    return GgufFile(paths[0], metadata, {name: x for part in parts for name, x in part.tensors.items()})
+    tensors = {name: x for part in parts for name, x in part.tensors.items()}
+    for tensor in tensors.values():
+        tensor.has_importance = any(key.startswith("quantize.imatrix.") for key in metadata)
+    return GgufFile(paths[0], metadata, tensors)
 
 
 def _require_own_byte_order(path: Path) -> None:

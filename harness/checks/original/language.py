@@ -37,7 +37,7 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
     port = port_of(context, model)
     weights = PortWeights(model, port, lambda share: context.progress("comparing the weights", 0.3 * share))
     findings = weights.findings()
-    if weights.is_another_model:
+    if weights.is_another_model and not weights.may_be_rescaled:
         return CheckResult("fail", tuple(findings))
     blocks = BlockCheck(with_weights(model, weights.of_port), FP32, len(tokens), port.names_are_guessed)
     unquantised, cost = Pass(Fp64Model(model.module)), Cost()
@@ -48,11 +48,14 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
             context.progress(f"comparing the blocks at token {done}", 0.3 + 0.7 * done / len(tokens))
             blocks.add(window, sites := port.read(window))
             first_window, done = first_window or (window, sites), done + len(window)
-            if weights.types and not findings and not blocks.wrong_steps():
+            if weights.may_be_rescaled or (weights.types and not findings and not blocks.wrong_steps()):
                 cost.add(sites[LOGITS], unquantised.read(window))
     except EngineFailure as failure:
         return CheckResult(status_of(findings, decided=False), tuple(findings), failure)
 
+    rescaled = []
+    if weights.may_be_rescaled and not cost.is_ruinous:
+        rescaled, findings = [_rescaled(findings[0], cost)], []
     findings += _block_findings(blocks, weights, port)
     findings.sort(
         key=lambda x: -1 if x.site == weights.embedding else model.layers if x.layer is None else x.layer
@@ -61,7 +64,7 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
     if is_converted_rightly and first_window and cost.is_ruinous:
         context.progress("trying fewer quantised weights", 0.9)
         findings.append(language_ruin(model, weights, cost, *first_window))
-    doubts = [*_not_compared(weights), *blocks.warnings()]
+    doubts = [*rescaled, *_not_compared(weights), *blocks.warnings()]
     if is_converted_rightly:
         doubts += _not_reached(model, port, len(tokens))
     return CheckResult(
@@ -88,6 +91,16 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
     return [
         replace(blocks.finding(wrong, port.noun, "the original", " ".join(hints)), code="wrong_conversion")
     ]
+
+
+def _rescaled(wrong: Finding, cost: Cost) -> Finding:
+    message = (
+        f"From {wrong.site} on, both norms and matrices differ from the original's, as "
+        "they do after AWQ. The "
+        f"logits are off by {cost.share:.0%} of their standard deviation. If no such method was used, the "
+        "conversion is wrong, or --original is another model."
+    )
+    return replace(wrong, severity="warning", message=message)
 
 
 def _not_reached(original: BlockwiseModel, port: Port, tokens: int) -> Iterator[Finding]:

@@ -94,6 +94,13 @@ class PortWeights:
                     weights[name] = Stored(np.concatenate(parts, -min(2, len(shape))))
         return weights
 
+    @property
+    def may_be_rescaled(self) -> bool:
+        """AWQ and its like move a factor from each norm into the quantised matrices that follow it."""
+        kinds = {(x.layer, len(self.original.shapes[x.name]) > 1) for x in self._wrong}
+        both = all({(layer, False), (layer, True)} <= kinds for layer in self.wrong_layers)
+        return bool(self.types and kinds) and both and None not in self.wrong_layers
+
     def findings(self) -> list[Finding]:
         embedding, layers = self._tables[0], self.original.layers
         wrong = sorted(

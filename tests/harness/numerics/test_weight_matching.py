@@ -84,3 +84,19 @@ def test_nan_is_wrong_at_any_precision():
     port = WEIGHT.copy()
     port[3, 3] = np.nan
     assert all(match_weight(Stored(WEIGHT), Stored(port), x).wrong for x in (None, Precision("", 2, 0)))
+
+
+def test_with_an_importance_matrix_a_group_may_be_given_up_but_not_a_row():
+    def wrong(values):
+        port = in_gguf(values, "Q4_0")
+        port.has_importance = True
+        return matched(port).wrong
+
+    changed = WEIGHT.copy()
+    changed[77, 64:96] /= 2
+    assert (wrong(changed), bool(matched(in_gguf(changed, "Q4_0")).wrong)) == (None, True)
+    changed[77] = 0
+    assert "row 77" in wrong(changed)
+    changed = WEIGHT.copy()
+    changed[:, :32] += 0.03 * np.random.default_rng(1).normal(size=(128, 32))
+    assert wrong(changed)

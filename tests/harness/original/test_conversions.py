@@ -177,6 +177,19 @@ def test_a_tensor_with_an_unknown_name_is_never_a_plain_pass(gguf_run, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("power", "status"), [(-1, "unchecked"), (1, "fail")])
+def test_weights_that_were_rescaled_as_by_awq_fail_only_if_the_factors_do_not_cancel(power, status, gguf_run):
+    def rescale(conversion):
+        factors, tensors = np.geomspace(0.4, 2.5, conversions.WIDTH, dtype=np.float32), conversion.tensors
+        for layer in range(3):
+            tensors[f"blk.{layer}.ffn_norm.weight"] *= factors**power
+            for name in ("gate", "up"):
+                tensors[f"blk.{layer}.ffn_{name}.weight"] *= factors
+
+    assert gguf_run("qwen3", "Q8_0", rescale).checks == {"original": status}
+
+
+@pytest.mark.slow
 def test_the_command_keeps_the_conversion_and_the_backend_apart(original, tmp_path):
     _, mistake, *_ = conversions.MISTAKES["queries and keys not interleaved"]
     conversions.to_gguf(original("llama"), tmp_path / "bad.gguf", mistake)
