@@ -51,6 +51,9 @@ class PortSimulation(SimulatedModel):
         elif name in _ONE_PLUS_A_FUNCTION and y.is_floating_point():
             # GELU adds 1 to a function that nears -1, and a port may do that in its dtype.
             y += self._error(y, u * args[0].abs() / 2 if name == "gelu" else u * y.abs())
+        elif name in ("silu", "sigmoid") and args[0].is_floating_point():
+            # Where exp(-x) overflows the dtype, the result is 0. In fp16 it should be up to 0.0002 there.
+            y.masked_fill_(args[0] < -math.log(self._dtype.largest), 0)
         return result
 
     def _stored(self, x: Tensor) -> Tensor:

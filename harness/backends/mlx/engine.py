@@ -148,6 +148,8 @@ class MlxEngine:
                 "needs a C++ compiler for mx.compile, and that failed. "
                 "Install g++, or set MLX_DISABLE_COMPILE=1."
             )
-        if re.search(r"\bNYI\b|(?i:not (yet )?(implemented|supported))|has no \w+ implementation", text):
+        if re.search(
+            r"\bNYI\b|(?i:not (yet )?(implemented|supported))|has no \w+ implementation|only supports", text
+        ):
             return EngineFailure.unsupported(f"lacks an op that this model needs: {first_sentence(text)}")
         return EngineFailure.raised(f"{type(error).__name__}: {first_sentence(text)}")

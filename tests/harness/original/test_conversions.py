@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import json
+import sys
 
 import conversions
 import numpy as np
@@ -210,6 +211,12 @@ def test_a_transformers_folder_passes_in_mlx(kind, dtype, original, mlx_run):
     run = mlx_run(original(kind), dtype=(dtype,))
     assert (run.checks, run.findings, run.coverage) == ({"layers": "pass"}, (), None)
     assert run.layers.positions >= run.prompt_tokens + 3 + 64
+
+
+@pytest.mark.slow
+def test_experts_in_a_dtype_that_mlx_lacks_are_unsupported(original, mlx_run):
+    run = mlx_run(original("mixtral"), dtype=("fp16",))
+    assert (run.verdict, run.errors) == ("unsupported" if sys.platform == "linux" else "pass", ())
 
 
 @pytest.mark.slow
