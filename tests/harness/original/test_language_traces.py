@@ -133,19 +133,19 @@ def test_a_gate_of_one_value_and_a_model_inside_another_can_be_traced(kind, tmp_
     assert any("changes after 32 tokens" in note for note in run.notes) == (kind == "gemma3")
 
 
-@pytest.mark.parametrize(("cut", "is_wrong"), [(-11.09, False), (-8, True)])
-def test_silu_may_be_zero_only_where_exp_overflows_fp16(cut, is_wrong, tmp_path):
-    model = preset()
+@pytest.mark.parametrize(("gate", "is_wrong"), [(-11.5, False), (-10.5, True)])
+def test_silu_may_be_zero_only_where_exp_overflows_fp16(gate, is_wrong, tmp_path):
+    folder = conversions.original(tmp_path / "model", "llama", mlp_bias=True, num_hidden_layers=1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+    mlp = model.model.layers[0].mlp
     with torch.no_grad():
-        for mlp in (layer.mlp for layer in model.model.layers):
-            mlp.gate_proj.weight[:4] *= 12
-            mlp.up_proj.weight[:4] *= 100
-            mlp.down_proj.weight[:, :4] /= 1000
-    model.half().save_pretrained(tmp_path / "model")
-    for layer in model.model.layers:
-        layer.mlp.act_fn.register_forward_hook(lambda _, inputs, y: y.masked_fill(inputs[0] < cut, 0))
-    model.model.rotary_emb.inv_freq = preset().model.rotary_emb.inv_freq
-    assert bool(compared(tmp_path, traced(model), tmp_path / "model", ("fp16",)).errors) == is_wrong
+        mlp.gate_proj.weight[0], mlp.gate_proj.bias[0], mlp.up_proj.bias[0] = 0, gate, 2000
+        mlp.down_proj.bias.zero_()
+    model.save_pretrained(folder)
+    arrays = traced(
+        model, lambda path: path.endswith("proj"), ("model.layers.0.mlp.act_fn", lambda y: y[..., 0].zero_())
+    )
+    assert bool(compared(tmp_path, arrays, folder, ("fp16",)).errors) == is_wrong
 
 
 def test_one_wrong_value_at_one_token_is_found(tmp_path):
