@@ -145,7 +145,8 @@ def test_silu_may_be_zero_only_where_exp_overflows_fp16(gate, is_wrong, tmp_path
     arrays = traced(
         model, lambda path: path.endswith("proj"), ("model.layers.0.mlp.act_fn", lambda y: y[..., 0].zero_())
     )
-    assert bool(compared(tmp_path, arrays, folder, ("fp16",)).errors) == is_wrong
+    errors = compared(tmp_path, arrays, folder, ("fp16",)).errors
+    assert ("model.layers.0.mlp.down_proj" in [error.site for error in errors]) == is_wrong
 
 
 def test_one_wrong_value_at_one_token_is_found(tmp_path):
