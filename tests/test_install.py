@@ -1,5 +1,6 @@
 """Installs the project outside the checkout, into a fresh environment that borrows this one's libraries."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -75,4 +76,4 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, form):
 
 
 def test_no_torch_build_misses_the_requirement():
-    assert [line for line in metadata.requires("rwkv-crosscheck") if line.startswith("torch")] == ["torch"]
+    assert [line for line in metadata.requires("rwkv-crosscheck") if re.match(r"torch\b", line)] == ["torch"]

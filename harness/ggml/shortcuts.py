@@ -47,6 +47,9 @@ _FP32_SUMS, _BF16_SUMS = 10, 15
 _RWKV_HEADS = {"metal": (64,), "cuda": (64, 128)}
 """These backends accept RWKV's recurrence with any head size, and then abort unless it is one of these."""
 
+_ATTENTION_SUMS_IN_FP32 = ("opencl",)
+"""The backends whose flash attention never sums in fp16."""
+
 Choices = list[frozenset[Shortcut]]
 
 
@@ -94,7 +97,7 @@ def _gpu_attention(node: Node) -> list[Shortcut]:
     eight_bit = keys.is_quantised and backend != "metal" and node.kernels.integer_dot
     steps: dict[Shortcut, bool] = {
         "fp16 operands": in_fp16,
-        "16-bit sums": in_fp16 and node.kernels.backend != "opencl",
+        "16-bit sums": in_fp16 and backend not in _ATTENTION_SUMS_IN_FP32,
         "bf16 products": "BF16" in (keys.type, values.type),
         "Q8_1 activations": eight_bit,
         "unrounded block sums": eight_bit and backend != "vulkan" and keys.type in _OFFSET_TYPES,

@@ -47,7 +47,8 @@ def main(build, device, *cases):
             engine, model, arithmetic, prompt, tokens, 0, Sampling(), None, lambda *_: None
         )
         result = dataclasses.replace(check_layers(context), node=None, failure=None)
-        print(json.dumps(dataclasses.asdict(result) | {"settings": engine.settings()}))
+        of_the_run = {"settings": engine.settings(), "notes": (*arithmetic.notes, *result.notes)}
+        print(json.dumps(dataclasses.asdict(result) | of_the_run))
 
 
 if __name__ == "__main__":
