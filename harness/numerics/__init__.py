@@ -49,4 +49,4 @@ from harness.numerics.tolerances.sums import (
     sum_error,
 )
 from harness.numerics.weights import TRANSPOSED, Precision, WeightMatch, match_weight, precision_of
-from harness.numerics.wrong_weights import WrongWeight, weights_finding
+from harness.numerics.wrong_weights import WrongWeight, running_order, weights_finding

@@ -1,5 +1,6 @@
 """The finding for weights that are not the original's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,11 @@ class WrongWeight:
     in_port: str
     layer: int | None
     how: str
+
+
+def running_order(layer: int | None, is_embedding: bool) -> float:
+    """A key that sorts the embedding first, then the blocks, and then what follows them."""
+    return -1 if is_embedding else math.inf if layer is None else layer
 
 
 def weights_finding(wrong: Sequence[WrongWeight], total: int) -> Finding:

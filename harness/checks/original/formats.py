@@ -12,7 +12,7 @@ from harness.checks.base import CheckContext
 from harness.checks.logits.ggml import GgufSequence
 from harness.checks.ports.blocks import site_reader
 from harness.core import first_few
-from harness.ggml import Node
+from harness.ggml import LAYER_OUTPUT, Node
 from harness.original import INPUT, LOGITS
 from harness.workloads import BlockwiseModel, GgufModel, MlxModel, common_path, names_in_gguf, names_in_mlx
 from reference import Array, Tensor
@@ -101,7 +101,7 @@ class _GgufPort:
                     keep(module + INPUT, recent.pop(x.owner_id))
             elif node.op in ("RMS_NORM", "NORM") and not parts and node.source(0).owner_id in recent:
                 keep(f"{blocks}.0{INPUT}", recent[node.source(0).owner_id])
-            elif match := re.fullmatch(r"l_out-(\d+)", node.name):
+            elif match := LAYER_OUTPUT.fullmatch(node.name):
                 keep(f"{blocks}.{match[1]}", values)
             if node.result.kind == "activation" and node.result.is_contiguous:
                 recent[node.result.owner_id] = values

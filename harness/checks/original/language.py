@@ -21,7 +21,7 @@ from harness.checks.original.weights import PortWeights
 from harness.checks.ports.blocks import BlockCheck, Sites, WrongStep
 from harness.core import FP32, EngineFailure, Finding, first_few, status_of
 from harness.modules import Fp64Model
-from harness.numerics import thresholds
+from harness.numerics import running_order, thresholds
 from harness.original import LOGITS
 from harness.workloads import BlockwiseModel
 from harness.workloads.language import with_weights
@@ -57,9 +57,7 @@ def check_language_port(context: CheckContext, original: Model, tokens: Sequence
     if weights.may_be_rescaled and not cost.is_ruinous:
         rescaled, findings = [_rescaled(findings[0], cost)], []
     findings += _block_findings(blocks, weights, port)
-    findings.sort(
-        key=lambda x: -1 if x.site == weights.embedding else model.layers if x.layer is None else x.layer
-    )
+    findings.sort(key=lambda x: running_order(x.layer, x.site == weights.embedding))
     is_converted_rightly = not findings
     if is_converted_rightly and first_window and cost.is_ruinous:
         context.progress("trying fewer quantised weights", 0.9)
@@ -95,9 +93,9 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
 
 def _rescaled(wrong: Finding, cost: Cost) -> Finding:
     message = (
-        f"From {wrong.site} on, both norms and matrices differ from the original's, as "
-        "they do after AWQ. The "
-        f"logits are off by {cost.share:.0%} of their standard deviation. If no such method was used, the "
+        f"From {wrong.site} on, both norms and matrices differ from the original's, as they do after AWQ. "
+        f"The logits are off by {cost.share:.0%} of their standard deviation. If no "
+        "such method was used, the "
         "conversion is wrong, or --original is another model."
     )
     return replace(wrong, severity="warning", message=message)

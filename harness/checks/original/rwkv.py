@@ -14,6 +14,7 @@ from harness.numerics import (
     layer_of,
     match_weight,
     precision_of,
+    running_order,
     thresholds,
     weights_finding,
 )
@@ -33,9 +34,7 @@ def check_rwkv_port(port: Model, original: Model, tokens: Sequence[int]) -> Chec
             match = match_weight(tensor, stored, Precision(least.name, least.bits, 0))
         if how := (match.wrong if match else "The port has no such tensor of its shape."):
             wrong.append(WrongWeight(name, name, layer_of(name), how))
-    wrong.sort(
-        key=lambda x: -1 if x.name == "emb.weight" else original.layers if x.layer is None else x.layer
-    )
+    wrong.sort(key=lambda x: running_order(x.layer, x.name == "emb.weight"))
     wrong += [
         WrongWeight(x, x, layer_of(x), "The original has none.")
         for x in port.tensors

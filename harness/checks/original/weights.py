@@ -8,7 +8,15 @@ from torch import nn
 
 from harness.checks.original.formats import Port
 from harness.core import Finding, first_few
-from harness.numerics import TRANSPOSED, WeightMatch, WrongWeight, match_weight, precision_of, weights_finding
+from harness.numerics import (
+    TRANSPOSED,
+    WeightMatch,
+    WrongWeight,
+    match_weight,
+    precision_of,
+    running_order,
+    weights_finding,
+)
 from harness.workloads import BlockwiseModel, is_for_text
 from harness.workloads.language import embedding_and_head
 from reference import Stored, Tensor
@@ -102,10 +110,7 @@ class PortWeights:
         return bool(self.types and kinds) and both and None not in self.wrong_layers
 
     def findings(self) -> list[Finding]:
-        embedding, layers = self._tables[0], self.original.layers
-        wrong = sorted(
-            self._wrong, key=lambda x: -1 if x.name == embedding else layers if x.layer is None else x.layer
-        )
+        wrong = sorted(self._wrong, key=lambda x: running_order(x.layer, x.name == self._tables[0]))
         return [weights_finding(wrong, len(self._matches))] if wrong else []
 
     def hints(self, module: str) -> Iterator[str]:
