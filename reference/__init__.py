@@ -13,7 +13,7 @@ from reference.model import GROUP_NORM_EPS, Model, fingerprint, largest_weight
 from reference.rwkv import State, forward, initial_state, run
 from reference.shapes import RESIDUAL_WRITERS, TUNED_STATE
 from reference.steps import Op, Recurrence, Steps
-from reference.tensors import TILE_ELEMENTS, Array, Floats, Scaled, Stored, Tensor, Transposed
+from reference.tensors import TILE_ELEMENTS, Array, Floats, Scaled, Stored, Tensor, Transposed, as_fp32
 from reference.threads import by_rows, in_threads, one_blas_thread, thread_count
 from reference.versions import VERSIONS
 

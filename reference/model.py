@@ -1,17 +1,18 @@
 """A checked set of RWKV weights, with its version and sizes read from the tensors."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from reference.errors import InputError
 from reference.shapes import TUNED_STATE
 from reference.tensors import Tensor
+from reference.threads import in_threads
 
 GROUP_NORM_EPS = 64e-5
 """What the `rwkv` package uses, whatever the head size."""
@@ -58,12 +59,20 @@ class Model:
         peaks = {}
         for name, tensor in sorted(self.tensors.items()):
             digest.update(f"{name}{tensor.shape}".encode())
-            extremes = []
-            for tile in tensor.tiles():
-                digest.update(np.ascontiguousarray(tile).data)
-                extremes += [tile.min(), tile.max()]
+            extremes: list[float] = []
+            tiles = _noting_extremes(tensor, extremes)
+            tile = next(tiles, None)
+            while tile is not None:  # One thread hashes a tile while another reads the next.
+                steps = [partial(next, tiles, None), partial(digest.update, tile)]
+                tile = in_threads(lambda step: step(), steps)[0]
             peaks[name] = float(np.abs(extremes).max())
         return digest.hexdigest()[:16], peaks
+
+
+def _noting_extremes(tensor: Tensor, extremes: list[float]) -> Iterator[Any]:
+    for tile in tensor.tiles():
+        extremes += [tile.min(), tile.max()]
+        yield np.ascontiguousarray(tile).data
 
 
 def fingerprint(model: Model) -> str:

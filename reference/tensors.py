@@ -1,6 +1,7 @@
 """Weights that are read a few rows at a time, so that a large model is never in memory in fp64."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,30 @@ Floats = NDArray[np.float32]
 
 TILE_ELEMENTS = 1 << 20
 """8 MB in fp64. That fits in the last-level cache, and is still enough for an efficient matmul."""
+_FP16_INFINITY, _FP16_SIGN = 0x7C00, 0x8000
+_FEWEST_TO_SHIFT = 1 << 11
+
+
+def as_fp32(array: NDArray[Any]) -> Floats:
+    """NumPy has no bf16, so uint16 stands for that. Its cast of fp16 takes five times as long as this."""
+    if array.dtype == np.uint16:
+        return np.asarray(np.left_shift(array, 16, dtype=np.uint32)).view(np.float32)
+    if array.dtype != np.float16 or array.size < _FEWEST_TO_SHIFT or not _can_shift(array):
+        return np.asarray(array, np.float32)
+    bits = np.left_shift(array.view(np.int16), 13, dtype=np.int32).view(np.uint32)
+    bits &= 0x8FFFFFFF  # The sign was copied into the exponent's top bits.
+    values = bits.view(np.float32)
+    values *= np.float32(2.0 ** (127 - 15))  # The two formats' exponents have these offsets.
+    return values
+
+
+def _can_shift(fp16: NDArray[Any]) -> bool:
+    """Not with a NaN or an infinity, or if the processor has been told to read subnormals as zero."""
+    return (
+        sys.float_info.min / 2 != 0
+        and fp16.view(np.int16).max() < _FP16_INFINITY
+        and fp16.view(np.uint16).max() < _FP16_INFINITY | _FP16_SIGN
+    )
 
 
 class Tensor(ABC):
@@ -46,10 +71,7 @@ class Stored(Tensor):
         self.shape = array.shape
 
     def rows(self, start: int, stop: int) -> Floats:
-        part = self.array[start:stop]
-        if part.dtype == np.uint16:
-            return np.left_shift(part, 16, dtype=np.uint32).view(np.float32)
-        return np.asarray(part, dtype=np.float32)
+        return as_fp32(self.array[start:stop])
 
 
 class Scaled(Tensor):

@@ -90,7 +90,17 @@ _sharing = _Sharing()
 
 def thread_count() -> int:
     """As many as BLAS was given."""
-    return 1 if _sharing.active else _blas()[1]
+    return 1 if _sharing.active or _has_memory_limit() else _blas()[1]
+
+
+def _has_memory_limit() -> bool:
+    """Whether a limit such as `ulimit -v` is set. A thread reserves over 100 MB, or BLAS ends the process."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
 
 
 def in_threads(

@@ -106,6 +106,9 @@ class LanguageInference(Inference, Protocol):
     def trace_modules(self, stream: str, tokens: Sequence[int]) -> ForwardOutput:
         """Like `forward`, and checks every op. Its `sites` are the modules' outputs, by path."""
 
+    def checked_ops(self) -> CheckedOps:
+        """Ends a series of traced calls, whose ops are checked together. Call it before any other method."""
+
     def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
         """None if no overflow changes the logits of these tokens."""
 
@@ -223,9 +226,16 @@ class ModuleOp:
 
 @dataclass(frozen=True)
 class TracedOps:
-    calls: tuple[ModuleOp, ...]
     cache: dict[int, Floats]
     """By layer: a row for each of the latest tokens that it holds."""
+    has_error: bool
+    """Whether an op has been found wrong, among those that `checked_ops` would now return."""
+
+
+@dataclass(frozen=True)
+class CheckedOps:
+    calls: tuple[tuple[int, tuple[ModuleOp, ...]], ...]
+    """For each traced call: how many tokens it read, and its ops."""
     modules: tuple[Module, ...]
     """The totals of all traced calls so far."""
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from harness.backends.base import (
     Candidate,
     Ceilings,
+    CheckedOps,
     ForwardOutput,
     GgmlInference,
     LanguageInference,
@@ -104,6 +105,9 @@ class Host:
 
     def trace_modules(self, stream: str, tokens: Sequence[int]) -> ForwardOutput:
         return cast(LanguageInference, self.engine).trace_modules(stream, tokens)
+
+    def checked_ops(self) -> CheckedOps:
+        return cast(LanguageInference, self.engine).checked_ops()
 
     def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
         return cast(LanguageInference, self.engine).explain_overflow(tokens)

@@ -4,7 +4,7 @@ from harness.capture.callsite import Callsite, in_nested_backward, path_in, runn
 from harness.capture.fingerprints import can_follow_storages
 from harness.capture.first_failure import FirstFailure
 from harness.capture.graphs import checking_graphs
-from harness.capture.host import storage_id, storage_of, switched_off, tensors_in, to_cpu, to_host
+from harness.capture.host import map_lists, storage_id, storage_of, switched_off, tensors_in, to_cpu, to_host
 from harness.capture.interpreter import TracedGraph, function_of, run_nodes
 from harness.capture.kernels import (
     Kernel,
@@ -24,7 +24,8 @@ from harness.capture.kernels import (
     with_operands,
 )
 from harness.capture.kinds import decomposed, info_of, is_decomposed
-from harness.capture.mode import watching
+from harness.capture.mode import Watch, watching
+from harness.capture.observer import OnVerdict
 from harness.capture.recorder import CallRecorder
 from harness.capture.replay import is_pure, wide_dtype
 from harness.capture.saving import inputs_of

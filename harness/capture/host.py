@@ -15,6 +15,7 @@ from harness.capture.quantised import read_quantised
 from harness.ops import DeviceError, HostTensor, NotChecked, Values, float8_values, is_float8
 from harness.saved_calls import dtype_name
 from harness.torch_runtime import explain_torch_error
+from reference import as_fp32
 
 _MOST_DENSE_ELEMENTS = 1 << 26
 _LISTS, PLAIN = (list, tuple), (Tensor, torch.nn.Parameter)
@@ -183,12 +184,9 @@ def from_bytes(copies: Sequence[bytes], shape: Sequence[int], dtype: torch.dtype
     return HostTensor(values.reshape(len(copies), *shape), dtype_name(dtype))
 
 
-def as_fp32(values: bytes, dtype: torch.dtype) -> Values:
+def fp32_from_bytes(values: bytes, dtype: torch.dtype) -> Values:
     """Converts the bytes that `reader_of` gave for a float tensor to a flat fp32 array."""
-    raw = np.frombuffer(values, _numpy_type(dtype))
-    if dtype == torch.bfloat16:
-        return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-    return raw.astype(np.float32, copy=False)
+    return as_fp32(np.frombuffer(values, _numpy_type(dtype)))
 
 
 def are_finite(values: bytes, dtype: torch.dtype) -> bool:

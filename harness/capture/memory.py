@@ -8,7 +8,6 @@ from torch import Tensor
 
 from harness.capture.host import storage_id, storage_of, to_host
 from harness.ops import GRIDS, HostTensor, Untouched
-from harness.ops.calls import has_memory_limit
 from harness.saved_calls import dtype_name, strided_view, view_end
 from reference import in_threads
 
@@ -43,7 +42,7 @@ def hashes(x: HostTensor) -> HostTensor:
     """Hashes the tensor's memory in parts, so that threads can share the work. Returns one hash a part."""
     data = x.raw.ravel("K").view(np.uint8)
     parts = [data[start : start + _BYTES_PER_HASH].data for start in range(0, len(data), _BYTES_PER_HASH)]
-    digests = in_threads(_hash, parts, 1 if has_memory_limit() else len(parts))
+    digests = in_threads(_hash, parts)
     return HostTensor(np.array(digests, np.uint64), "uint64")
 
 

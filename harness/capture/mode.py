@@ -40,8 +40,8 @@ _THREAD = "threading.Thread"
 
 
 @dataclass
-class _Watch:
-    """What the modes of all threads share."""
+class Watch:
+    """What the modes of all threads share. Between ops, its owner may change `tokens` and `stopped`."""
 
     on_verdict: OnVerdict
     pending: PendingCall | None
@@ -82,7 +82,7 @@ class _Watch:
 class _CheckingMode(same_kernels.UnseenMode):
     supports_higher_order_operators = True
 
-    def __init__(self, watch: _Watch) -> None:
+    def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
 
@@ -227,8 +227,11 @@ class _CheckingMode(same_kernels.UnseenMode):
         self, func: Any, run: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
     ) -> Any:
         watch = self._watch
-        begin = watch.queue.begin if watch.queue else Recording
-        call: WatchedCall = begin(func, args, kwargs, tensors, device)
+        call: WatchedCall
+        if watch.queue:  # A queued call has one own error, and not one for each token.
+            call = watch.queue.begin(func, args, kwargs, tensors, device, may_wait=(watch.tokens or 1) == 1)
+        else:
+            call = Recording(func, args, kwargs, tensors, device)
         if call.earlier_error:
             self._raise_earlier(call, device, call.earlier_error)
         if watch.pending:
@@ -317,7 +320,7 @@ def watching(
     note: Callable[[str], None] = lambda text: None,
     locate: Locate | None = None,
     recorder: CallRecorder | None = None,
-) -> Iterator[None]:
+) -> Iterator[Watch]:
     """Calls `report` after each op. Each thread enters `beneath()` before it enters the dispatch mode.
 
     `pending_file` records the running call, in case that call crashes the process. A fork goes on reporting.
@@ -331,7 +334,7 @@ def watching(
     """
     pending = PendingCall(pending_file) if isinstance(pending_file, Path) else pending_file
     sampler = None if time_budget is None else CallSampler(time_budget)
-    watch = _Watch(report, pending, tokens, between_calls, sampler)
+    watch = Watch(report, pending, tokens, between_calls, sampler)
     watch.fingerprints = Fingerprints(watch.report, locate, watch.spend)
     watch.observers = [Races(watch.report), watch.fingerprints, Derivatives(watch.report)]
     if recorder:  # It comes last, since it uses the fingerprints of the running op.
@@ -366,4 +369,4 @@ def watching(
         if older_threads:
             stack.enter_context(threads.in_older_threads(lambda: _CheckingMode(watch), missed_thread))
         stack.enter_context(modes())
-        yield
+        yield watch

@@ -34,6 +34,9 @@ class ProgressDisplay(Protocol):
 
     def begin(self, label: str) -> Progress: ...
 
+    def announce(self, error: Finding) -> None:
+        """Shows the first error of the run that began last."""
+
 
 ShowProgress = Callable[[int], contextlib.AbstractContextManager[ProgressDisplay]]
 """Takes the number of runs."""
@@ -59,6 +62,8 @@ class CheckContext:
     strict: bool = False
     """Whether a known bug is an error."""
     full: bool = False
+    announce: Callable[[Iterable[Finding]], None] = lambda findings: None
+    """Shows the run's first error at once, if it is among these. The check must still return it."""
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ for, and a large weight is widened a tile at a time, while an op reads it.
 
 import itertools
 import sys
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
-from torch.utils._pytree import tree_map
 
 from harness.capture import (
     call_kernel,
@@ -22,6 +22,7 @@ from harness.capture import (
     is_decomposed,
     is_pure,
     key_of_op,
+    map_lists,
     storage_id,
     tensors_in,
     using_references,
@@ -37,6 +38,7 @@ _IN_PLAIN_TORCH = ("transformers",)
 NATIVE_KERNELS = ("outside_write", "triton_kernel")
 """A model whose watched run left something unchecked for these reasons must not be run in fp64."""
 aten = torch.ops.aten
+_MATMULS = (aten.mm.default, aten.addmm.default)
 
 
 class NativeKernel(Exception):
@@ -64,6 +66,7 @@ class Fp64Model:
         with _disable_current_modes():
             self.module = for_inference(copy_of(model, _wide_copy, weight))
         self._weights = {storage_id(x) for x in self.module.parameters()}
+        self._buffers: dict[torch.dtype, Tensor] = {}
         self.weights_multiplied = 0
         """How many weights the matrix products and convolutions have read."""
         self.is_random = False
@@ -93,10 +96,36 @@ class Fp64Model:
         return x.to(wide_dtype(x.dtype))
 
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Runs one op whose operands have been widened."""
+        """Runs one op. Its operands have been widened, except a matmul's weight."""
         if func is aten.topk.default and args[0].is_floating_point():
             self.scores.append(args[0].clone())
-        return func(*args, **kwargs)
+        if func not in _MATMULS or not _is_narrow(args[-1]):
+            return func(*args, **kwargs)
+        *bias, x, matrix = args
+        y, alpha, beta = self.product(x, matrix), kwargs.get("alpha", 1), kwargs.get("beta", 1)
+        y = y if alpha == 1 else y.mul_(alpha)
+        return y.add_(bias[0], alpha=beta) if bias and beta else y
+
+    def product(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """Multiplies rows in fp64 by a matrix that has not been widened."""
+        return self._product_through((torch.float32, torch.float64), x, matrix)
+
+    def _product_through(self, dtypes: tuple[torch.dtype, ...], x: Tensor, matrix: Tensor) -> Tensor:
+        """Casts each tile to these dtypes in turn, and multiplies in the last, which `x` has.
+
+        Torch's casts from and to fp32 are its fastest. Fresh memory for each tile would double the time.
+        """
+        products = []
+        for tile in tiles_of(matrix):
+            by_columns = tile.stride(0) < tile.stride(1)
+            tile = tile.T if by_columns else tile
+            for dtype in dtypes:
+                if tile.dtype != dtype:
+                    if len(self._buffers.get(dtype, ())) < tile.numel():
+                        self._buffers[dtype] = torch.empty(tile.numel(), dtype=dtype, device="cpu")
+                    tile = self._buffers[dtype][: tile.numel()].view(tile.shape).copy_(tile)
+            products.append(x @ (tile.T if by_columns else tile))
+        return torch.cat(products, 1) if len(products) > 1 else products[0]
 
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         info = info_of(func)
@@ -108,20 +137,24 @@ class Fp64Model:
             return self._grouped_mm(*list(info.named(args, kwargs).values())[:3])
         if info.name in _LOOKUPS and not info.written:
             return self._widened(func(*args, **kwargs))
-        if info.name in ("mm", "addmm") and not info.written and args[-1].numel() > _TILE:
-            return self._in_tiles(func, args, kwargs)
         if info.name in REFERENCES and REFERENCES[info.name].products:
             self.weights_multiplied += sum(
                 x.numel() for x in tensors_in(args) if storage_id(x) in self._weights
             )
+        if func in _MATMULS and _is_narrow(args[-1]) and args[-2].is_floating_point():
+            return self.compute(func, [*map(self._widened, args[:-1]), args[-1]], kwargs)
 
-        named = info.named(args, kwargs)
+        named = info.named(args, kwargs) if info.written or info.name == "full" else {}
         written = {id(x): x for x in tensors_in([named[name] for name in info.written])}
         if any(storage_id(x) in self._shared for x in written.values()):
             raise RuntimeError("it changes its own weights")
         if info.name == "full" and named["dtype"] is None and isinstance(named["fill_value"], float):
             kwargs = {**kwargs, "dtype": torch.float64}  # The value may be fp64's lowest.
-        args, kwargs = tree_map(lambda x: x if id(x) in written else self._widened(x), (args, kwargs))
+
+        def operand(x: Any) -> Any:
+            return x if id(x) in written else self._widened(x)
+
+        args, kwargs = map_lists(operand, args), {name: map_lists(operand, x) for name, x in kwargs.items()}
         state = torch.get_rng_state() if info.random else None
         result = self.compute(func, args, kwargs)
         self.is_random |= state is not None and not torch.equal(state, torch.get_rng_state())
@@ -140,15 +173,6 @@ class Fp64Model:
         if isinstance(x, torch.dtype):
             return wide_dtype(x)
         return torch.device("cpu") if isinstance(x, torch.device) else x
-
-    def _in_tiles(self, func: Any, args: Any, kwargs: Any) -> Tensor:
-        *bias, x, matrix = args
-        x, step = self._widened(x), max(1, _TILE // len(matrix))
-        if matrix.shape[1] == 1:
-            return self.compute(func, [*map(self._widened, bias), x, self._widened(matrix)], kwargs)
-        columns = [y.expand(len(x), matrix.shape[1]).split(step, 1) for y in bias]
-        parts = zip(*columns, matrix.split(step, 1), strict=True)
-        return torch.cat([self.dispatch(func, (*part[:-1], x, part[-1]), kwargs) for part in parts], 1)
 
     def _grouped_mm(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         """The experts of a mixture. Torch has no fp64 kernel for this."""
@@ -174,6 +198,15 @@ class _Mode(TorchDispatchMode):
             with self:
                 return decomposed(func, *args, **(kwargs or {}))
         return self._model.dispatch(func, args, kwargs or {})
+
+
+def _is_narrow(matrix: Tensor) -> bool:
+    return matrix.dtype in (torch.float32, torch.float16, torch.bfloat16) and is_large(matrix)
+
+
+def tiles_of(matrix: Tensor) -> Sequence[Tensor]:
+    """Some columns at a time."""
+    return matrix.split(max(1, _TILE // len(matrix)), 1)
 
 
 def _data_ptr(x: Tensor) -> int:

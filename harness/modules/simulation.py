@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from harness.capture import info_of, to_host
 from harness.core import FP32, Format
 from harness.modules.drift import drift_of, floats_in
-from harness.modules.fp64 import Fp64Model
+from harness.modules.fp64 import Fp64Model, tiles_of
 from harness.numerics import (
     EXP_ULPS,
     SIMULATIONS,
@@ -27,6 +27,7 @@ from harness.numerics import (
     thresholds,
 )
 from harness.ops import REFERENCES
+from harness.torch_runtime import allowed_shortcuts
 from reference import Array, ops
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -70,6 +71,18 @@ class SimulatedModel(Fp64Model):
             values[...] = self._rounding.flushed(values, self._dtype)
         return y
 
+    def product(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """For a 16-bit dtype it multiplies in fp32, in half the time. That error is 10,000 times smaller."""
+        dtype = DTYPES[self._dtype.name]
+        if dtype == torch.float32:
+            return super().product(x, matrix)
+        if "fp16 flushing" not in self._rounding.shortcuts and not allowed_shortcuts(x.device, "fp32"):
+            rounding = () if matrix.dtype == dtype else (torch.float32, dtype)
+            y = self._product_through((*rounding, torch.float32), x.float(), matrix).double()
+            if math.isfinite(y.sum()):
+                return y
+        return torch.cat([x @ self.widen(tile) for tile in tiles_of(matrix)], 1)
+
     def _noise(self, y: Tensor | Array) -> Array:
         return self._rounding.noise(next(self._steps), tuple(y.shape[-1:]))
 
@@ -93,7 +106,7 @@ class SimulatedModel(Fp64Model):
             )
         if func is torch.ops.aten.topk.default and args[0].is_floating_point():
             return self._topk(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = super().compute(func, args, kwargs)
         if name in REFERENCES and REFERENCES[name].products:
             for y in floats_in(result)[:1]:
                 self._add_product_noise(y, func, args, kwargs)
@@ -143,8 +156,10 @@ def _partial_sums(func: Any, args: Any, kwargs: Any) -> Array | float:
     names, named = REFERENCES[info.name].matmul, info.named(args, kwargs)
     if not names or info.name == "linear" or not named[names.left].is_floating_point():
         return 0.0
-    left, right = (to_host(named[name]).raw for name in (names.left, names.right))
-    return np.nan_to_num(partial_products(left, right), posinf=0)
+    left, right = to_host(named[names.left]).raw, named[names.right]
+    tiles = tiles_of(right) if right.dim() == 2 and right.numel() else [right]
+    sums = [partial_products(left, to_host(tile).wide()) for tile in tiles]
+    return np.nan_to_num(np.concatenate(sums, -1) if len(sums) > 1 else sums[0], posinf=0)
 
 
 def _terms(name: str, args: Any) -> int:

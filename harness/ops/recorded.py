@@ -1,6 +1,5 @@
 """A call of one op, as the judge sees it: its inputs from before the call, and all that it left behind."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from harness.core import FORMATS, FP32, Format
 from harness.numerics import MASK_SHARE, Shortcut
 from harness.ops.measured import Measured
+from reference import as_fp32
 
 Values = NDArray[Any]
 Arguments = dict[str, Any]
@@ -27,13 +27,6 @@ GRIDS = {"quint8", "qint8", "qint32", "quint4x2"} | {
 }
 """The dtypes of `harness.ops.grids`. Kernels compute with their values in fp32."""
 _FORMATS |= dict.fromkeys(GRIDS, FP32)
-
-
-@functools.cache
-def _fp16_values() -> Values:
-    """Looking fp16 values up by their bits is several times faster than NumPy's cast."""
-    with np.errstate(invalid="ignore"):
-        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +60,7 @@ class HostTensor:
 
     def values(self) -> Values:
         """In the smallest NumPy dtype that holds them."""
-        if self.dtype == "bf16" and self.raw.dtype == np.uint16:
-            return np.asarray(np.left_shift(self.raw, 16, dtype=np.uint32)).view(np.float32)
-        return self.raw
+        return as_fp32(self.raw) if self.dtype == "bf16" and self.raw.dtype == np.uint16 else self.raw
 
     @np.errstate(all="ignore")
     def largest(self, axis: int | None = None) -> Values:
@@ -90,7 +81,7 @@ class HostTensor:
         if self.raw.dtype == np.float32 and self.format:
             return self.raw.astype(np.float64)
         if self.raw.dtype == np.float16:
-            return np.asarray(_fp16_values()[self.raw.view(np.uint16)])
+            return as_fp32(self.raw).astype(np.float64)
         values = self.values()
         return values.astype(np.result_type(values.dtype, np.float64), copy=False) if self.format else values
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic
 
 from harness.core import EngineFailure
@@ -29,10 +29,15 @@ class Pool(Generic[HostT]):
         self.timeout, self._reuse, self.runs = timeout, reuse, runs
         self._idle: dict[str, list[Worker[HostT]]] = defaultdict(list)
         self._early: dict[str, Worker[HostT]] = {}
+        self._imports: dict[str, Sequence[str]] = {}
 
-    def head_start(self, engine: str) -> None:
-        """Lets the first worker import its engine while the models are being read."""
-        self._early[engine] = Worker(self.host_type, engine, self.timeout)
+    def head_start(self, engine: str, imports: Sequence[str] = ()) -> None:
+        """Lets the first worker import its engine and these modules while the models are being read."""
+        self._imports[engine] = imports
+        self._early[engine] = self._new_worker(engine)
+
+    def _new_worker(self, engine: str) -> Worker[HostT]:
+        return Worker(self.host_type, engine, self.timeout, self._imports.get(engine, ()))
 
     @contextlib.contextmanager
     def worker(self, engine: str, used_up: bool = True) -> Iterator[Worker[HostT]]:
@@ -53,7 +58,7 @@ class Pool(Generic[HostT]):
         if engine in self._early:
             idle.append(self._early.pop(engine))
         while len(idle) < (1 if self._reuse else min(self.runs, MOST_AT_ONCE, os.cpu_count() or 1)):
-            idle.append(Worker(self.host_type, engine, self.timeout))
+            idle.append(self._new_worker(engine))
         for worker in idle:
             # A failure to start is raised again in that worker's own run.
             with contextlib.suppress(EngineFailure):

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -10,7 +11,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -39,6 +40,14 @@ class Served(Protocol):
 
     def explain(self, error: Exception) -> Exception:
         """What the parent should raise for an exception that came from the device."""
+
+
+def make_host(host_type: Callable[[str], Served], name: str, imports: Sequence[str]) -> Served:
+    host = host_type(name)
+    with contextlib.suppress(Exception):  # The call that needs the module explains what is wrong.
+        for module in imports:
+            importlib.import_module(module)
+    return host
 
 
 def _answer(host: Served | None, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import psutil
@@ -21,7 +21,7 @@ from harness.core import EngineFailure, last_line
 from harness.process.boot import boot_command
 from harness.process.guard import kill_descendants
 from harness.process.process_log import own_variables
-from harness.process.server import READY, Served, serve
+from harness.process.server import READY, Served, make_host, serve
 from harness.process.status import crash_of
 
 START_SECONDS = 120.0
@@ -38,11 +38,14 @@ _CRASH_REPORT = re.compile("Fatal Python error|Windows fatal exception")
 class Worker(Generic[HostT]):
     """Starts making `host_type(name)` in a new process. `close` ends it, and any process that it started."""
 
-    def __init__(self, host_type: Callable[[str], HostT], name: str, timeout: float) -> None:
+    def __init__(
+        self, host_type: Callable[[str], HostT], name: str, timeout: float, imports: Sequence[str] = ()
+    ) -> None:
+        """`imports` are modules that it will probably need."""
         self._host_type = host_type
         self.timeout = timeout
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._opened = False
+        self._opened = self._is_lost = False
         self._output_taken = 0
         self._failure: EngineFailure | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - It lasts until `close`.
@@ -55,7 +58,7 @@ class Worker(Generic[HostT]):
             start_new_session=True,
         )
         threading.Thread(target=self._listen, daemon=True).start()
-        self._send(host_type, name)
+        self._send(make_host, host_type, name, imports)
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError, psutil.Error):
@@ -85,6 +88,8 @@ class Worker(Generic[HostT]):
         self, function: Callable[Concatenate[HostT, _Args], _Result], *args: _Args.args, **named: _Args.kwargs
     ) -> _Result:
         """Runs `function(host, *args, **named)` in the worker."""
+        if self._is_lost and self._failure:
+            raise self._failure
         self._send(functools.partial(function, **named) if named else function, *args)
         return self._receive(self.timeout)
 
@@ -114,9 +119,9 @@ class Worker(Generic[HostT]):
         try:
             answer = self._answers.get(timeout=timeout)
         except queue.Empty:
-            answer = self._timed_out(timeout)
+            answer, self._is_lost = self._timed_out(timeout), True
         if answer is _GONE:
-            answer = self._died()
+            answer, self._is_lost = self._died(), True
         if isinstance(answer, EngineFailure) and answer.verdict != "unsupported":
             self._failure = answer
         if isinstance(answer, Exception):

@@ -148,8 +148,9 @@ def _run_all(
     for case in plan.cases:
         case = replace(case, absent_because=case.absent_because or unavailable.get(case.candidate.device))
         journal, progress = Journal(), display.begin(" ".join(case.label))
+        log, unfinished = free_log(out), out / PROGRESS_FOLDER
         runs.append(
-            run := run_case(request, case, pool, out, free_log(out), progress, journal, out / PROGRESS_FOLDER)
+            run := run_case(request, case, pool, out, log, progress, journal, unfinished, display.announce)
         )
         if run.verdict == "unavailable" and not run.strategy:
             unavailable[run.device] = run.reason

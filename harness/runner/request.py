@@ -26,13 +26,23 @@ from harness.ggml import LlamaSettings
 from harness.runner.gguf import text_reader
 from harness.sweep import PROBES, load_known_bugs
 from harness.torch_runtime import SIM_DEVICE
-from harness.workloads import MlxModel, Use, Workload, make_workload, names_gguf, read_prompt
+from harness.workloads import (
+    MlxModel,
+    Use,
+    Workload,
+    looks_like_transformers,
+    make_workload,
+    names_gguf,
+    read_prompt,
+)
 from reference import InputError, one_of, suggestion
 
 OPS, ORIGINAL = "ops", "original"
 """The check that needs no model."""
 ALL_CHECKS = (*CHECKS, OPS)
 
+_LANGUAGE_IMPORTS = ("harness.backends.pytorch.language", "transformers.modeling_utils")
+"""They take several seconds, in this process and in each worker."""
 _MOST_JOBS = 8
 """Each worker of a sweep holds about 1 GB."""
 _DTYPE_SPELLINGS = {
@@ -138,7 +148,8 @@ def build_request(
         checks = (ORIGINAL, *checks)
     sources = _unique(options.model or (() if checks == (OPS,) else backends[0].default_models))
     if pool:
-        pool.head_start(backends[0].name)
+        is_language = "language" in backends[0].model_kinds and any(map(looks_like_transformers, sources))
+        pool.head_start(backends[0].name, _LANGUAGE_IMPORTS if is_language else ())
     wanted = [
         replace(settings, device=name, dtype=dtype, engine=devices[name])
         for name in devices

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -79,15 +79,17 @@ def run_case(
     progress: Progress,
     journal: Journal | None = None,
     unfinished: Path | None = None,
+    announce: Callable[[Finding], None] | None = None,
 ) -> Run:
     """What the worker prints is saved in `log`, which is relative to `folder`. Other files go beside it.
 
     A sweep saves its progress in the folder `unfinished`, and goes on from what it finds there.
+    `announce` is given the first error in a model, as soon as that is certain.
     """
     run = _blank_run(request, case)
     if case.absent_because:
         return with_verdict(replace(run, reason=case.absent_because), "unavailable")
-    runner = _Runner(request, case.candidate, pool, progress, log, journal or Journal(), run)
+    runner = _Runner(request, case.candidate, pool, progress, log, journal or Journal(), run, announce)
     start = time.monotonic()
     try:
         if case.workload:
@@ -136,6 +138,7 @@ class _Runner:
     log: str
     journal: Journal
     run: Run
+    on_first_error: Callable[[Finding], None] | None
     files: dict[str, bytes] = field(default_factory=dict)
     failures: list[tuple[Any, ...]] = field(default_factory=list)
     phase: str = "start-up"
@@ -160,6 +163,11 @@ class _Runner:
     def enter(self, phase: str, share: float = 0.0) -> None:
         self.phase = phase
         self.progress(phase, (self.checks_done + share) / len(self.run.checks))
+
+    def announce(self, findings: Iterable[Finding]) -> None:
+        if self.on_first_error and (error := next((x for x in findings if x.severity == "error"), None)):
+            self.on_first_error(error)
+            self.on_first_error = None
 
     @contextlib.contextmanager
     def _started(self, quiet: bool = False) -> Iterator[Host]:
@@ -201,6 +209,7 @@ class _Runner:
             known = [bug for bug in request.probing.known if bug.is_on(run.device, torch)]
             context = CheckContext(self.journal, model, arithmetic, *generation, decode, self.enter)
             context = replace(context, known_bugs=known, strict=request.probing.strict, full=options.full)
+            context = replace(context, announce=self.announce)
             for name in request.model_checks:
                 # The other checks compare a port with its own weights, whatever its original has.
                 own = (
@@ -216,6 +225,7 @@ class _Runner:
                 if ruin and not self.checks_done:
                     result = replace(result, status="fail", findings=(*result.findings, *ruin))
                 self._add(name, result)
+                self.announce(self.run.findings)
                 if self.candidate.mode == "compile" and not result.failure:
                     self._add_graphs(name, *host.graph_verdicts())
                 self.checks_done += 1

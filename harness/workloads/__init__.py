@@ -24,6 +24,7 @@ from harness.workloads.workload import (
     as_run_in,
     find_model,
     load_model,
+    looks_like_transformers,
     make_workload,
     names_gguf,
     with_random_prompt,

@@ -161,6 +161,13 @@ def _gguf_file(source: ModelSource) -> Path | None:
     return None
 
 
+def looks_like_transformers(given: str) -> bool:
+    """A quick guess, which downloads and imports nothing."""
+    has_config = os.path.isfile(os.path.join(given, CONFIG))  # noqa: PTH113, PTH118 - pathlib may raise.
+    is_hub_id = given.count("/") == 1 and not given.endswith((".pth", ".safetensors", ".gguf"))
+    return given.lower() in LANGUAGE_PRESETS or ("rwkv" not in given.lower() and (has_config or is_hub_id))
+
+
 def names_gguf(given: str) -> bool:
     return given.lower().endswith(".gguf") or bool(_gguf_file(given))
 

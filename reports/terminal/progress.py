@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from harness.core import printable
+from harness.core import Finding, printable
 
 LONG_SECONDS = 30.0
 """No estimate is shown before this: start-up would distort it, and a short matrix needs none."""
@@ -43,6 +43,9 @@ class MatrixProgress(Progress):
         self.update(self._all, phase=f"{self._begun} of {self._runs}{left}")
         self.reset(self._one, description=printable(label), phase="")
         return self._advance
+
+    def announce(self, error: Finding) -> None:
+        self.console.print(printable(f"  First error: {error.message}"), markup=False, soft_wrap=True)
 
     def _log(self, line: str) -> None:
         self._logged = self.get_time()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from harness.backends.base import Candidate, Ceilings, ForwardOutput, Survey, require_free_bytes
+from harness.backends.base import Candidate, Ceilings, CheckedOps, ForwardOutput, Survey, require_free_bytes
 from harness.backends.pytorch import ceilings, devices, flags, probing, sampler
 from harness.backends.pytorch.network import TorchNetwork
 from harness.backends.pytorch.stages import Recorded
@@ -64,6 +64,9 @@ class TorchEngine:
     def trace_modules(self, stream: str, tokens: Sequence[int]) -> ForwardOutput:
         logits, outputs, ops = self._language.trace(tokens, self._state(stream))
         return ForwardOutput(devices.read_back(logits), self._shortcuts(), outputs, ops=ops)
+
+    def checked_ops(self) -> CheckedOps:
+        return self._language.checked_ops()
 
     def explain_overflow(self, tokens: Sequence[int]) -> Finding | None:
         return self._language.explain_overflow(tokens, self._shortcuts())

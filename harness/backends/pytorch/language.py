@@ -1,5 +1,6 @@
 """A language model from transformers on a torch device. While it is traced, every op is checked."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from harness.backends.base import ModuleOp, TracedOps
+from harness.backends.base import CheckedOps, ModuleOp, TracedOps
 from harness.backends.pytorch.devices import read_back
-from harness.capture import watching
+from harness.capture import OnVerdict, Watch, watching
 from harness.core import FORMATS, Finding
 from harness.modules import DTYPES, Callsite, ModuleTally, Undecided, explain_overflow
 from harness.numerics import Arithmetic, Shortcut
@@ -24,7 +25,10 @@ from reference import Floats
 class LanguageNetwork:
     def __init__(self, source: LanguageSource, seed: int, device: torch.device, dtype: str) -> None:
         self._module = load_module(source, seed, DTYPES[dtype]).to(device)
-        self._tally = ModuleTally()
+        self._tally, self._stack = ModuleTally(), contextlib.ExitStack()
+        self._watch: Watch | None = None
+        self._calls: list[tuple[int, list[ModuleOp | None]]] = []
+        self._has_error = False
         self.arithmetic = Arithmetic(FORMATS[dtype], frozenset(), frozenset(), has_tf32=has_tf32(device))
 
     def new_state(self) -> Stream:
@@ -34,29 +38,58 @@ class LanguageNetwork:
         return read_tokens(self._module, tokens, stream)
 
     def trace(self, tokens: Sequence[int], stream: Stream) -> tuple[Tensor, dict[str, Floats], TracedOps]:
-        """Returns the logits, the modules' outputs, and the verdicts on the ops."""
-        calls: list[ModuleOp] = []
+        """Returns the logits and the modules' outputs. The watch stays open until `checked_ops`."""
         outputs: dict[str, Floats] = {}
-
-        def record(verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
-            self._tally.add(verdict, callsite := Callsite.here())
-            in_cache = any(file.endswith("cache_utils.py") for file, _ in callsite.lines[:1])
-            line = next(filter(None, callsite.own_and_library_line()), None) if verdict.wrong else None
-            calls.append(ModuleOp(verdict, callsite.module_path(), in_cache, line))
 
         def record_output(name: str, y: Tensor) -> None:
             with _disable_current_modes():
                 outputs[name] = read_back(y).reshape(len(tokens), -1).copy()
 
-        with (
-            recording_rows(self._module, len(tokens), record_output) as repeated,
-            watching(record, tokens=len(tokens)),
-        ):
-            logits = read_tokens(self._module, tokens, stream)
+        watch = self._watch = self._watch or self._stack.enter_context(
+            watching(self._record, defer=self._defer)
+        )
+        self._calls.append((len(tokens), []))
+        watch.tokens, watch.stopped = len(tokens), False
+        try:
+            with recording_rows(self._module, len(tokens), record_output) as repeated:
+                logits = read_tokens(self._module, tokens, stream)
+        except BaseException:
+            self._end_watch()
+            raise
+        watch.stopped = True
         with _disable_current_modes():
             cache = {layer: read_back(rows) for layer, rows in cache_rows(stream, len(tokens)).items()}
         outputs = {name: rows for name, rows in outputs.items() if name not in repeated}
-        return logits, outputs, TracedOps(tuple(calls), cache, self._tally.modules())
+        return logits, outputs, TracedOps(cache, self._has_error)
+
+    def _record(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+        self._defer(verdict)(verdict, capture_call)
+
+    def _defer(self, usual: OpVerdict) -> OnVerdict:
+        """Keeps the running op's place in the order, for its verdict."""
+        callsite, ops = Callsite.here(), self._calls[-1][1]
+        self._tally.meet(callsite)
+        place = len(ops)
+        ops.append(None)
+
+        def record(verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
+            self._tally.add(verdict, callsite)
+            self._has_error |= bool(verdict.wrong and verdict.wrong.severity == "error")
+            in_cache = any(file.endswith("cache_utils.py") for file, _ in callsite.lines[:1])
+            line = next(filter(None, callsite.own_and_library_line()), None) if verdict.wrong else None
+            ops[place] = ModuleOp(verdict, callsite.module_path(), in_cache, line)
+
+        return record
+
+    def _end_watch(self) -> None:
+        self._watch = None
+        self._stack.close()
+
+    def checked_ops(self) -> CheckedOps:
+        self._end_watch()
+        calls = tuple((length, tuple(filter(None, ops))) for length, ops in self._calls)
+        self._calls, self._has_error = [], False
+        return CheckedOps(calls, self._tally.modules())
 
     def explain_overflow(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Finding | None:
         inputs = {"input_ids": torch.tensor([list(tokens)]).to(self._module.device), "use_cache": False}

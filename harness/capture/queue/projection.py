@@ -9,11 +9,12 @@ import math
 
 import numpy as np
 
-from harness.capture.host import as_fp32
+from harness.capture.host import fp32_from_bytes
 from harness.capture.queue.stacking import CallKind, QueuedCall
 from harness.core import BF16, FORMATS
 from harness.ops import HostTensor, Values
 from harness.ops.calls import PRODUCTS
+from reference import as_fp32, in_threads
 
 _VECTORS = 4
 """An error is nearly orthogonal to one random vector in a few calls out of 100. Four take no longer."""
@@ -21,7 +22,7 @@ _ROUNDINGS = 4
 """The share of its own size by which a result may be off, in roundings of its dtype."""
 _SMALLEST_ROUNDOFF = 2.0**-16
 """In fp32, the roundings of a long sum outweigh that of the result."""
-_ELEMENTS_AT_ONCE = 1 << 17
+_ELEMENTS_AT_ONCE = 1 << 18
 
 
 @functools.lru_cache(64)
@@ -41,12 +42,15 @@ class Projection:
     def accepts(self, kind: CallKind, call: QueuedCall) -> bool:
         args, (shape, dtype) = kind.call.args, kind.results[0]
         inputs = dict(zip(kind.inputs, call.before, strict=True))
-        x, y = as_fp32(inputs[args[PRODUCTS[kind.call.op][0]].number], dtype), as_fp32(call.results[0], dtype)
+        x, y = (
+            fp32_from_bytes(inputs[args[PRODUCTS[kind.call.op][0]].number], dtype),
+            fp32_from_bytes(call.results[0], dtype),
+        )
         size = np.dot(y, y)
         if (bias := args.get("self" if kind.call.op == "addmm" else "bias")) and (
             beta := args.get("beta", 1)
         ):
-            y = y.reshape(shape) - beta * as_fp32(inputs[bias.number], dtype).reshape(
+            y = y.reshape(shape) - beta * fp32_from_bytes(inputs[bias.number], dtype).reshape(
                 kind.inputs[bias.number][0]
             )
         expected = np.dot(x.reshape(-1, len(self._projected)), self._projected)
@@ -63,7 +67,6 @@ class Projection:
         self._looseness *= 2
 
 
-@np.errstate(all="ignore")
 def _times(matrix: HostTensor, vectors: Values) -> Values:
     """Widens the matrix a part at a time, in the order of its memory."""
     by_rows = matrix.raw.strides[0] >= matrix.raw.strides[1]
@@ -71,9 +74,10 @@ def _times(matrix: HostTensor, vectors: Values) -> Values:
     step = max(1, _ELEMENTS_AT_ONCE // width)
 
     def product(part: slice) -> Values:
-        values = matrix[part] if by_rows else matrix[:, part]
-        floats = values.wide() if values.dtype == "fp16" else values.values()
-        return floats @ (vectors if by_rows else vectors[part])
+        return (
+            as_fp32(matrix.raw[part]) @ vectors if by_rows else as_fp32(matrix.raw[:, part]) @ vectors[part]
+        )
 
-    products = map(product, (slice(start, start + step) for start in range(0, length, step)))
-    return np.asarray(np.concatenate(list(products)) if by_rows else sum(products), np.float32)
+    parts = [slice(start, start + step) for start in range(0, length, step)]
+    products = in_threads(product, parts)
+    return np.asarray(np.concatenate(products) if by_rows else sum(products), np.float32)

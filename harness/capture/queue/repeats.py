@@ -123,11 +123,13 @@ class RepeatQueue:
         self._bytes = self._new_weight_bytes = 0
         self._wait, self._due = _SECONDS, 0.0
 
-    def begin(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> WatchedCall:
+    def begin(
+        self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str, may_wait: bool
+    ) -> WatchedCall:
         """Call it just before the op runs. It decides whether the check can wait."""
         if not (key := self._key(func, args, kwargs, tensors, device)):
             return Recording(func, args, kwargs, tensors, device)
-        if repeat := self._repeat(key, func, tensors):
+        if may_wait and (repeat := self._repeat(key, func, tensors)):
             return repeat
         candidate = _Candidate(func, args, kwargs, tensors, device)
         candidate.learn = functools.partial(self._learn, key)

@@ -1,8 +1,10 @@
 """The weights of products that wait in the queue. They are too large to copy, so they must not change."""
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, MutableMapping
+from pathlib import Path
 
 import cachetools
 import torch
@@ -53,12 +55,14 @@ class KnownWeights:
         self._known: dict[int, StorageWeakRef] = {}
         """Each weak reference reserves its storage's id."""
         self._refused: set[int] = set()
+        self._from_files: dict[int, bool] = {}
         self._projections: Projections = cachetools.LRUCache(_PROJECTED_BYTES, lambda x: x.bytes)
 
     def meet(self, weight: Tensor) -> None:
         if len(self._known) > _MOST_KNOWN:
             self._known = {key: storage for key, storage in self._known.items() if not storage.expired()}
             self._refused &= self._known.keys()
+            self._from_files.clear()
         self._known.setdefault(storage_id(weight), StorageWeakRef(storage_of(weight)))
 
     def hold(self, weight: Tensor, kind: CallKind) -> HeldWeight:
@@ -78,7 +82,21 @@ class KnownWeights:
         if (weight.requires_grad and torch.is_grad_enabled()) or autograd_node() is not None:
             return False
         storage = storage_of(weight)
-        return not weight.is_cpu or (getattr(storage, "resizable", bool)() and not storage.is_shared())
+        if not weight.is_cpu or (getattr(storage, "resizable", bool)() and not storage.is_shared()):
+            return True
+        if key not in self._from_files:
+            self._from_files[key] = _is_from_a_file(storage.data_ptr())
+        return self._from_files[key]
+
+
+def _is_from_a_file(address: int) -> bool:
+    """Whether the memory is this process's own copy of a file, as safetensors loads it. Only Linux tells."""
+    maps = Path("/proc/self/maps")
+    for line in maps.read_bytes().splitlines() if sys.platform == "linux" and maps.exists() else ():
+        start, _, rest = line.partition(b"-")
+        if int(start, 16) <= address and address < int((fields := rest.split())[0], 16):
+            return fields[1].endswith(b"p") and fields[4] != b"0"
+    return False
 
 
 def any_dropped(weights: Iterable[HeldWeight]) -> bool:

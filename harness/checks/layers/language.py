@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
+from torch import Tensor
 
 from harness.backends import ForwardOutput, LanguageInference
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall
@@ -47,23 +48,40 @@ class _LanguageCheck(LayerCheck):
         reference = language_logits(model, context.arithmetic.dtype, self.module_drift.comparing)
         self.logits = LogitJudge(reference, context.arithmetic.dtype)
         self.tokens: list[int] = []
+        self._ops_checked = 0
+        """In tokens."""
         self.modules: tuple[Module, ...] = ()
-        self.too_large = beyond_range(model.module.named_parameters(), context.arithmetic.dtype)
+        dtype, peaks = context.arithmetic.dtype, model.contents[1]
+        weights = (
+            (name, x) for name, x in model.module.named_parameters() if peaks.get(name, 0) > dtype.largest
+        )
+        self.too_large = beyond_range(weights, dtype)
 
     def prefill(self) -> list[Sequence[int]]:
         longest = self.window_size if self.model.recurrent else len(super().prefill()[0])
         return self.model.calls_for(self.context.prompt, longest)
 
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
-        return self.engine.trace_modules("traced", tokens)
+        output = self.engine.trace_modules("traced", tokens)
+        self.tokens += tokens
+        if output.ops and output.ops.has_error and not self.ops.has_error:
+            self._add_checked_ops()
+            self.context.announce(self.ops.findings(after_overflow=bool(self.ops.overflows)))
+        return output
+
+    def _add_checked_ops(self) -> None:
+        checked = self.engine.checked_ops()
+        for length, ops in checked.calls:
+            self.ops.add(ops, self._ops_checked, length)
+            self._ops_checked += length
+        self.modules = checked.modules
 
     def judge_steps(self, calls: list[ForwardCall]) -> None:
         self.module_drift.calls = calls
-        for call in calls:
-            assert call.output.ops
-            self.ops.add(call.output.ops.calls, len(self.tokens), len(call.tokens))
-            self.tokens += call.tokens
-            self.modules = call.output.ops.modules
+        try:
+            self._add_checked_ops()
+        except EngineFailure as failure:
+            self.failure = self.failure or failure
 
     def findings(self) -> list[Finding]:
         if self.failure:
@@ -146,10 +164,15 @@ class _LanguageCheck(LayerCheck):
         return Site(module.name, module.own_error, figure(largest), self.model.layer_of(module.name))
 
 
+class _Counting(Fp64Model):
+    def product(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return x.new_zeros(len(x), matrix.shape[1])
+
+
 def _reads(context: CheckContext, cached_tokens: int) -> Reads:
     """Counted in a pass, so a tied head counts once, and an embedding or an idle expert not at all."""
     model = cast(LanguageModel, context.model)
-    first = Pass(Fp64Model(model.module))
+    first = Pass(_Counting(model.module))
     first.read([0])
     weights = first.model.weights_multiplied
     cached = cache_size(first.stream) * (1 if model.recurrent else cached_tokens)

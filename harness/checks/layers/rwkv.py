@@ -44,6 +44,7 @@ class _RwkvCheck(LayerCheck):
         self._window = gather(calls, self.calls_checked)
         self.steps.judge_steps(self._window)
         self.calls_checked += len(calls)
+        self.context.announce(self._site_findings())
 
     def advance(self, calls: list[ForwardCall], shortcuts: frozenset[Shortcut]) -> Array:
         window = self._window
@@ -51,7 +52,7 @@ class _RwkvCheck(LayerCheck):
         return self.steps.advance(window, shortcuts, self.untraced_positions)
 
     def findings(self) -> list[Finding]:
-        findings = site_findings(self._site_errors(), self.steps.replay, len(self.context.prompt))
+        findings = self._site_findings()
         if (
             not self.failure
             and not self.steps.has_sites
@@ -64,6 +65,9 @@ class _RwkvCheck(LayerCheck):
         # Own error can be enough for a pass even if the logits cannot be checked. A warning then says so.
         status = status_of(findings, decided=self.steps.decides() or untraced.correct is not None)
         return CheckResult(status, findings, layers=self.steps.report(), coverage=self.steps.coverage())
+
+    def _site_findings(self) -> list[Finding]:
+        return site_findings(self._site_errors(), self.steps.replay, len(self.context.prompt))
 
     def _site_errors(self) -> list[SiteError]:
         """A bad write explains any other error at its site in that call: unwritten memory holds NaN, and a

@@ -175,7 +175,8 @@ class _Generator:
 
     def generation(self) -> Generation:
         context, decode, expected = self.context, self.context.decode, self.expected
-        if decode and expected != self.generated:
+        is_wrong = self.ruled_out or self.invalid or self.logits_correct is not True
+        if decode and is_wrong and not self.sampling and expected != self.generated:
             expected = written_by_reference(context, expected)
         return Generation(
             sampling=self.sampling,

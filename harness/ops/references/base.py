@@ -180,6 +180,8 @@ class Reference:
     # Checking it quickly
     elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Selection | None] | None = None
     """Selects elements of the first result, given its shape and their indices. None if that saves no time."""
+    unwidened: Callable[[Arguments], Values | None] | None = None
+    """`formula` for `HostTensor`s, which it widens in parts that fit the cache. None if that saves no time."""
     stacks: Literal["rows", "axes", "batch"] | None = None
     """How calls that differ only in their values are checked as one: as more rows of a matmul, by shifting
     `dim`, or along a new first axis. An elementwise op needs no entry."""
@@ -301,6 +303,8 @@ class Tile:
         return self.evaluate(rounded)
 
     def _evaluate(self, piece: Arguments, change: Change | None) -> dict[Key, Values | None]:
+        if not change and self.reference.unwidened and (y := self.reference.unwidened(piece)) is not None:
+            return {0: y}
         if formula := self.reference.formula:
             args = self._arguments(piece, change, arrays=True)
             try:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness import numerics
+from harness.core import FORMATS
 from harness.numerics import Rounding, Sum
 from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
@@ -24,9 +25,12 @@ from harness.ops.references.base import (
     other_axes,
 )
 from harness.ops.references.scatters import SUMMED_IN_DTYPE
+from reference import in_threads
 
 _DOT_COST, _COLUMN_COST = 100, 4
 """The cost of computing one element alone: in elements of a whole matmul, and in columns that are squared."""
+_CACHED_ELEMENTS, _FEWEST_COLUMNS = 1 << 18, 32
+"""The size of a part of a matrix. In fp64 it fits in the cache, and it is enough for an efficient matmul."""
 
 
 def _product(
@@ -41,6 +45,19 @@ def _product(
     if left.dtype.kind not in "fc":
         left, right = left.astype(np.int64), right.astype(np.int64)
     return _added(left @ right, bias, beta, alpha)
+
+
+def _product_in_parts(args: Arguments) -> Values | None:
+    """For a few rows times a large matrix. In fp64, the whole matrix would not stay in the cache."""
+    left, right, bias = args["left"], args["right"], args["bias"]
+    is_plain = len(left.shape) == len(right.shape) == 2 and left.dtype in FORMATS and right.dtype in FORMATS
+    if not is_plain or right.size <= _CACHED_ELEMENTS or left.size > right.size:
+        return None
+    x, (terms, columns) = left.wide(), right.shape
+    y, step = np.empty((len(x), columns)), max(_FEWEST_COLUMNS, _CACHED_ELEMENTS // terms)
+    parts = [slice(start, start + step) for start in range(0, columns, step)]
+    in_threads(lambda part: np.matmul(x, right[:, part].wide(), out=y[:, part]), parts)
+    return _added(y, bias and bias.wide(), args.get("beta", 1), args.get("alpha", 1))
 
 
 def _added(y: Values, bias: Values | None, beta: Any, alpha: Any) -> Values:
@@ -133,6 +150,7 @@ def _matmul(
         products=True,
         matmul=Matmul(left, right, bias),
         elements=_product_elements,
+        unwidened=_product_in_parts,
         stacks="rows" if by_rows else None,
     )
 

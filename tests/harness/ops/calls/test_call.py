@@ -157,7 +157,6 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_call_is_never_widened_whole(name, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 1 << 15)
-    monkeypatch.setattr(tiles, "_CACHED_ELEMENTS", 1 << 15)
     x = torch.randn(1024, 1024)
     problems(lambda: LARGE[name](x))  # Fills the caches.
     tracemalloc.start()
