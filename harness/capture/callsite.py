@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import sysconfig
+import threading
 import traceback
 import weakref
 from dataclasses import dataclass
@@ -25,7 +26,15 @@ _KEY = "crosscheck callsite"
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-@dataclass(frozen=True)
+class _Dispatch(threading.local):
+    caller: FrameType | None = None
+    """The frame that called the dispatch mode, while that runs. Walking the mode's own frames is slow."""
+
+
+dispatch = _Dispatch()
+
+
+@dataclass(unsafe_hash=True)  # A frozen one takes three times as long to make.
 class Callsite:
     """It is quick to make, and turned into text only for a finding."""
 
@@ -38,7 +47,7 @@ class Callsite:
 
     @staticmethod
     def here() -> "Callsite":
-        return Callsite._from(sys._getframe(1))
+        return Callsite._from(dispatch.caller or sys._getframe(1))
 
     @staticmethod
     def _from(frame: FrameType | None) -> "Callsite":

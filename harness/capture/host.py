@@ -20,6 +20,8 @@ from reference import as_fp32
 _MOST_DENSE_ELEMENTS = 1 << 26
 _LISTS, PLAIN = (list, tuple), (Tensor, torch.nn.Parameter)
 _COMMON_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+_EXPONENT_BITS = {torch.float16: np.uint16(0x7C00), torch.bfloat16: np.uint16(0x7F80)}
+"""A value is finite unless all of these are set."""
 _data_ptr = Tensor.data_ptr
 """While a program is watched, the method also notes the call."""
 
@@ -49,7 +51,9 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     found = []
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _LISTS) else ():
+    for item in value if isinstance(value, _LISTS) else value.values() if isinstance(value, dict) else ():
+        if type(item) is int:
+            continue
         if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, (list, tuple, dict)):
@@ -173,9 +177,17 @@ def to_host(tensor: Tensor, source: str = "", copy: bool = False) -> HostTensor:
 
 def reader_of(tensor: Tensor) -> Callable[[], bytes]:
     """Returns a function that copies a small tensor's bytes, row by row. The caller must keep it alive."""
-    if _is_plain_cpu(tensor) and tensor.is_contiguous():
-        return functools.partial(ctypes.string_at, _data_ptr(tensor), tensor.numel() * tensor.element_size())
-    return lambda: to_host(tensor).raw.tobytes()
+    if not _is_plain_cpu(tensor):
+        return lambda: to_host(tensor).raw.tobytes()
+    if tensor.is_contiguous():
+        return memoryview(bytes_at(tensor.numel() * tensor.element_size())(_data_ptr(tensor))).tobytes
+    return np.asarray(_ArrayView(tensor)).tobytes
+
+
+@functools.lru_cache(1024)
+def bytes_at(size: int) -> Callable[[int], Any]:
+    """Returns a function from an address to a buffer of this size there."""
+    return (ctypes.c_ubyte * size).from_address
 
 
 def from_bytes(copies: Sequence[bytes], shape: Sequence[int], dtype: torch.dtype) -> HostTensor:
@@ -190,8 +202,8 @@ def fp32_from_bytes(values: bytes, dtype: torch.dtype) -> Values:
 
 
 def are_finite(values: bytes, dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:  # A bf16 value is finite unless all its exponent bits are set.
-        return not np.count_nonzero(np.frombuffer(values, np.uint16) & 0x7F80 == 0x7F80)
+    if exponent := _EXPONENT_BITS.get(dtype):
+        return b"\1" not in (np.frombuffer(values, np.uint16) & exponent == exponent).tobytes()
     return b"\0" not in np.isfinite(np.frombuffer(values, _numpy_type(dtype))).tobytes()
 
 
@@ -224,7 +236,7 @@ def device_of(tensors: Sequence[Tensor], kwargs: Any) -> str:
 
 
 def dtype_of(tensors: Sequence[Tensor]) -> str:
-    return dtype_name(*[tensor.dtype for tensor in tensors])
+    return dtype_name(tensors[0].dtype) if len(tensors) == 1 else dtype_name(*[x.dtype for x in tensors])
 
 
 def generator_state(device: str, generator: torch.Generator | None) -> int:

@@ -46,9 +46,9 @@ def as_if_from_program(func: Any) -> Callable[..., Any]:
     return call
 
 
-def with_constants_as_tensors(func: Any, args: Any) -> Any:
+def with_constants_as_tensors(positions: tuple[int, ...], args: Any) -> Any:
     """Turns numbers back into tensors. A mode gets the 2 of `x * 2` as a number, which most ops refuse."""
-    for place in _tensor_positions(func):
+    for place in positions:
         if place < len(args) and (dtype := _NUMBER_DTYPES.get(type(args[place]))):
             with switched_off("TorchDispatch"):
                 args = (
@@ -57,11 +57,3 @@ def with_constants_as_tensors(func: Any, args: Any) -> Any:
                     *args[place + 1 :],
                 )
     return args
-
-
-@functools.cache
-def _tensor_positions(func: Any) -> tuple[int, ...]:
-    if func.namespace == "prims" or _C._should_allow_numbers_as_tensors(func.overloadpacket.__name__):
-        return ()
-    types = [str(argument.type) for argument in func._schema.arguments]
-    return tuple(place for place, name in enumerate(types) if name in ("Tensor", "Optional[Tensor]"))

@@ -80,6 +80,8 @@ class OpInfo:
     """Whether it returns uninitialised memory."""
     makes_buffer: bool
     """Whether programs make the outputs of their own kernels with it."""
+    tensor_positions: tuple[int, ...]
+    """The places of the arguments that must be tensors, and cannot be numbers."""
 
     @functools.cached_property
     def is_pure(self) -> bool:
@@ -91,8 +93,23 @@ class OpInfo:
         return self.defaults | dict(zip(self.defaults, args, strict=False)) | dict(kwargs)
 
 
-@functools.cache
+_infos: dict[int, tuple[OpInfo, Any]] = {}
+"""By the op's id, since its hash is slow. Each entry keeps its op alive."""
+
+
 def info_of(func: Any) -> OpInfo:
+    return (_infos.get(id(func)) or _infos.setdefault(id(func), (_read_schema(func), func)))[0]
+
+
+def _tensor_positions(func: Any) -> tuple[int, ...]:
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(func.overloadpacket.__name__)
+    if func.namespace == "prims" or takes_numbers:
+        return ()
+    types = [str(argument.type) for argument in func._schema.arguments]
+    return tuple(place for place, name in enumerate(types) if name in ("Tensor", "Optional[Tensor]"))
+
+
+def _read_schema(func: Any) -> OpInfo:
     schema, full = func._schema, func.overloadpacket.__name__
     name = full if full.endswith("__") else full.removesuffix("_")
     is_aten = func.namespace == "aten"
@@ -145,6 +162,7 @@ def info_of(func: Any) -> OpInfo:
         loads=is_aten and name in ("lift_fresh", "set"),
         allocates=is_aten and name.startswith(_ALLOCATE) and name in _PASSIVE,
         makes_buffer=is_aten and bool(_BUFFERS.fullmatch(name)),
+        tensor_positions=_tensor_positions(func),
     )
 
 

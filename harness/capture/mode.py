@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,10 +12,19 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.capture import graphs, jit, kernels, same_kernels, saving, signals, threads, whole_calls
+from harness.capture import (
+    callsite,
+    graphs,
+    jit,
+    kernels,
+    same_kernels,
+    saving,
+    signals,
+    threads,
+    whole_calls,
+)
 from harness.capture.checking import letting_others_run, one_at_a_time, sharing_between_calls, verdict_of
 from harness.capture.derivatives import Derivatives
 from harness.capture.fingerprints import Fingerprints, Locate
@@ -94,15 +104,20 @@ class _CheckingMode(same_kernels.UnseenMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(is_seen_through, types)):
             return NotImplemented  # Torch then calls the subclass, with this mode on.
-        if isinstance(func, torch._ops.OpOverload):
+        info = info_of(func) if isinstance(func, torch._ops.OpOverload) else None
+        if info:
             same_kernels.apply_lazy_flags()
-            args = jit.with_constants_as_tensors(func, args)
-        with signals.Held(self._as_program):
-            if (trace := jit.tracing_state()) is None:
-                return self._dispatch(func, func, types, args, kwargs or {})
-            run = jit.as_if_from_program(func) if hasattr(func, "_op") else func
-            with jit.tracing(None):
-                return self._dispatch(func, jit.tracing(trace)(run), types, args, kwargs or {})
+            args = jit.with_constants_as_tensors(info.tensor_positions, args)
+        outer, callsite.dispatch.caller = callsite.dispatch.caller, sys._getframe(1)
+        try:
+            with signals.Held(self._as_program):
+                if (trace := jit.tracing_state()) is None:
+                    return self._dispatch(func, info, func, types, args, kwargs or {})
+                run = jit.as_if_from_program(func) if hasattr(func, "_op") else func
+                with jit.tracing(None):
+                    return self._dispatch(func, info, jit.tracing(trace)(run), types, args, kwargs or {})
+        finally:
+            callsite.dispatch.caller = outer
 
     @contextlib.contextmanager
     def _as_program(self) -> Iterator[None]:
@@ -110,10 +125,10 @@ class _CheckingMode(same_kernels.UnseenMode):
         with same_kernels.outside_the_op(), letting_others_run(), self:
             yield
 
-    def _dispatch(self, func: Any, run: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """`run` calls `func` for the program."""
+    def _dispatch(self, func: Any, info: OpInfo | None, run: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`run` calls `func` for the program. A higher-order op has no `info`."""
         watch = self._watch
-        if getattr(func, "namespace", None) != "aten":
+        if not info or info.namespace != "aten":
             run = functools.partial(_run_other_code, func, run)
         if watch.stopped:
             return run(*args, **kwargs)
@@ -125,12 +140,12 @@ class _CheckingMode(same_kernels.UnseenMode):
         if kernels.waiting:
             kernels.register_waiting(self._as_program)
         tensors = tensors_in([args, kwargs] if kwargs else args)
-        if not isinstance(func, torch._ops.OpOverload):
+        if not info:
             watch.flush()
             verdict = OpVerdict(str(func), device_of(tensors, {}), "", not_checked="higher_order")
             watch.report(verdict, None)
             return run(*args, **kwargs)
-        device, info = device_of(tensors, kwargs), info_of(func)
+        device = device_of(tensors, kwargs)
         if watch.queue and (info.passive or not info.view):
             watch.queue.flush_before(info, tensors)
             if signals.is_interrupted():
@@ -153,7 +168,7 @@ class _CheckingMode(same_kernels.UnseenMode):
     def _observed(self, op: SeenOp, run: Any) -> Any:
         watch = self._watch
         if op.info.view:
-            result = self._checked(op, run)
+            result = self._checked(op, run) if watch.sampler or op.info.passive else self._call_view(op, run)
             for observer in watch.observers:
                 observer.after_view(op, result)
             return result
@@ -169,7 +184,7 @@ class _CheckingMode(same_kernels.UnseenMode):
         return result
 
     def _checked(self, op: SeenOp, run: Any) -> Any:
-        watch, (func, info, args, kwargs, tensors, device, is_sampled) = self._watch, op
+        watch, (_, info, args, kwargs, _, device, is_sampled) = self._watch, op
         if info.passive:
             return run(*args, **kwargs)
         if "c10d" in info.namespace:  # It writes to its inputs, from another thread and maybe later.
@@ -178,13 +193,10 @@ class _CheckingMode(same_kernels.UnseenMode):
         if not info.view and device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
             watch.report(OpVerdict(info.reported_as, device, "", not_checked="cuda_graph"), None)
             return run(*args, **kwargs)
-        if info.view and not watch.sampler:
-            return self._call_view(func, run, info, args, kwargs, tensors, device)
         if not is_sampled:
             return self._call_unchecked(op, run)
         with one_at_a_time if info.namespace == "aten" else contextlib.nullcontext():
-            call = self._call_sampled if watch.sampler else self._call
-            result = call(func, run, info, args, kwargs, tensors, device)
+            result = self._call_sampled(op, run) if watch.sampler else self._call(op, run)
         watch.between_calls()
         return result
 
@@ -195,20 +207,15 @@ class _CheckingMode(same_kernels.UnseenMode):
             self._watch.on_verdict(_verdict(op.info.reported_as, op.device, dtype, "not_sampled"), None)
         return result
 
-    def _call_sampled(
-        self, func: Any, run: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
-    ) -> Any:
+    def _call_sampled(self, op: SeenOp, run: Any) -> Any:
         watch = self._watch
         start = time.perf_counter()
-        result = (self._call_view if info.view else self._call)(
-            func, run, info, args, kwargs, tensors, device
-        )
+        result = (self._call_view if op.info.view else self._call)(op, run)
         watch.spend(time.perf_counter() - start)
         return result
 
-    def _call_view(
-        self, func: Any, run: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
-    ) -> Any:
+    def _call_view(self, op: SeenOp, run: Any) -> Any:
+        func, info, args, kwargs, tensors, device, _ = op
         result = run(*args, **kwargs)
         if is_expected_view(func, args, kwargs, result):
             self._watch.on_verdict(_verdict(info.reported_as, device, dtype_of(tensors)), None)
@@ -223,15 +230,13 @@ class _CheckingMode(same_kernels.UnseenMode):
         )
         return result
 
-    def _call(
-        self, func: Any, run: Any, info: OpInfo, args: Any, kwargs: Any, tensors: list[Tensor], device: str
-    ) -> Any:
-        watch = self._watch
-        call: WatchedCall
-        if watch.queue:  # A queued call has one own error, and not one for each token.
-            call = watch.queue.begin(func, args, kwargs, tensors, device, may_wait=(watch.tokens or 1) == 1)
-        else:
-            call = Recording(func, args, kwargs, tensors, device)
+    def _call(self, op: SeenOp, run: Any) -> Any:
+        watch, (func, _, args, kwargs, tensors, device, _) = self._watch, op
+        call = (
+            watch.queue.begin(op, watch.tokens)
+            if watch.queue
+            else Recording(func, args, kwargs, tensors, device)
+        )
         if call.earlier_error:
             self._raise_earlier(call, device, call.earlier_error)
         if watch.pending:

@@ -42,6 +42,7 @@ _AUTOGRAD_KEYS = [
     getattr(_C.DispatchKey, name, name) for name in ("AutogradFunctionality", "ADInplaceOrView")
 ]
 _AUTOCAST_KEYS = [key for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast")]
+_LINEAR = torch.ops.aten.linear.default
 _removed = threading.local()
 
 
@@ -161,9 +162,12 @@ def _outer_op(
     def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
             is_traced = jit.tracing_state() is not None
-            if not is_traced and ((only_if and not only_if(*args)) or not _is_watched()):
+            is_usual = not is_traced and ((only_if and not only_if(*args)) or not _is_watched())
+            if is_usual and func is not _LINEAR:
                 return func.redispatch(keys - own_key, *args, **kwargs)
             with _C._ExcludeDispatchKeyGuard(own_key):
+                if is_usual:  # Its matmul has a matrix, and need not come here again.
+                    return func.redispatch(keys - own_key, *args, **kwargs)
                 run = jit.as_if_from_program(func) if is_traced else func
                 return kernel(run, args, kwargs) if _is_watched() else run(*args, **kwargs)
 

@@ -31,15 +31,24 @@ def signature_by(describe: Callable[[Any], Hashable]) -> Signature:
     return signature
 
 
-def _layout_of(x: Any) -> Any:
-    if type(x) is int:
-        return x
-    if isinstance(x, Tensor):
-        return type(x), x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_cpu
-    return type(x), x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0.
+def same_but_for_values(func: Any, args: Any, kwargs: Any) -> Hashable:
+    layouts = [id(func), torch.get_default_dtype()]
+    _add_layouts(layouts, (*args, *kwargs.items()) if kwargs else args)
+    return tuple(layouts)
 
 
-same_but_for_values = signature_by(_layout_of)
+def _add_layouts(layouts: list[Any], values: Any) -> None:
+    """A flat key is twice as quick to make and to compare as a nested one."""
+    for x in values:
+        if (kind := type(x)) is int:
+            layouts.append(x)
+        elif isinstance(x, Tensor):
+            layouts += kind, x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_cpu
+        elif isinstance(x, (list, tuple)):
+            layouts += list, len(x)
+            _add_layouts(layouts, x)
+        else:
+            layouts += kind, x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0.
 
 
 def remembered(signature: Signature) -> Callable[[Callable[..., Answer]], Callable[[Any, Any, Any], Answer]]:

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.core import Finding, first_sentence
 from harness.modules import (
+    Callsite,
     NativeKernel,
     Undecided,
     copy_of,
@@ -50,11 +51,14 @@ class OverflowGuard:
         """The models that already have a warning, since a copy of them gave no answer."""
         self._due = threading.local()
         self._busy = threading.Lock()
+        self._latest: object = None
         self.has_native_kernels = False
 
-    def note_op(self) -> None:
+    def note_op(self, callsite: Callsite) -> None:
         """Call it for each fp16 op of a forward pass."""
-        _running_call()
+        if callsite.modules is not self._latest:  # The ops of one call of a module share that tuple.
+            self._latest = callsite.modules
+            _running_call()
 
     def note_overflow(self, device: str, finding: Finding) -> None:
         """Every call is examined: an overflow that is harmless on one input may do harm on the next."""
@@ -99,8 +103,11 @@ class OverflowGuard:
 
 def _running_call() -> _Call | None:
     """It is kept among the variables of torch's frame, so that it lives exactly as long as the call."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    for frame in (frame for frame in reversed(frames) if frame.f_code.co_name == "_call_impl"):
+    calls, inner = [], sys._getframe()
+    while inner.f_back:  # `traceback.walk_stack` also finds each line, which is slow.
+        if (inner := inner.f_back).f_code.co_name == "_call_impl":
+            calls.append(inner)
+    for frame in reversed(calls):
         variables = frame.f_locals
         if isinstance(model := variables.get("self"), nn.Module) and not hasattr(model, "_orig_mod"):
             if _KEY not in variables:

@@ -142,7 +142,7 @@ class Session:
     def _note_call(self, is_fp16: bool) -> Place:
         place = self._training.note_op()
         if is_fp16 and place.callsite.modules:
-            self._guard.note_op()
+            self._guard.note_op(place.callsite)
         return place
 
     def _count(self, key: CountKey, calls: int) -> None:
@@ -162,10 +162,8 @@ class Session:
         with self._lock:
             return functools.partial(self.record, place=self._training.note_op())
 
-    def _where(self, verdict: OpVerdict, place: Place) -> tuple[str | None, str | None]:
+    def _where(self, place: Place) -> tuple[str | None, str | None]:
         """The module and line, for the calls that are counted by those."""
-        if verdict.not_checked not in NATIVE_KERNELS:
-            return None, None
         own, library = place.callsite.own_and_library_line()
         where = place.callsite.module_path(), own or library
         if len(self._places) < _MOST_PLACES:
@@ -183,14 +181,15 @@ class Session:
         wrong, status = verdict.wrong, verdict.status
         overflowed = bool(wrong and wrong.code == "overflow")
         with self._lock:
-            if then and self._counts[_queued(verdict)]:
-                self._count(_queued(verdict), -1)
+            if then and self._counts[queued := _queued(verdict)]:
+                self._count(queued, -1)
             place = place or self._note_call("fp16" in (verdict.dtype, verdict.measured.dtype))
-            outcome = status, verdict.not_checked, overflowed
-            key = (verdict.device, verdict.op, verdict.dtype, *outcome, *self._where(verdict, place))
+            reason = verdict.not_checked
+            module, line = self._where(place) if reason in NATIVE_KERNELS else (None, None)
+            key = (verdict.device, verdict.op, verdict.dtype, status, reason, overflowed, module, line)
             self._count(key, 1)
             self._modules[verdict.device].add(verdict, place.callsite)
-            self._guard.has_native_kernels |= verdict.not_checked in NATIVE_KERNELS
+            self._guard.has_native_kernels |= reason in NATIVE_KERNELS
             if verdict.op in (_UNSCALE, _UPDATE_SCALE):
                 self._scaling = verdict.op == _UNSCALE
                 self._findings.pop((verdict.device, "gradients", "nan_in_fp64_too"), None)

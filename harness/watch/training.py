@@ -52,14 +52,14 @@ class Training:
         self._callsites: weakref.WeakValueDictionary[Any, Callsite] = weakref.WeakValueDictionary()
         self._thread = threading.local()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._passes, self._in_optimizer = 0, False
+        self._passes, self._in_optimizer, self._has_stepped = 0, False, False
         self._tickets = itertools.count()
 
     @contextlib.contextmanager
     def counting_steps(self) -> Iterator[None]:
         def count(optimizer: Any, *_: Any) -> None:
             self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-            self._in_optimizer = False
+            self._in_optimizer, self._has_stepped = False, True
 
         def begin(*_: Any) -> None:
             self._in_optimizer = True
@@ -84,7 +84,7 @@ class Training:
             own = min(number - before, running_functions() or 1) if number - before > 1 else 1
             origins.update(dict.fromkeys(range(number - own, number), shared))
         # Until an optimizer has stepped, backward passes stand in for steps.
-        step = max(self._steps.values()) + 1 if self._steps else self._passes or None
+        step = max(self._steps.values()) + 1 if self._has_stepped and self._steps else self._passes or None
         phase: Phase = "optimizer" if self._in_optimizer and not here.modules else "forward"
         if node is not None:
             phase = "recomputation" if here.checkpoint and torch.is_grad_enabled() else "backward"

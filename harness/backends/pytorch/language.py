@@ -28,6 +28,7 @@ class LanguageNetwork:
         self._tally, self._stack = ModuleTally(), contextlib.ExitStack()
         self._watch: Watch | None = None
         self._calls: list[tuple[int, list[ModuleOp | None]]] = []
+        self._unmeasured: dict[tuple[str, str], ModuleOp] = {}
         self._has_error = False
         self.arithmetic = Arithmetic(FORMATS[dtype], frozenset(), frozenset(), has_tf32=has_tf32(device))
 
@@ -63,7 +64,7 @@ class LanguageNetwork:
         return logits, outputs, TracedOps(cache, self._has_error)
 
     def _record(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
-        self._defer(verdict)(verdict, capture_call)
+        self._calls[-1][1].append(self._module_op(verdict, Callsite.here()))
 
     def _defer(self, usual: OpVerdict) -> OnVerdict:
         """Keeps the running op's place in the order, for its verdict."""
@@ -73,13 +74,21 @@ class LanguageNetwork:
         ops.append(None)
 
         def record(verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
-            self._tally.add(verdict, callsite)
-            self._has_error |= bool(verdict.wrong and verdict.wrong.severity == "error")
-            in_cache = any(file.endswith("cache_utils.py") for file, _ in callsite.lines[:1])
-            line = next(filter(None, callsite.own_and_library_line()), None) if verdict.wrong else None
-            ops[place] = ModuleOp(verdict, callsite.module_path(), in_cache, line)
+            ops[place] = self._module_op(verdict, callsite)
 
         return record
+
+    def _module_op(self, verdict: OpVerdict, callsite: Callsite) -> ModuleOp:
+        self._tally.add(verdict, callsite)
+        if not (verdict.wrong or verdict.not_checked or verdict.measured.own_error is not None):
+            # Half of all ops are views. Equal ones are sent to the parent as one object.
+            if (key := (verdict.op, verdict.dtype)) not in self._unmeasured:
+                self._unmeasured[key] = ModuleOp(verdict, None, False)
+            return self._unmeasured[key]
+        self._has_error |= bool(verdict.wrong and verdict.wrong.severity == "error")
+        in_cache = bool(callsite.lines) and callsite.lines[0][0].endswith("cache_utils.py")
+        line = next(filter(None, callsite.own_and_library_line()), None) if verdict.wrong else None
+        return ModuleOp(verdict, callsite.module_path(), in_cache, line)
 
     def _end_watch(self) -> None:
         self._watch = None

@@ -8,7 +8,6 @@ from harness.capture.fingerprints.storages import (
     BLOCK,
     as_tensor,
     block_fingerprints,
-    bytes_at,
     fingerprint,
     parts_of,
     read,

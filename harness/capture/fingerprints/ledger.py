@@ -14,13 +14,12 @@ from harness.capture.fingerprints.storages import (
     BLOCK,
     Layout,
     block_fingerprints,
-    bytes_at,
     fingerprint,
     parts_of,
     plain,
     read,
 )
-from harness.capture.host import PLAIN, device_of, switched_off
+from harness.capture.host import PLAIN, bytes_at, device_of, switched_off
 from harness.capture.observer import OnVerdict
 from harness.ops import OpVerdict
 from harness.saved_calls import dtype_name

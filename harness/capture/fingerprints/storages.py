@@ -1,7 +1,5 @@
 """Reads the bytes of a storage on any device, and makes fingerprints of them. No dispatch mode sees that."""
 
-import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor, UntypedStorage
 
-from harness.capture.host import PLAIN, switched_off, tensors_in, to_host
+from harness.capture.host import PLAIN, bytes_at, switched_off, tensors_in, to_host
 from harness.ops import NotChecked
 from harness.saved_calls import view_end
 
@@ -20,9 +18,8 @@ _BYTES_AT_ONCE = BLOCK << 9
 """Limits the host memory that the copy of a device's storage takes."""
 
 
-def fingerprint(data: Any) -> int:
-    """Of any contiguous bytes. It is the same in every process and on every machine."""
-    return xxhash.xxh3_64_intdigest(data)
+fingerprint: Callable[[Any], int] = xxhash.xxh3_64_intdigest
+"""Of any contiguous bytes. It is the same in every process and on every machine."""
 
 
 class Layout(NamedTuple):
@@ -76,12 +73,6 @@ def as_tensor(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
         raise NotChecked("cuda_graph")
     length = storage.nbytes() // torch.empty(0, dtype=dtype, device="cpu").element_size()
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (length,), (1,))
-
-
-@functools.lru_cache(1024)
-def bytes_at(size: int) -> Callable[[int], Any]:
-    """Returns a function from an address to a buffer of this size there."""
-    return (ctypes.c_ubyte * size).from_address
 
 
 def read(storage: UntypedStorage, on_cpu: bool, start: int, end: int) -> Any:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,8 +23,8 @@ from harness.capture import saving, signals
 from harness.capture.checking import one_at_a_time
 from harness.capture.fingerprints import Ledger
 from harness.capture.host import are_finite, reader_of, storage_id, switched_off, to_cpu
-from harness.capture.kinds import OpInfo, info_of
-from harness.capture.observer import OnVerdict
+from harness.capture.kinds import OpInfo
+from harness.capture.observer import OnVerdict, SeenOp
 from harness.capture.queue.stacking import (
     SMALLEST_WEIGHT,
     CallKind,
@@ -51,6 +52,8 @@ Defer = Callable[[OpVerdict], OnVerdict]
 _QUEUED_BYTES = 1 << 27
 _SECONDS, _WAIT_PER_CHECK = 10.0, 10
 """A call waits this long at most, or this many times as long as the last queue took to check."""
+_WEIGHT_BYTES_PER_SECOND = 1e8
+"""Each weight makes the calls wait longer, by about ten times as long as reading it in fp64 takes."""
 _CALLS_AT_ONCE = 50
 """Without a weight, more calls would save little time."""
 _FEWEST_WEIGHT_ROWS = 64
@@ -70,6 +73,11 @@ class _Group:
     @property
     def place(self) -> _Place:
         return self.kind, self.weight.storage if self.weight else None
+
+    @property
+    def product(self) -> Hashable:
+        """Equal for groups whose calls can be the rows of one matmul."""
+        return (self.weight.storage, self.weight.key, repr(self.kind.call.args)) if self.weight else self.kind
 
 
 class _Candidate(Recording):
@@ -123,27 +131,25 @@ class RepeatQueue:
         self._bytes = self._new_weight_bytes = 0
         self._wait, self._due = _SECONDS, 0.0
 
-    def begin(
-        self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str, may_wait: bool
-    ) -> WatchedCall:
+    def begin(self, op: SeenOp, tokens: int | None) -> WatchedCall:
         """Call it just before the op runs. It decides whether the check can wait."""
-        if not (key := self._key(func, args, kwargs, tensors, device)):
-            return Recording(func, args, kwargs, tensors, device)
-        if may_wait and (repeat := self._repeat(key, func, tensors)):
+        if not (key := self._key(op, tokens)):
+            return Recording(op.func, op.args, op.kwargs, op.tensors, op.device)
+        if repeat := self._repeat(key, op.func, op.tensors):
             return repeat
-        candidate = _Candidate(func, args, kwargs, tensors, device)
+        candidate = _Candidate(op.func, op.args, op.kwargs, op.tensors, op.device)
         candidate.learn = functools.partial(self._learn, key)
         return candidate
 
-    def _key(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: str) -> Hashable:
+    def _key(self, op: SeenOp, tokens: int | None) -> Hashable:
         """None for a call that can never wait. A fork may be killed at any time, so its calls never do."""
-        info = info_of(func)
+        func, info, args, kwargs, tensors, device, _ = op
         if info.namespace != "aten" or info.written or info.random or self._process != os.getpid():
             return None
         try:
             if len(tensors) > 1 and len(set(map(storage_id, tensors))) < len(tensors):
                 return None
-            hash(key := (device, same_but_for_values(func, args, kwargs)))
+            hash(key := (device, tokens, same_but_for_values(func, args, kwargs)))
             return None if any(map(Tensor.is_neg, tensors)) else key
         except Exception:  # Some tensors have no strides or storage.
             return None
@@ -244,6 +250,8 @@ class RepeatQueue:
 
     def _hold(self, weight: HeldWeight) -> None:
         """A weight costs memory only once the program has dropped it."""
+        if weight.storage not in self._held:
+            self._due += weight.bytes / _WEIGHT_BYTES_PER_SECOND
         self._held.add(weight.storage)
         self._new_weight_bytes += weight.bytes
         if self._new_weight_bytes > _QUEUED_BYTES / 2:
@@ -274,8 +282,8 @@ class RepeatQueue:
 
     def _report_if_right(self, group: _Group) -> bool:
         """Reports the group's calls if all are right. A finding must wait for the calls before it."""
-        if verdicts := right_together(group.kind, group.calls, None):
-            self._decide(group, verdicts)
+        if verdicts := right_together([(group.kind, group.calls)], None):
+            self._decide(group, verdicts[0])
             self._report_decided()
         return bool(verdicts)
 
@@ -293,24 +301,33 @@ class RepeatQueue:
             return
         with signals.Held(), one_at_a_time:
             start = time.monotonic()
-            while group := next(iter(self._groups.values()), None):
-                verdicts = self._verdicts(group)
-                if signals.is_interrupted():
-                    return
-                self._decide(group, verdicts)
+            while self._groups:
+                products = defaultdict(list)
+                for group in self._groups.values():
+                    products[group.product].append(group)
+                for groups in products.values():
+                    verdicts = self._verdicts(groups)
+                    if signals.is_interrupted():
+                        return
+                    for group, own in zip(groups, verdicts, strict=True):
+                        self._decide(group, own)
             self._report_decided()
             self._held.clear()
             self._wait = max(_SECONDS, _WAIT_PER_CHECK * (time.monotonic() - start))
 
-    def _verdicts(self, group: _Group) -> list[OpVerdict]:
+    def _verdicts(self, groups: list[_Group]) -> list[list[OpVerdict]]:
+        held = groups[0].weight
         try:
-            weight = group.weight.unchanged() if group.weight else None
+            weight = held.unchanged() if held else None
         except Exception as error:
-            assert group.weight
-            self._weights.refuse(group.weight)
-            return [replace(group.kind.verdict, not_checked=why_not_checked(error))] * len(group.calls)
-        together = right_together(group.kind, group.calls, weight)
-        return together or [check_alone(group.kind, call, weight, call.before) for call in group.calls]
+            assert held
+            self._weights.refuse(held)
+            return [
+                [replace(x.kind.verdict, not_checked=why_not_checked(error))] * len(x.calls) for x in groups
+            ]
+        return right_together([(x.kind, x.calls) for x in groups], weight) or [
+            [check_alone(x.kind, call, weight, call.before) for call in x.calls] for x in groups
+        ]
 
     def _decide(self, group: _Group, verdicts: list[OpVerdict]) -> None:
         if self._groups.get(group.place) is not group or len(verdicts) != len(group.calls):

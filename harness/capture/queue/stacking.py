@@ -1,5 +1,6 @@
 """Calls that differ only in their values: what they share, and how their copies are checked."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from harness.capture.replay import replay_of
 from harness.capture.signals import interruptible
 from harness.core import FORMATS
 from harness.numerics import Shortcut
-from harness.ops import Arguments, HostTensor, Measured, OpError, OpVerdict, RecordedCall, Untouched
+from harness.ops import Arguments, HostTensor, Measured, OpError, OpVerdict, RecordedCall, Untouched, Values
 from harness.ops.calls import PRODUCTS, can_be_stacked, is_attention, own_errors
 from harness.ops.references import REFERENCES
 from harness.saved_calls import OpCall, dtype_name
@@ -23,6 +24,8 @@ from harness.torch_runtime import has_tf32, logsumexp_base
 
 _MOST_ELEMENTS = 1 << 17
 """In a call's tensors, without its weight. A larger call gains little by waiting."""
+_WEIGHT_SHARE = 16
+"""A matmul also gains if its weight is this many times as large as its other tensors."""
 SMALLEST_WEIGHT = 1 << 16
 """A smaller one is quick to widen for each call."""
 _BYTES_PER_CALL = 4096
@@ -58,6 +61,8 @@ class CallKind:
     is_product: bool
     size: int
     """In bytes, of one call in the queue."""
+    tokens: int | None
+    """As for `Measured`."""
 
     def recorded(
         self, inputs: Sequence[HostTensor], results: Sequence[HostTensor], **fields: Any
@@ -124,12 +129,25 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
         kernels=known_kernels(result.device.type),
         logsumexp_base=logsumexp_base(result.device),
     )
-    if elements > _MOST_ELEMENTS or not tensors[0].dim() or not can_be_stacked(call):
+    most = _MOST_ELEMENTS if weight is None else max(_MOST_ELEMENTS, tensors[weight].numel() // _WEIGHT_SHARE)
+    if elements > most or not tensors[0].dim() or not can_be_stacked(call):
         return None
+    if weight is None and (verdict.measured.tokens or 1) > 1:
+        return None  # Only a matmul gets an own error for each of its rows.
     usual = OpVerdict(verdict.op, verdict.device, verdict.dtype)
     size = elements * result.element_size() + _BYTES_PER_CALL
     layouts = {number: (x.shape, x.dtype) for number, x in inputs.items()}
-    return CallKind(usual, call, recording.layouts(), layouts, layouts_of(results), weight, is_product, size)
+    return CallKind(
+        usual,
+        call,
+        recording.layouts(),
+        layouts,
+        layouts_of(results),
+        weight,
+        is_product,
+        size,
+        verdict.measured.tokens,
+    )
 
 
 def with_weight(kind: CallKind, inputs: list[Any], weight: Any) -> list[Any]:
@@ -137,28 +155,44 @@ def with_weight(kind: CallKind, inputs: list[Any], weight: Any) -> list[Any]:
 
 
 def right_together(
-    kind: CallKind, calls: Sequence[QueuedCall], weight: HostTensor | None
-) -> list[OpVerdict] | None:
-    """None if any call may be wrong, or may need a warning."""
+    groups: Sequence[tuple[CallKind, Sequence[QueuedCall]]], weight: HostTensor | None
+) -> list[list[OpVerdict]] | None:
+    """None if any call may be wrong, or may need a warning. Several groups must share the weight."""
 
     def stacked(copies: Iterable[list[bytes]], layouts: Iterable[Layout]) -> list[HostTensor]:
         return [from_bytes(x, *layout) for x, layout in zip(zip(*copies, strict=True), layouts, strict=True)]
 
-    usual = kind.verdict
+    def stack_of(kind: CallKind, calls: Sequence[QueuedCall]) -> RecordedCall:
+        inputs = stacked([call.before for call in calls], kind.inputs.values())
+        results = stacked([call.results for call in calls], kind.results)
+        return kind.recorded(with_weight(kind, inputs, weight), results)
+
     try:
         with switched_off("Autocast"):
-            inputs = stacked([call.before for call in calls], kind.inputs.values())
-            results = stacked([call.results for call in calls], kind.results)
-            call = kind.recorded(with_weight(kind, inputs, weight), results)
-            errors = interruptible(lambda: own_errors(call))
+            stacks = list(itertools.starmap(stack_of, groups))
+            errors = interruptible(lambda: own_errors(stacks))
     except Exception:  # If it recurs for a single call, it is reported there.
         return None
-    if errors is None:
-        return None
-    largest = results[0].holding(results[0].raw.reshape(len(calls), -1)).largest(1)
+    return errors and [_right(*group, *rest) for group, *rest in zip(groups, stacks, errors, strict=True)]
+
+
+def _right(
+    kind: CallKind, calls: Sequence[QueuedCall], stack: RecordedCall, errors: Values
+) -> list[OpVerdict]:
+    result, usual, tokens = stack.results[0], kind.verdict, kind.tokens
+    assert result
+    largest = result.holding(result.raw.reshape(len(calls), -1)).largest(1)
+    has_tokens = tokens and tokens > 1 and errors.shape[1] == tokens
     return [
-        OpVerdict(usual.op, usual.device, usual.dtype, measured=Measured(None, own, None, size, usual.dtype))
-        for own, size in zip(errors.tolist(), largest.tolist(), strict=True)
+        OpVerdict(
+            usual.op, usual.device, usual.dtype, None, None, Measured(tokens, own, rows, size, usual.dtype)
+        )
+        for own, rows, size in zip(
+            errors.max(1).tolist(),
+            errors if has_tokens else [None] * len(calls),
+            largest.tolist(),
+            strict=True,
+        )
     ]
 
 
@@ -173,5 +207,5 @@ def check_alone(
         recorded = kind.recorded(inputs, results, allowed=call.allowed, untouched=untouched)
         return first_error(iter([recorded]), None, measured)
 
-    usual, measured = kind.verdict, Measured()
+    usual, measured = kind.verdict, Measured(kind.tokens)
     return verdict_of(usual.op, usual.device, usual.dtype, check, measured)

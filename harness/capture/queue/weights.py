@@ -30,7 +30,7 @@ class HeldWeight:
         self.tensor, self._source = weight.detach(), f"x{kind.weight}"
         self.storage, self.bytes = storage_id(weight), storage_of(weight).nbytes()
         self._ledger, self._fingerprints = ledger, ledger.current(weight)
-        key = (self._fingerprints, weight.shape, weight.stride(), weight.dtype, kind.call.op)
+        self.key = key = (self._fingerprints, weight.shape, weight.stride(), weight.dtype, kind.call.op)
         if key not in projections:
             projections[key] = Projection(self.on_host(), kind.call.op)
         self.projection = projections[key]
@@ -48,7 +48,7 @@ class HeldWeight:
 
 
 class KnownWeights:
-    """A weight is held only from its second product on. A temporary matrix seldom has one."""
+    """Unless it is a parameter, a weight is held from its second product on. A temporary seldom has one."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -63,7 +63,8 @@ class KnownWeights:
             self._known = {key: storage for key, storage in self._known.items() if not storage.expired()}
             self._refused &= self._known.keys()
             self._from_files.clear()
-        self._known.setdefault(storage_id(weight), StorageWeakRef(storage_of(weight)))
+        if (key := storage_id(weight)) not in self._known:
+            self._known[key] = StorageWeakRef(storage_of(weight))
 
     def hold(self, weight: Tensor, kind: CallKind) -> HeldWeight:
         return HeldWeight(weight, kind, self._projections, self._ledger)
@@ -73,11 +74,9 @@ class KnownWeights:
 
     def may_hold(self, weight: Tensor) -> bool:
         """Not if it is being trained, or if NumPy or another process has its memory, and may write to it."""
-        if (
-            (key := storage_id(weight)) not in self._known
-            or key in self._refused
-            or not _use_count_of_one_tensor()
-        ):
+        if (key := storage_id(weight)) not in self._known and _is_parameter(weight):
+            self.meet(weight)
+        if key not in self._known or key in self._refused or not _use_count_of_one_tensor():
             return False
         if (weight.requires_grad and torch.is_grad_enabled()) or autograd_node() is not None:
             return False
@@ -87,6 +86,10 @@ class KnownWeights:
         if key not in self._from_files:
             self._from_files[key] = _is_from_a_file(storage.data_ptr())
         return self._from_files[key]
+
+
+def _is_parameter(weight: Tensor) -> bool:
+    return isinstance(weight if weight._base is None else weight._base, torch.nn.Parameter)
 
 
 def _is_from_a_file(address: int) -> bool:

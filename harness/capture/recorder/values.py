@@ -16,7 +16,6 @@ from harness.capture.fingerprints import (
     Memory,
     as_tensor,
     block_fingerprints,
-    bytes_at,
     elements_of,
     fingerprint,
     numpy_type,
@@ -24,7 +23,7 @@ from harness.capture.fingerprints import (
     read,
     sketch_of,
 )
-from harness.capture.host import switched_off
+from harness.capture.host import bytes_at, switched_off
 from harness.ops import DeviceError, NotChecked
 from harness.saved_calls import dtype_name
 

@@ -4,6 +4,7 @@ A fast path: calls that it does not accept get the full check. The tolerance is 
 alone, and if any value is beyond it, each call must be checked by itself.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,16 +30,17 @@ def can_be_stacked(call: RecordedCall) -> bool:
     return bool(reference.stacks or (reference.elementwise and not reference.prepare))
 
 
-def own_errors(stacked: RecordedCall) -> Values | None:
-    """Returns each call's own error, or None unless all the calls are right.
+def own_errors(stacks: Sequence[RecordedCall]) -> list[Values] | None:
+    """Returns the own errors of each stack, with a row for each call. None unless all the calls are right.
 
-    In `stacked`, every tensor except a matmul's weight has a new first axis, with one entry for each call.
+    In a stack, every tensor except a matmul's weight has a new first axis, with one entry for each call.
+    Only matmuls may have several stacks, which share their weight. They get an own error for each row.
     """
-    result = stacked.results[0]
-    assert result
-    count, reference = len(result.raw), reference_for(stacked)
+    stacked = stacks[0]
+    results = [y for stack in stacks if (y := stack.results[0])]
+    result, reference = results[0], reference_for(stacked)
     if reference.matmul:
-        args, result = _as_one_product(stacked, reference.matmul, result)
+        args, result = _as_one_product(stacks, reference.matmul, results)
     elif reference.stacks == "axes":
         args = stacked.args | {"dim": _shifted_axes(stacked)}
     else:
@@ -49,20 +51,24 @@ def own_errors(stacked: RecordedCall) -> Values | None:
         return None
     if measured.own_error is None or measured.own_error > OWN_ERROR_LIMIT:
         return None
-    return np.zeros(count) if measured.by_token is None else measured.by_token.reshape(count, -1).max(1)
+    errors = np.zeros(len(result.raw)) if measured.by_token is None else measured.by_token
+    ends = np.cumsum([y.size // y.shape[-1] for y in results[:-1]], dtype=int)
+    return [part.reshape(len(y.raw), -1) for part, y in zip(np.split(errors, ends), results, strict=True)]
 
 
-def _as_one_product(stacked: RecordedCall, names: Matmul, result: HostTensor) -> tuple[Arguments, HostTensor]:
-    def as_rows(x: HostTensor) -> HostTensor:
-        return x.holding(x.raw.reshape(-1, x.shape[-1]))
+def _as_one_product(
+    stacks: Sequence[RecordedCall], names: Matmul, results: Sequence[HostTensor]
+) -> tuple[Arguments, HostTensor]:
+    def as_rows(parts: Sequence[HostTensor]) -> HostTensor:
+        return parts[0].holding(np.concatenate([x.raw.reshape(-1, x.shape[-1]) for x in parts]))
 
-    args = dict(stacked.args)
-    args[names.left] = as_rows(args[names.left])
-    if bias := args.get(names.bias):
-        args[names.bias] = as_rows(
-            bias.holding(np.broadcast_to(_with_rank(bias, result.raw.ndim).raw, result.shape))
-        )
-    return args, as_rows(result)
+    def bias_of(stack: RecordedCall, y: HostTensor) -> HostTensor:
+        return y.holding(np.broadcast_to(_with_rank(stack.args[names.bias], y.raw.ndim).raw, y.shape))
+
+    args = stacks[0].args | {names.left: as_rows([stack.args[names.left] for stack in stacks])}
+    if args.get(names.bias):
+        args[names.bias] = as_rows(list(map(bias_of, stacks, results)))
+    return args, as_rows(results)
 
 
 def _shifted_axes(stacked: RecordedCall) -> Any:

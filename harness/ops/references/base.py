@@ -181,7 +181,7 @@ class Reference:
     elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Selection | None] | None = None
     """Selects elements of the first result, given its shape and their indices. None if that saves no time."""
     unwidened: Callable[[Arguments], Values | None] | None = None
-    """`formula` for `HostTensor`s, which it widens in parts that fit the cache. None if that saves no time."""
+    """`formula` for `HostTensor`s, which it widens in cache-sized parts. None if that saves no time."""
     stacks: Literal["rows", "axes", "batch"] | None = None
     """How calls that differ only in their values are checked as one: as more rows of a matmul, by shifting
     `dim`, or along a new first axis. An elementwise op needs no entry."""
