@@ -57,7 +57,7 @@ class Comparison:
     """Own error that is measured against a lower bound is too large. Above this, it is measured again."""
     observe: Callable[[Array], None] = lambda ratios: None
     """Is given each element's own error."""
-    tolerance_at: Callable[[NDArray[np.intp]], Array | None] = lambda elements: None
+    tolerance_at: Callable[[Rounding, NDArray[np.intp]], Array | None] = lambda rounding, elements: None
     """For the elements that are beyond a lower bound, by flat index, if that is quicker than for all."""
     recompute: Callable[[Nudge], Array] | None = None
     """Gives `exact` for nudged inputs. Without it, the mean error is not tested."""
@@ -103,10 +103,7 @@ def judge(
     for bound in step.lower_bounds:
         ratios = error / _scale(step, bound)
         if not (worst_of_row := ratios.max(-1)).max() <= step.quick_limit:
-            beyond_bound = np.flatnonzero(~(ratios <= step.quick_limit))
-            if (tolerances := step.tolerance_at(beyond_bound)) is not None:
-                ratios.flat[beyond_bound] = error.flat[beyond_bound] / (tolerances * step.rounding.shrink)
-            ratios[np.isnan(ratios)] = np.inf
+            _measure_again(step, error, ratios)
             worst_of_row = ratios.max(-1)
         own = np.where(checked, worst_of_row, np.nan)
         if not (own > step.quick_limit).any():
@@ -165,6 +162,17 @@ def judge(
         attribute(shortcut, fits & _noisy(ratios) & ~less_precise & inputs_known)
     attribute("mismatch", unexplained.copy())
     return own, failures
+
+
+def _measure_again(step: Comparison, error: Array, ratios: Array) -> None:
+    """Corrects the ratios that are beyond a lower bound. Few of them need the tolerance's slow terms."""
+    beyond = np.flatnonzero(~(ratios <= step.quick_limit))
+    for rounding in (step.rounding, replace(step.rounding, thorough=True)):
+        if not len(beyond) or (tolerances := step.tolerance_at(rounding, beyond)) is None:
+            break
+        ratios.flat[beyond] = measured = error.flat[beyond] / (tolerances * rounding.shrink)
+        beyond = beyond[~(measured <= step.quick_limit)]
+    ratios.flat[beyond[np.isnan(ratios.flat[beyond])]] = np.inf
 
 
 def _sums_in_16_bits(

@@ -57,7 +57,8 @@ def _flushed(name: str, x: Values, dtype: Format | None) -> Values:
 def lower_bounds(r: Rounding, tile: Tile, key: Key) -> Iterator[Values]:
     reference = tile.reference
     if reference.lower_bound or not (reference.error or reference.exact):
-        bound = np.abs(tile.y(key)) * r.u
+        bound = np.asarray(np.abs(tile.y(key)), np.float64)
+        bound *= r.u
         if reference.lower_bound is not errors.nothing:
             bound = np.fmax(bound, (reference.lower_bound or errors.measured_lower_bound)(r, tile, key))
         bound += r.floor
@@ -66,7 +67,7 @@ def lower_bounds(r: Rounding, tile: Tile, key: Key) -> Iterator[Values]:
 
 
 def tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values | None:
-    """The full tolerance of a few elements, given by flat index. None if computing all is no slower."""
+    """The tolerance of a few elements, given by flat index. None if computing all is no slower."""
     y, select = tile.y(key), tile.reference.elements
     if not select or key != 0 or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
         return None
@@ -75,4 +76,4 @@ def tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values 
     if not (selection := select(tile.pieces[0], y.shape, np.unravel_index(elements, y.shape))):
         return None
     selected = Tile(tile.whole, tile.reference, [selection.args])
-    return tolerance(replace(r, thorough=True), selected, key)[selection.index].reshape(-1)
+    return tolerance(r, selected, key)[selection.index].reshape(-1)

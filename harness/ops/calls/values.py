@@ -132,7 +132,9 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         shortcuts,
         quick_limit=numerics.OWN_ERROR_LIMIT / 2,
         observe=observe,
-        tolerance_at=lambda elements: None if is_complex else tolerance_at(r, tile, key, elements),
+        tolerance_at=lambda rounding, elements: (
+            None if is_complex else tolerance_at(rounding, tile, key, elements)
+        ),
         recompute=recompute if tests_mean else None,
         allowed_bias=allowed_bias,
         blocks=stacked_calls or numerics.thresholds.BIAS_BLOCKS,

@@ -1,5 +1,6 @@
 """Embedding bags, and the gradients of embeddings."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -14,20 +15,35 @@ from harness.ops.references.scatters import ACCUMULATING
 
 _MEAN, _MAX = 1, 2
 """Torch's numbers for a bag's mode. 0 is the sum."""
+_ELEMENTS_AT_ONCE = 1 << 17
 
 
-def _add_rows(rows: int, ids: Values, values: Values) -> Values:
-    total = np.zeros((rows, values.shape[-1]))
-    np.add.at(total, in_range(ids), values)
-    return total
+def _add_rows(
+    rows: int, targets: Values, table: Lookup | Values, sources: Values, *factors: Values | None
+) -> Values:
+    """Adds each row `table[source]`, times its factors, to the row `target` of a matrix of zeros."""
+    width = table.shape[-1]
+    total, columns = np.zeros(rows * width), np.arange(width)
+    if in_range(targets).size and targets.max() >= rows:
+        raise IndexError("index beyond the last row")
+    for start in range(0, len(targets), step := max(1, _ELEMENTS_AT_ONCE // max(1, width))):
+        part = slice(start, start + step)
+        values = math.prod((x[part, None] for x in factors if x is not None), start=table[sources[part]])
+        # NumPy's `at` is ten times faster on flat arrays.
+        np.add.at(total, (targets[part, None].astype(np.intp) * width + columns).ravel(), np.ravel(values))
+    return total.reshape(rows, width)
+
+
+def _kept(values: Values | None, kept: Values) -> Values | None:
+    return None if values is None else values[kept]
 
 
 def _embedding_backward(
     grad_output: Values, indices: Values, num_weights: int, padding_idx: int, scales: Values | None = None
 ) -> Values:
     ids = indices.reshape(-1)
-    kept, rows = ids != padding_idx, grad_output.reshape(len(ids), grad_output.shape[-1])
-    return _add_rows(num_weights, ids[kept], (rows if scales is None else rows * scales[:, None])[kept])
+    kept, rows = np.flatnonzero(ids != padding_idx), grad_output.reshape(len(ids), grad_output.shape[-1])
+    return _add_rows(num_weights, ids[kept], rows, kept, _kept(scales, kept))
 
 
 def _with_scales(call: RecordedCall) -> RecordedCall:
@@ -62,15 +78,13 @@ def bag_sums(
 ) -> Values:
     count, bags = len(offsets) - include_last_offset, _bag_ids(indices, offsets)
     kept = (indices != padding_idx) & (bags < count) & (bags >= 0)
-    rows, bags = weight[in_range(indices[kept])], bags[kept]
+    ids, bags = in_range(indices[kept]), bags[kept]
     sizes = np.bincount(bags, minlength=count)[:, None]
     if mode == _MAX:
         largest = np.full((count, weight.shape[1]), -np.inf)
-        np.maximum.at(largest, bags, rows)
+        np.maximum.at(largest, bags, weight[ids])
         return np.where(sizes, largest, 0)
-    total = _add_rows(
-        count, bags, rows if per_sample_weights is None else rows * per_sample_weights[kept, None]
-    )
+    total = _add_rows(count, bags, weight, ids, _kept(per_sample_weights, kept))
     return total / np.maximum(1, sizes) if mode == _MEAN else total
 
 
@@ -93,10 +107,8 @@ def _bags_backward(
         total = np.zeros((num_weights, grad.shape[1]))
         np.add.at(total, (maximum_indices[: len(grad)][sizes > 0], np.arange(grad.shape[1])), grad[sizes > 0])
         return total
-    rows = grad[bags[kept]]
-    for factors in (per_sample_weights, scales):
-        rows = rows if factors is None else rows * factors[kept, None]
-    return _add_rows(num_weights, indices[kept], rows)
+    factors = _kept(per_sample_weights, kept), _kept(scales, kept)
+    return _add_rows(num_weights, indices[kept], grad, bags[kept], *factors)
 
 
 def _bags_error(r: Rounding, tile: Tile, key: Key) -> Values:

@@ -108,7 +108,8 @@ def _product_lower_bound(r: Rounding, tile: Tile, key: Key) -> Any:
     first = slice(terms // 16 + 1)
     right = args["right"][..., first, :] if len(args["right"].shape) > 1 else args["right"][first]
     left = np.abs(args.get("alpha", 1) * args["left"][..., first].wide())
-    bound = np.sqrt(np.square(left) @ np.square(np.abs(right.wide())))
+    bound = np.asarray(np.square(left) @ np.square(np.abs(right.wide())), np.float64)
+    np.sqrt(bound, out=bound)
     bound += np.abs(tile.y(key))
     bound *= r.product(terms)
     return bound

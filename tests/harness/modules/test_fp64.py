@@ -30,9 +30,9 @@ def test_it_is_more_exact_than_double(monkeypatch):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_large_weight_is_shared_and_widened_in_tiles(monkeypatch, bias):
     monkeypatch.setattr(fp64, "_TILE", 5000)
-    layer, x, sizes = nn.Linear(200, 131, bias).bfloat16(), torch.randn(2, 200).double(), []
+    layer, x = nn.Linear(200, 131, bias).bfloat16(), torch.randn(2, 200).double()
     reference = Fp64Model(layer)
-    monkeypatch.setattr(reference, "widen", lambda y: sizes.append(y.numel()) or y.double())
     y = reference(x)
+    sizes = [len(buffer) for buffer in reference._buffers.values()]
     assert (reference.module.weight.data_ptr(), max(sizes)) == (layer.weight.data_ptr(), 5000)
     torch.testing.assert_close(y, layer.double()(x), rtol=1e-12, atol=1e-12)
