@@ -22,6 +22,7 @@ from harness.core import (
     given_options,
     locked,
     output_folder,
+    rare_collections,
     save_or_rescue,
     writing_results,
 )
@@ -71,7 +72,8 @@ def run(parsed: Namespace) -> int:
 def _run(options: RunOptions, out: str | None) -> tuple[ExitStatus, Results, Path]:
     latest = None
     with closing(EnginePool(options.timeout)) as pool, _results_folder(out) as folder:
-        request = build_request(options, pool=pool)
+        with rare_collections():
+            request = build_request(options, pool=pool)
         try:
             for saved in run_matrix(request, folder, _show_progress, pool):
                 latest = saved

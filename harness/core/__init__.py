@@ -22,6 +22,7 @@ from harness.core.folders import (
     save_or_rescue,
     writing_results,
 )
+from harness.core.garbage import rare_collections
 from harness.core.imports import ROOT, our_packages, our_reference
 from harness.core.measures import NOT_FINITE, has_non_finite, is_virtual, machine_name, peak, unconfirmed_fix
 from harness.core.module_rows import merged_modules

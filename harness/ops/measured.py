@@ -27,20 +27,21 @@ class Measured:
     """The largest finite magnitude in the first result, without masks."""
     dtype: str | None = None
     """Of that result."""
-    axis: int | None = None
-    """The axis of tokens, if it is known and need not be told from the shape."""
+    axes: tuple[int, ...] = ()
+    """For stacked calls: the axes that `by_token` has. The first counts the calls, or a matmul's rows."""
 
     def add_errors(self, ratios: NDArray[Any], whole: Sequence[int], start: Sequence[int]) -> None:
         """`ratios` are the own errors of the part of a result of shape `whole` that begins at `start`."""
         self.own_error = max(self.own_error or 0.0, float(ratios.max()))
         if not self.tokens or ratios.ndim != len(whole):
             return
-        if (axis := token_axis(whole, self.tokens) if self.axis is None else self.axis) is None:
+        if not (axes := self.axes or [x for x in [token_axis(whole, self.tokens)] if x is not None]):
             return
         if self.by_token is None:
-            self.by_token = np.zeros(self.tokens)
-        worst = np.moveaxis(ratios, axis, 0).reshape(ratios.shape[axis], -1).max(1)
-        part = self.by_token[start[axis] if start else 0 :][: len(worst)]
+            self.by_token = np.zeros([whole[axis] for axis in axes])
+        lengths, start = [ratios.shape[axis] for axis in axes], start or [0] * len(whole)
+        worst = np.moveaxis(ratios, axes, range(len(axes))).reshape(*lengths, -1).max(-1)
+        part = self.by_token[tuple(slice(start[axis], start[axis] + ratios.shape[axis]) for axis in axes)]
         np.maximum(part, worst, out=part)
 
     def copy(self) -> "Measured":

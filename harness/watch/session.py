@@ -153,7 +153,7 @@ class Session:
     def _defer(self, usual: OpVerdict) -> Callable[[OpVerdict, Callable[[], OpCall] | None], None]:
         """The call counts as not checked until it has its verdict, since the process may abort."""
         with self._lock:
-            place = self._note_call(usual.dtype == "fp16")
+            place = self._note_call("fp16" in (usual.dtype, usual.measured.dtype))
             self._modules[usual.device].meet(place.callsite)
             self._count(_queued(usual), 1)
         return functools.partial(self.record, place=place, then=self._origin())

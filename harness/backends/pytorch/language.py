@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from harness.backends.base import CheckedOps, ModuleOp, TracedOps
 from harness.backends.pytorch.devices import read_back
 from harness.capture import OnVerdict, Watch, watching
-from harness.core import FORMATS, Finding
+from harness.core import FORMATS, Finding, rare_collections
 from harness.modules import DTYPES, Callsite, ModuleTally, Undecided, explain_overflow
 from harness.numerics import Arithmetic, Shortcut
 from harness.ops import OpVerdict
@@ -46,9 +46,9 @@ class LanguageNetwork:
             with _disable_current_modes():
                 outputs[name] = read_back(y).reshape(len(tokens), -1).copy()
 
-        watch = self._watch = self._watch or self._stack.enter_context(
-            watching(self._record, defer=self._defer)
-        )
+        if not (watch := self._watch):
+            self._stack.enter_context(rare_collections())
+            watch = self._watch = self._stack.enter_context(watching(self._record, defer=self._defer))
         self._calls.append((len(tokens), []))
         watch.tokens, watch.stopped = len(tokens), False
         try:

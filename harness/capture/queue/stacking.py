@@ -103,12 +103,17 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
     """None if calls like this one cannot be checked together."""
     func, tensors, info = recording.func, recording.tensors, info_of(recording.func)
     reference = REFERENCES.get(info.name)
+    if func is torch.ops.aten.clone.default:
+        return None  # Its layout is checked too.
     if not (isinstance(result, Tensor) or is_attention(info.name)) or verdict.dtype not in FORMATS:
         return None
-    result, *others = results = results_to_check(result)
-    if not tensors or not all(dtype_name(y.dtype) in FORMATS for y in others):
+    result = (results := results_to_check(result))[0]
+    if not tensors or not all(dtype_name(x.dtype) in FORMATS for x in (*tensors, *results)):
         return None
-    if not all(x.dtype == result.dtype and x.numel() and x.device == result.device for x in tensors):
+    is_cast = info.converts and reference and reference.stacks == "cast"
+    if not all(
+        (is_cast or x.dtype == result.dtype) and x.numel() and x.device == result.device for x in tensors
+    ):
         return None
     numbers = {id(x): _Operand(number) for number, x in enumerate(tensors)}
     args = _replaced(info.named(recording.args, recording.kwargs), lambda x: numbers.get(id(x), x))
@@ -132,9 +137,9 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
     most = _MOST_ELEMENTS if weight is None else max(_MOST_ELEMENTS, tensors[weight].numel() // _WEIGHT_SHARE)
     if elements > most or not tensors[0].dim() or not can_be_stacked(call):
         return None
-    if weight is None and (verdict.measured.tokens or 1) > 1:
-        return None  # Only a matmul gets an own error for each of its rows.
-    usual = OpVerdict(verdict.op, verdict.device, verdict.dtype)
+    if is_attention(info.name) and (verdict.measured.tokens or 1) > 1:
+        return None  # Its results are rearranged, so their axis of tokens is not known.
+    usual = OpVerdict(verdict.op, verdict.device, verdict.dtype, measured=Measured(dtype=call.dtypes[0]))
     size = elements * result.element_size() + _BYTES_PER_CALL
     layouts = {number: (x.shape, x.dtype) for number, x in inputs.items()}
     return CallKind(
@@ -170,10 +175,12 @@ def right_together(
     try:
         with switched_off("Autocast"):
             stacks = list(itertools.starmap(stack_of, groups))
-            errors = interruptible(lambda: own_errors(stacks))
+            errors = interruptible(lambda: own_errors(stacks, groups[0][0].tokens))
     except Exception:  # If it recurs for a single call, it is reported there.
         return None
-    return errors and [_right(*group, *rest) for group, *rest in zip(groups, stacks, errors, strict=True)]
+    if errors is None:
+        return None
+    return [_right(*group, stack, own) for group, stack, own in zip(groups, stacks, errors, strict=True)]
 
 
 def _right(
@@ -185,7 +192,7 @@ def _right(
     has_tokens = tokens and tokens > 1 and errors.shape[1] == tokens
     return [
         OpVerdict(
-            usual.op, usual.device, usual.dtype, None, None, Measured(tokens, own, rows, size, usual.dtype)
+            usual.op, usual.device, usual.dtype, None, None, Measured(tokens, own, rows, size, result.dtype)
         )
         for own, rows, size in zip(
             errors.max(1).tolist(),

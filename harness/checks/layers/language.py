@@ -19,7 +19,7 @@ from harness.checks.layers.series import figure
 from harness.checks.layers.tracing import TRACE_BYTES
 from harness.checks.logits.judge import LogitJudge, LogitVerdict
 from harness.checks.logits.language import Pass, language_logits
-from harness.core import FP16, EngineFailure, Finding, Module, Site, errors_first, status_of
+from harness.core import FP16, EngineFailure, Finding, Module, Site, errors_first, rare_collections, status_of
 from harness.modules import NO_WRONG_OP, Fp64Model, beyond_range, do_not_fit, largest_jump
 from harness.workloads import LanguageModel
 from harness.workloads.language import cache_size
@@ -70,7 +70,8 @@ class _LanguageCheck(LayerCheck):
         return output
 
     def _add_checked_ops(self) -> None:
-        checked = self.engine.checked_ops()
+        with rare_collections():
+            checked = self.engine.checked_ops()
         for length, ops in checked.calls:
             self.ops.add(ops, self._ops_checked, length)
             self._ops_checked += length

@@ -126,7 +126,7 @@ def _outcomes_in_threads(call: RecordedCall, tiled: Sequence[tuple[Tile, Parts]]
 
     def check(tile_and_parts: tuple[Tile, Parts]) -> tuple[list[_Outcome], Measured]:
         (tile, parts), outcomes = tile_and_parts, []
-        whole = replace(call, replay=None, measured=Measured(call.measured.tokens, axis=call.measured.axis))
+        whole = replace(call, replay=None, measured=Measured(call.measured.tokens, axes=call.measured.axes))
         for outcome in _tile_outcomes(Tile(whole, tile.reference, tile.pieces, tile.widens), parts):
             outcomes.append(outcome)
             if is_backend_error(outcome):

@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.numerics import OWN_ERROR_LIMIT, Rounding
 from harness.ops.calls.check import check_call
-from harness.ops.measured import Measured
+from harness.ops.measured import Measured, token_axis
 from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, Values, host_tensors
 from harness.ops.references import REFERENCES, Matmul, Reference, Tile, axes_of, errors, reference_for
 
@@ -25,16 +25,17 @@ def is_attention(op: str) -> bool:
 
 
 def can_be_stacked(call: RecordedCall) -> bool:
-    """Whether calls like this one can be checked as one. All its tensors must have the same float dtype."""
+    """Whether calls like this one can be checked as one. All its tensors must be floats."""
     reference = reference_for(call)
     return bool(reference.stacks or (reference.elementwise and not reference.prepare))
 
 
-def own_errors(stacks: Sequence[RecordedCall]) -> list[Values] | None:
+def own_errors(stacks: Sequence[RecordedCall], tokens: int | None) -> list[Values] | None:
     """Returns the own errors of each stack, with a row for each call. None unless all the calls are right.
 
     In a stack, every tensor except a matmul's weight has a new first axis, with one entry for each call.
-    Only matmuls may have several stacks, which share their weight. They get an own error for each row.
+    Only matmuls may have several stacks, which share their weight. They get an own error for each row, and
+    other ops get one for each of the `tokens`, if their results have such an axis.
     """
     stacked = stacks[0]
     results = [y for stack in stacks if (y := stack.results[0])]
@@ -45,7 +46,8 @@ def own_errors(stacks: Sequence[RecordedCall]) -> list[Values] | None:
         args = stacked.args | {"dim": _shifted_axes(stacked)}
     else:
         args = {name: _with_rank(x, len(result.shape)) for name, x in stacked.args.items()}
-    measured = Measured(len(result.raw), axis=0)
+    axis = token_axis(result.shape[1:], tokens) if tokens and tokens > 1 and not reference.matmul else None
+    measured = Measured(len(result.raw), axes=(0,) if axis is None else (0, axis + 1))
     call = replace(stacked, args=args, results={**stacked.results, 0: result}, measured=measured)
     if check_call(call, reference=reference if reference.exact else _tightened(reference)):
         return None

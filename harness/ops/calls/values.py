@@ -122,7 +122,7 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         return float(in_dtype + numerics.A * errors.fan_in(tile) / 4 + reference.bias)
 
     tests_mean = dtype.size == 2 and not (is_complex or reference.exact)
-    stacked_calls = call.measured.tokens if call.measured.axis == 0 else None
+    stacked_calls = call.measured.tokens if call.measured.axes else None
     step = numerics.Comparison(
         exact,
         got,

@@ -107,7 +107,14 @@ _SORTED = Picks(_along_dim, distinct=True)
 REFERENCES = {
     **each(
         "_to_copy clone lift_fresh_copy",
-        _exact("randn(9).clone()", lambda x: x, cuts=each_axis, prepare=_keep_args("self"), elementwise=True),
+        _exact(
+            "randn(9).clone()",
+            lambda x: x,
+            cuts=each_axis,
+            prepare=_keep_args("self"),
+            elementwise=True,
+            stacks="cast",
+        ),
     ),
     "_local_scalar_dense": _exact("torch.rand(1).item()", lambda self: self.reshape(-1)[0]),
     "copy": _exact(
