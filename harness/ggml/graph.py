@@ -18,7 +18,8 @@ from harness.ggml.node import Kernels, Node, NodeTensor
 from harness.ggml.shortcuts import PRODUCTS, choices_for
 from harness.numerics import Rounding, Shortcut, SimulatedRounding, thresholds
 from harness.ops import HostTensor, NotChecked, RecordedCall, Values, tiles
-from harness.ops.calls import tolerance
+from harness.ops.calls import tiles_at_once, tolerance
+from reference import in_threads
 from reference.loading import GgufTensor, block_of
 
 _EXACT, _SIMULATED = 0, 1
@@ -171,13 +172,19 @@ def _evaluate(
     shape = call.shape or (node.result.shape if node and call.index is None else call.args["x"].shape)
     y, reference = np.empty(shape), call.reference
     recorded = RecordedCall(call.op, call.args, {0: HostTensor(y, "fp32")}, shortcuts)
-    for tile, parts in tiles(reference.prepare(recorded) if reference.prepare else recorded, reference, [0]):
+    prepared = reference.prepare(recorded) if reference.prepare else recorded
+    waiting = dict(enumerate(tiles(prepared, reference, [0])))
+
+    def compute(number: int) -> None:
+        tile, parts = waiting.pop(number)  # Its fp64 values are freed when it is done.
         assert parts[0].got
         part = parts[0].got.raw
         part[...] = tile.y(0).reshape(part.shape)
         if noise is not None and not reference.exact:
             error = tolerance(Rounding(FORMATS["fp32"], FORMATS["fp32"]), tile, 0).reshape(part.shape)
             part += np.nan_to_num(error, posinf=0.0) * noise[: part.shape[-1]]
+
+    in_threads(compute, range(len(waiting)), tiles_at_once(list(waiting.values())))
     return y
 
 

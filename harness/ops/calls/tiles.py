@@ -16,6 +16,8 @@ _BYTES_PER_OPERAND, _BYTES_PER_RESULT = 32, 80
 """The most memory that checking needs for each element of an operand, and of a result."""
 _BYTES_AT_ONCE = 1 << 29
 """The most memory for all the tiles that threads check at the same time."""
+_CACHED_ELEMENTS = 1 << 18
+"""The tile size for a matrix that is multiplied by only a few rows. In fp64, it still fits in the cache."""
 _CACHED_RESULTS = 1 << 17
 """The most results in a tile. The judge makes about ten passes, and larger ones would need fresh memory."""
 
@@ -58,7 +60,9 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
     """Yields tiles that together cover the results in `keys`, each with its parts of those results."""
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), _results(parts)
-    if (size + results <= TILE_ELEMENTS and results <= _CACHED_RESULTS) or not reference.cuts:
+    has_weight = bool(reference.matmul) and results * 16 < size
+    limit = _CACHED_ELEMENTS if has_weight and not reference.unwidened else TILE_ELEMENTS
+    if (size + results <= limit and results <= _CACHED_RESULTS) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
         return
     # Results that are cut in the same ways are computed together.
@@ -71,7 +75,7 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
         args = call.args
         if mask := args.get("output_mask"):
             args = args | {"output_mask": [key in group for key in range(len(mask))]}
-        yield from _split(call, reference, args, group)
+        yield from _split(call, reference, args, group, limit, has_weight)
 
 
 def _tile(call: RecordedCall, reference: Reference, pieces: list[Arguments], results: int) -> Tile:
@@ -124,7 +128,7 @@ def _halves(length: int) -> tuple[slice, slice]:
 
 
 def _split(
-    call: RecordedCall, reference: Reference, args: Arguments, parts: Parts
+    call: RecordedCall, reference: Reference, args: Arguments, parts: Parts, limit: int, has_weight: bool
 ) -> Iterator[tuple[Tile, Parts]]:
     assert reference.cuts
     key, results = next(iter(parts)), _results(parts)
@@ -132,11 +136,10 @@ def _split(
     summed = [cut for cut in cuts if cut[key] is None]
     tensors: dict[Key, object] = {name: x for name, x in args.items() if name not in reference.lookups}
     tensors |= {key: part.got for key, part in parts.items()}
-    # A small result is better computed as a sum of pieces, unless it has a large weight to cut instead.
-    has_weight = reference.matmul and results * 16 < total
-    prefers_sum = not has_weight and results * 4 < TILE_ELEMENTS and _best_cut(summed, tensors, total)
+    # A small result is better computed as a sum of pieces, unless a large weight can be cut instead.
+    prefers_sum = not has_weight and results * 4 < limit and _best_cut(summed, tensors, total)
     best = None
-    if results > _CACHED_RESULTS or not (total <= TILE_ELEMENTS or prefers_sum):
+    if results > _CACHED_RESULTS or not (total <= limit or prefers_sum):
         best = _best_cut([cut for cut in cuts if cut[key] is not None], tensors, total)
     if best is None:
         yield _tile(call, reference, list(_pieces(reference, args, summed)), results), parts
@@ -144,9 +147,8 @@ def _split(
     cut, length = best
     for span in _halves(length):
         half = {name: _sliced(x, cut.get(name), span) for name, x in args.items()}
-        yield from _split(
-            call, reference, half, {key: _part(part, cut[key], span) for key, part in parts.items()}
-        )
+        halves = {key: _part(part, cut[key], span) for key, part in parts.items()}
+        yield from _split(call, reference, half, halves, limit, has_weight)
 
 
 def _part(part: Part, axis: int | None, span: slice) -> Part:
