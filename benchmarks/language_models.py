@@ -1,29 +1,18 @@
-"""Checks language models from transformers through the command, and measures what that costs.
+"""Checks language models from transformers through the command: in three dtypes, and with a planted error.
 
-python benchmarks/language_models.py verdicts MODEL...   each in three dtypes, and with a planted 1% error
-python benchmarks/language_models.py cost MODEL          time and memory, beside a plain `generate` script
+python benchmarks/language_models.py MODEL...
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measuring import COMMAND, measure
+from measuring import COMMAND
 
 from harness import load_results
 from harness.core import Run
 from harness.workloads import LanguageSource, find_model, load_model
-
-PROMPT, TOKENS, ROUNDS = "The capital of France is a city that", 24, 3
-PLAIN = f"""
-import sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=getattr(torch, sys.argv[2]))
-inputs = AutoTokenizer.from_pretrained(sys.argv[1])({PROMPT!r}, return_tensors="pt")
-model.generate(**inputs, min_new_tokens={TOKENS}, max_new_tokens={TOKENS}, do_sample=False)
-"""
 
 
 def status(*arguments: object) -> int:
@@ -59,23 +48,6 @@ def verdicts(model: str) -> None:
         print(model, f"1% in {site}: {first.site}, token {first.position}; repro {repro}", flush=True)
 
 
-def cost(model: str) -> None:
-    for dtype, name in {"fp32": "float32", "fp16": "float16"}.items():
-        with tempfile.TemporaryDirectory() as out:
-            options = [f"--model={model}", f"--dtype={dtype}", f"--prompt={PROMPT}", f"--tokens={TOKENS}"]
-            plain = [sys.executable, "-c", PLAIN, model, name]
-            whole = [*COMMAND, "run", "--device=cpu", f"--out={out}", *options]
-            rounds = [[measure(command, memory=True) for command in (plain, whole)] for _ in range(ROUNDS)]
-        seconds = [statistics.median(x.seconds for x in side) for side in zip(*rounds, strict=True)]
-        gb = [max(x.anonymous_bytes for x in side) / 1e9 for side in zip(*rounds, strict=True)]
-        print(
-            f"{model} {dtype}:",
-            f"{seconds[1]:.1f} s, {seconds[1] / seconds[0]:.1f} x the plain {seconds[0]:.1f} s;",
-            f"{gb[1]:.2f} GB, {gb[1] - gb[0]:.2f} GB beyond the plain {gb[0]:.2f} GB",
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    for argument in sys.argv[2:]:
-        {"verdicts": verdicts, "cost": cost}[sys.argv[1]](argument)
+    for argument in sys.argv[1:]:
+        verdicts(argument)

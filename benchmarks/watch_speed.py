@@ -1,6 +1,6 @@
 """What does `watch` cost? Plain and watched rounds take turns, and each ratio compares their medians.
 
-python benchmarks/watch_speed.py [generate] [whisper] [step] [sampled] [growth]
+python benchmarks/watch_speed.py [whisper] [sampled] [growth]
 
 A watched round lasts until its last call has been checked. Loading and writing the report are left out.
 """
@@ -81,8 +81,8 @@ def watched_seconds(work, out=None, **options):
         return seconds[0], harness.load_results(out or folder).runs
 
 
-def compare(title, work):
-    rounds = [(seconds_of(work), *watched_seconds(work)) for _ in range(ROUNDS)]
+def compare(title, work, count=ROUNDS):
+    rounds = [(seconds_of(work), *watched_seconds(work)) for _ in range(count)]
     show(title, *(statistics.median(each[side] for each in rounds) for side in (0, 1)), *rounds[-1][2])
 
 
@@ -122,9 +122,7 @@ def growth():
 
 
 PARTS = {
-    "generate": lambda: compare("SmolLM2-135M, 32 tokens", warm(generating())),
     "whisper": lambda: compare("whisper-tiny", warm(load_whisper("cpu", torch.float32))),
-    "step": lambda: compare("Two training steps", warm(training(2))),
     "sampled": sampled,
     "growth": growth,
 }

@@ -22,7 +22,7 @@ Nudge = Callable[[Array], Array]
 
 _SAMPLE = 128
 """Of each block."""
-_NUDGES = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93)
+SIGN_SEEDS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93)
 """Odd multipliers that hash a value's bits to a direction."""
 
 
@@ -78,18 +78,20 @@ def find_bias(
             deviation = np.linalg.norm(weights * (relative - mean)) * np.sqrt(len(y) / different)
             limit = float(BIAS_LIMIT * r.u + allowed + BIAS_DEVIATIONS * deviation)
             if abs(mean) > limit:
-                changes = (np.nan_to_num(nudged(seed)[elements] / y - 1) * signs for seed in _NUDGES)
+                changes = (np.nan_to_num(nudged(seed)[elements] / y - 1) * signs for seed in SIGN_SEEDS)
                 limit += max(abs(float(weights @ change)) for change in changes)
             if abs(mean) > limit:
                 return Bias(mean, limit, is_gain, elements)
     return None
 
 
-def _nudge(size: float, seed: int) -> Nudge:
-    def nudged(x: Array) -> Array:
-        bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
-        hashed = (bits ^ (bits >> np.uint64(32))) * np.uint64(seed)
-        is_up = (hashed ^ (hashed >> np.uint64(29))) * np.uint64(seed) >> np.uint64(63)
-        return x * np.where(is_up, 1 + size, 1 - size).reshape(np.shape(x))
+def sign_by_value(x: Array, seed: int) -> Array:
+    """1 or -1 at random, and the same for equal values. `seed` is one of `SIGN_SEEDS`."""
+    bits = np.array(x, np.float64, ndmin=1).view(np.uint64)
+    hashed = (bits ^ (bits >> np.uint64(32))) * np.uint64(seed)
+    is_up = (hashed ^ (hashed >> np.uint64(29))) * np.uint64(seed) >> np.uint64(63)
+    return np.where(is_up, 1.0, -1.0).reshape(np.shape(x))
 
-    return nudged
+
+def _nudge(size: float, seed: int) -> Nudge:
+    return lambda x: x * (1 + size * sign_by_value(x, seed))

@@ -88,27 +88,35 @@ def bag_sums(
     return total / np.maximum(1, sizes) if mode == _MEAN else total
 
 
+def _with_terms(call: RecordedCall) -> RecordedCall:
+    """Keeps the indices that count, each with its bag and its factors, so that no tile finds them again."""
+    args = _with_scales(call).args
+    ids, count = args["indices"].raw, args["grad"].shape[0]
+    bags = _bag_ids(ids, args["offsets"].raw) if "offsets" in args else args["offset2bag"].raw[: len(ids)]
+    kept = (ids != args.get("padding_idx", -1)) & (bags < count) & (bags >= 0)
+    terms = {name: x[kept] for name in ("indices", "per_sample_weights", "scales") if (x := args.get(name))}
+    terms |= {name: args[name] for name in ("grad", "num_weights")} | {
+        "bags": HostTensor(bags[kept], "int64")
+    }
+    return replace(
+        call, args=terms | {"maximum_indices": args["maximum_indices"] if args["mode"] == _MAX else None}
+    )
+
+
 def _bags_backward(
     grad: Values,
     indices: Values,
-    offset2bag: Values,
-    maximum_indices: Values,
+    bags: Values,
+    maximum_indices: Values | None,
     num_weights: int,
-    mode: int,
-    per_sample_weights: Values | None,
-    offsets: Values | None = None,
-    padding_idx: int = -1,
+    per_sample_weights: Values | None = None,
     scales: Values | None = None,
 ) -> Values:
-    bags = offset2bag[: len(indices)] if offsets is None else _bag_ids(indices, offsets)
-    kept = (indices != padding_idx) & (bags < len(grad)) & (bags >= 0)
-    sizes = np.bincount(bags[kept], minlength=len(grad))
-    if mode == _MAX:
-        total = np.zeros((num_weights, grad.shape[1]))
-        np.add.at(total, (maximum_indices[: len(grad)][sizes > 0], np.arange(grad.shape[1])), grad[sizes > 0])
-        return total
-    factors = _kept(per_sample_weights, kept), _kept(scales, kept)
-    return _add_rows(num_weights, indices[kept], grad, bags[kept], *factors)
+    if maximum_indices is None:
+        return _add_rows(num_weights, indices, grad, bags, per_sample_weights, scales)
+    total, filled = np.zeros((num_weights, grad.shape[1])), np.unique(bags)
+    np.add.at(total, (maximum_indices[filled], np.arange(grad.shape[1])), grad[filled])
+    return total
 
 
 def _bags_error(r: Rounding, tile: Tile, key: Key) -> Values:
@@ -162,6 +170,8 @@ REFERENCES = {
         replace(
             _SCATTER,
             formula=_bags_backward,
+            prepare=_with_terms,
+            cuts=along(-1, "grad", "maximum_indices", 0),
             error=partial(errors.accumulation, equal_terms=True),
             sample=Sample(_BAGS.format("mean"), 1e-5),
         ),

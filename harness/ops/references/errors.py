@@ -19,6 +19,8 @@ _FACTORS = ("alpha", "beta", "factor")
 _MOST_SAMPLED = 1 << 16
 _MOST_MASKED_BLOCKS = 32
 """The most blocks in `partial_sums_over`, where each block costs a whole evaluation."""
+_BY_CHANCE = 25
+"""The square of a sum of n random signs is beyond this many times n once in a million."""
 
 
 def fan_in(tile: Tile) -> int:
@@ -269,6 +271,24 @@ def term_counts(tile: Tile, key: Key) -> Values:
     return np.fmax(1, _with_changed_inputs(tile, key, "counts", ones))
 
 
+def _equal_pairs(tile: Tile, key: Key, terms: Values) -> Values:
+    """The `numerics.repetition` of each element's own terms, which a whole tensor's may be far below.
+
+    Each different value is replaced by a random sign. Different terms then cancel, and equal ones add up.
+    """
+
+    def sum_of_signs(seed: int) -> Values:
+        def signs(x: Any) -> Any:
+            return (
+                (x != 0) * numerics.sign_by_value(x.real, seed) + 0 * x if isinstance(x, np.ndarray) else 1.0
+            )
+
+        return _with_changed_inputs(tile, key, f"signs {seed}", signs)
+
+    largest = functools.reduce(np.fmax, map(sum_of_signs, numerics.SIGN_SEEDS))
+    return np.fmax(repeated(tile, terms), (np.square(largest) - _BY_CHANCE * terms) / np.square(terms))
+
+
 def accumulation(r: Rounding, tile: Tile, key: Key, equal_terms: bool = False) -> Values:
     """The error of adding terms into the result one at a time, in any order, and rounding each sum."""
     terms = term_counts(tile, key)
@@ -283,7 +303,7 @@ def accumulation(r: Rounding, tile: Tile, key: Key, equal_terms: bool = False) -
 
     # At worst, all terms of one sign come first.
     total = linear_sum(tile, key, terms, lambda: sizes() / 2)._replace(below=below)
-    total = total._replace(repeated=lambda: 1.0) if equal_terms else total
+    total = total._replace(repeated=lambda: 1.0 if equal_terms else _equal_pairs(tile, key, terms))
     if r.out.size > 2 or r.sums_in_dtype:
         return numerics.rounded_sum_error(r, total)
     short = total._replace(
