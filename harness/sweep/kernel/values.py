@@ -1,5 +1,7 @@
 """The values that a kernel's operands get. They are made from the example's, to stay in its domain."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +11,7 @@ _LARGE, _TINY = 1e3, 1e-3
 """The largest magnitudes. `exp` of the first overflows fp32, and its square fp16. A norm's eps matters at the
 second."""
 _OUTLIER_SHARE, _MEAN_TO_SPREAD, _MASKED_SHARE = 0.01, 1000, 0.6
+_MOST_SHUFFLED = 1 << 18
 
 
 def is_table(x: Tensor) -> bool:
@@ -39,7 +42,16 @@ def shuffled(x: Tensor, shape: Sequence[int], rng: Generator) -> Tensor:
         return x.new_zeros(shape) if x.shape != tuple(shape) else x
     whole = shape[-1:] if is_table(x) else ()
     values, count = x.reshape(-1, *whole), torch.Size(shape[: len(shape) - len(whole)]).numel()
-    return values[torch.randperm(max(count, len(values)), generator=rng)[:count] % len(values)].reshape(shape)
+    return values[_different_places(count, max(count, len(values)), rng) % len(values)].reshape(shape)
+
+
+def _different_places(count: int, total: int, rng: Generator) -> Tensor:
+    """In a large tensor they are a random step apart. Shuffling all its places would take most of a check."""
+    if total <= _MOST_SHUFFLED:
+        return torch.randperm(total, generator=rng)[:count]
+    start, least = torch.randint(total // 4, total, (2,), generator=rng).tolist()
+    step = next(step for step in itertools.count(least) if math.gcd(step, total) == 1)
+    return (start + step * torch.arange(count)) % total
 
 
 def _chance(x: Tensor, share: float, rng: Generator) -> Tensor:
