@@ -201,7 +201,8 @@ class _Mode(TorchDispatchMode):
 
 
 def _is_narrow(matrix: Tensor) -> bool:
-    return matrix.dtype in (torch.float32, torch.float16, torch.bfloat16) and is_large(matrix)
+    is_dense = type(matrix) in (Tensor, nn.Parameter) and matrix.layout == torch.strided
+    return is_dense and matrix.dtype in (torch.float32, torch.float16, torch.bfloat16) and is_large(matrix)
 
 
 def tiles_of(matrix: Tensor) -> Sequence[Tensor]:

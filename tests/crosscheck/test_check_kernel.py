@@ -19,7 +19,7 @@ from harness.backends import Ceilings
 from harness.repro import bundle
 from harness.repro.definition import definition_of
 from harness.runner import kernel_speed
-from harness.sweep.kernel import trial
+from harness.sweep.kernel import trial, values
 from reference import InputError
 
 
@@ -478,3 +478,11 @@ def test_a_tensor_given_as_out_goes_to_the_kernel(tmp_path, monkeypatch):
 def test_a_module_class_is_no_kernel_to_call(check):
     with pytest.raises(InputError, match="not its class"):
         check(nn.ReLU, F.relu, torch.randn(3))
+
+
+@pytest.mark.parametrize("shape", [(33, 7), (600, 512)])
+def test_a_large_example_gives_each_of_its_values_at_most_once(shape):
+    example = torch.arange(600 * 512.0).reshape(600, 512)
+    first, second = (values.shuffled(example, shape, torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    assert (first.shape, len(first.unique())) == (shape, first.numel())
+    assert (first != second).float().mean() > 0.99

@@ -33,6 +33,7 @@ def test_a_wrong_product_has_a_repro_and_a_row_in_the_report(tmp_path):
     finding = saved(tmp_path / "out")["runs"][0]["findings"][0]
     assert (done.returncode, finding["site"]) == (1, PRODUCTS["llama-tiny"]), done.stdout + done.stderr
     assert PRODUCTS["llama-tiny"] in page(tmp_path / "out").text
+    assert done.stderr.count(f"First error: {PRODUCTS['llama-tiny']}, token 0") == 1
 
     script = tmp_path / "out" / finding["repro"]
     assert crosscheck("plant", *model, fault, script, cwd=tmp_path).returncode == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +15,16 @@ from harness.capture import OnVerdict, Watch, watching
 from harness.core import FORMATS, Finding, rare_collections
 from harness.modules import DTYPES, Callsite, ModuleTally, Undecided, explain_overflow
 from harness.numerics import Arithmetic, Shortcut
-from harness.ops import OpVerdict
+from harness.ops import OpError, OpVerdict
 from harness.saved_calls import OpCall
 from harness.torch_runtime import has_tf32
 from harness.workloads import LanguageSource
 from harness.workloads.language import Stream, cache_rows, load_module, read_tokens, recording_rows
 from reference import Floats
+
+_CHANGED_WEIGHT = OpError(
+    "stray_write", "Its weight changed during this call or a later one, though no op should write to it."
+)
 
 
 class LanguageNetwork:
@@ -56,6 +61,7 @@ class LanguageNetwork:
                 logits = read_tokens(self._module, tokens, stream)
         except BaseException:
             self._end_watch()
+            del self._calls[-1]  # The exception is its finding.
             raise
         watch.stopped = True
         with _disable_current_modes():
@@ -79,6 +85,8 @@ class LanguageNetwork:
         return record
 
     def _module_op(self, verdict: OpVerdict, callsite: Callsite) -> ModuleOp:
+        if verdict.not_checked == "weight_changed":  # Only the device can have written to it.
+            verdict = replace(verdict, wrong=_CHANGED_WEIGHT, not_checked=None)
         self._tally.add(verdict, callsite)
         if not (verdict.wrong or verdict.not_checked or verdict.measured.own_error is not None):
             # Half of all ops are views. Equal ones are sent to the parent as one object.

@@ -4,7 +4,8 @@ from language import narrow_norm, preset
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from harness.modules import Fp64Model, fp64
+from harness.core import FORMATS
+from harness.modules import Fp64Model, SimulatedModel, fp64
 
 
 class Casting(nn.Module):
@@ -36,3 +37,25 @@ def test_a_large_weight_is_shared_and_widened_in_tiles(monkeypatch, bias):
     sizes = [len(buffer) for buffer in reference._buffers.values()]
     assert (reference.module.weight.data_ptr(), max(sizes)) == (layer.weight.data_ptr(), 5000)
     torch.testing.assert_close(y, layer.double()(x), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("scale", [1.0, 1e-5, 1e6, 1e36])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_simulated_product_has_the_rounded_weights(monkeypatch, dtype, scale, by_columns):
+    monkeypatch.setattr(fp64, "_TILE", 5000)
+    matrix, x = torch.randn(200, 131) * scale, torch.randn(3, 200).double() * 1000
+    matrix = matrix.T.contiguous().T if by_columns else matrix
+    simulated = SimulatedModel(nn.Identity(), FORMATS[dtype], 0)
+    expected = x @ simulated.widen(matrix)
+    assert (simulated.product(x, matrix) - expected).abs().max() < 2e-6 * expected.abs().max()
+
+
+def test_a_simulated_product_ignores_a_flag_that_allows_bf16():
+    matrix, x = torch.randn(200, 131).half(), torch.randn(3, 200).double()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        y = SimulatedModel(nn.Identity(), FORMATS["fp16"], 0).product(x, matrix)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(y, x @ matrix.double(), rtol=1e-12, atol=1e-12)

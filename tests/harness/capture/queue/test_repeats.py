@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import itertools
+import sys
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from helpers import crosscheck, saved
@@ -30,6 +32,7 @@ OPS = {
     "sum": lambda x, w: x.abs().sum(),
     ATTENTION: lambda x, w: F.scaled_dot_product_attention(*(x.view(1, 2, 3, 64).roll(n) for n in range(3))),
     "cat": lambda x, w: torch.cat([x, x[:, :1].clone()], 1),
+    "_to_copy": lambda x, w: x.to(torch.float16 if x.dtype == torch.float32 else torch.float32),
 }
 
 
@@ -54,7 +57,7 @@ def enlarged(by):
     return change
 
 
-def verdicts(work, fault=None, queued=True):
+def verdicts(work, fault=None, queued=True, tokens=None):
     """In the order of the calls, each with whether it waited."""
     seen = []
 
@@ -65,7 +68,7 @@ def verdicts(work, fault=None, queued=True):
 
     torch.manual_seed(0)
     watching = capture.watching(
-        lambda verdict, _: seen.append((verdict, False)), defer=defer if queued else None
+        lambda verdict, _: seen.append((verdict, False)), tokens=tokens, defer=defer if queued else None
     )
     with fault or contextlib.nullcontext(), watching, torch.no_grad():
         work()
@@ -94,7 +97,7 @@ def test_correct_calls_pass_together(op, dtype, monkeypatch):
 def test_an_error_of_any_size_gets_the_same_verdict_in_the_queue(op, dtype):
     caught = []
     for roundings in (2, 6, 20, 60, 200, 2000):
-        change = enlarged(roundings * torch.finfo(dtype).eps / 2)
+        change = enlarged(roundings * torch.finfo(torch.float16 if op == "_to_copy" else dtype).eps / 2)
         alone, together = (
             [verdict for verdict, _ in verdicts(repeating(op, dtype), at_call(op, 7, change), queued)]
             for queued in (False, True)
@@ -115,6 +118,53 @@ def test_an_error_of_any_size_gets_the_same_verdict_in_the_queue(op, dtype):
 def test_other_errors_of_a_repeated_call_are_found(change, code):
     seen = verdicts(repeating("mul", torch.float32), at_call("mul", 7, change))
     assert [verdict.wrong.code for verdict, _ in seen if verdict.wrong] == [code]
+
+
+@pytest.mark.parametrize("op", ["mm", "addmm", "silu", "mean", "cat"])
+def test_queued_calls_keep_the_own_error_of_each_token(op):
+    alone, together = (
+        [(x.measured.by_token, waited) for x, waited in seen if x.op == f"aten.{op}"][-1]
+        for seen in (verdicts(repeating(op, torch.float16), None, queued, 3) for queued in (False, True))
+    )
+    assert together[1]
+    assert alone[0] is together[0] is None or together[0] == pytest.approx(alone[0], rel=0.2)
+
+
+@pytest.mark.parametrize("wrong_call", [None, 4, 9])
+def test_prefill_and_decode_of_a_parameter_are_one_product(wrong_call, monkeypatch):
+    first, second = (torch.nn.Linear(128, 512).half() for _ in range(2))
+    rows, own_errors = [], stacking.own_errors
+
+    def counted(stacks, tokens):
+        if stacks[0].op == "addmm" and stacks[0].args["mat2"].raw[0, 0] == second.weight[0, 0].item():
+            rows.append(sum(stack.results[0].size for stack in stacks) // 512)
+        return own_errors(stacks, tokens)
+
+    def work():
+        for tokens in (5, 3, 1, 1, 1):
+            x = torch.randn(tokens, 128).half()
+            first(x), second(x)
+
+    monkeypatch.setattr(stacking, "own_errors", counted)
+    fault = None if wrong_call is None else at_call("addmm", wrong_call, enlarged(0.006))
+    seen = [verdict for verdict, _ in verdicts(work, fault) if verdict.op == "aten.addmm"]
+    assert [number for number, x in enumerate(seen) if x.wrong] == [wrong_call] * (wrong_call is not None)
+    assert wrong_call is not None or rows == [11]
+
+
+def test_a_large_head_waits_too():
+    head = torch.nn.Linear(32, 150_000, bias=False)
+    seen = verdicts(lambda: [head(torch.ones(1, 32)) for _ in range(3)])
+    assert [waited for verdict, waited in seen if verdict.op == "aten.mm"] == [False, True, True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells which memory is a file's")
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_weight_from_a_file_waits_and_one_from_numpy_does_not(from_file, tmp_path):
+    safetensors.torch.save_file({"w": WEIGHT}, path := tmp_path / "w.safetensors")
+    weight = safetensors.torch.load_file(path)["w"] if from_file else torch.from_numpy(WEIGHT.clone().numpy())
+    seen = verdicts(lambda: [F.linear(torch.ones(1, 128), weight) for _ in range(3)])
+    assert [waited for verdict, waited in seen if verdict.op == "aten.mm"] == [False, from_file, from_file]
 
 
 def changed_weight(change):

@@ -187,10 +187,11 @@ def test_the_tolerance_of_a_few_elements_is_their_share_of_the_whole(op, monkeyp
 
     def compared(r, tile, key, elements):
         elements = np.arange(0, tile.y(key).size, 997)
+        r = replace(r, thorough=bool(pairs))
         pairs.append(
             (
                 at(r, tile, key, elements),
-                values.tolerance(replace(r, thorough=True), tile, key).flat[elements],
+                values.tolerance(r, tile, key).flat[elements],
             )
         )
 

@@ -1,0 +1,107 @@
+"""A language model whose weights are large enough for its products to wait, and be checked together."""
+
+import ctypes
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from language import checked
+
+from harness.checks.kinds import check_layers
+from harness.checks.tokens import check as tokens_check
+from harness.core import EngineFailure
+from harness.faults.base import Intercepting
+
+SITE, PROMPT, TOKENS = "model.layers.1.mlp.up_proj", 9, 4
+CALLS = 2 + TOKENS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 640, "num_hidden_layers": 2, "vocab_size": 300}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4))
+    model.half().save_pretrained(place := tmp_path_factory.mktemp("llama"))
+    return place
+
+
+def in_the_product(changes):
+    """Calls `changes[n]` with the result and the weight of `SITE`, in the model's n-th call."""
+    products = itertools.count()
+
+    def spoiled(op, x, weight):
+        y = op(x, weight)
+        if weight.shape[1] == 640:
+            call, place = divmod(next(products), 4)
+            if place == 3 and call in changes:
+                changes[call](y, weight)
+        return y
+
+    return Intercepting(spoiled, "mm")
+
+
+def slightly_wrong(y, weight):
+    """Too small an error for the queue's quick test."""
+    y[-1, y[-1].abs().argmax()] *= 1.01
+
+
+def layers(folder, changes, announce=lambda findings: None):
+    def check(context):
+        return check_layers(replace(context, announce=announce))
+
+    return checked(check, folder, fault=in_the_product(changes), prompt=PROMPT, tokens=TOKENS)
+
+
+def test_a_correct_run_passes_and_announces_nothing(folder):
+    outcome = layers(folder, {}, announce=pytest.fail)
+    assert (outcome.status, outcome.findings, outcome.layers.steps_not_judged) == ("pass", (), 0)
+
+
+@pytest.mark.parametrize(("call", "position"), [(0, 5), (1, 8), (4, 11), (CALLS - 1, 12)])
+def test_one_wrong_value_is_named_at_its_token(folder, call, position):
+    first = layers(folder, {call: slightly_wrong}).findings[0]
+    assert (first.kind, first.site, first.position) == ("mismatch", SITE, position)
+
+
+def test_an_error_is_announced_before_the_model_runs_again(folder):
+    events = []
+    changes = {2: lambda y, weight: y.mul_(2), 3: lambda y, weight: events.append("next call")}
+    outcome = layers(folder, changes, lambda findings: events.append(findings[0].site))
+    assert events == [SITE, "next call"]
+    assert (outcome.findings[0].site, outcome.findings[0].position) == (SITE, PROMPT)
+
+
+def test_a_queued_error_is_reported_if_a_later_call_fails(folder):
+    def fail(y, weight):
+        raise EngineFailure.raised("an error")
+
+    outcome = layers(folder, {2: slightly_wrong, 4: fail})
+    assert outcome.failure
+    assert [(x.site, x.position) for x in outcome.findings] == [(SITE, PROMPT)]
+
+
+def test_a_write_to_a_weight_is_an_error(folder):
+    def overwrite(y, weight):
+        ctypes.memset(weight.untyped_storage().data_ptr(), 0, 2)
+
+    outcome = layers(folder, {3: overwrite})
+    assert (outcome.status, outcome.findings[0].code, outcome.findings[0].site) == (
+        "fail",
+        "stray_write",
+        SITE,
+    )
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_reference_writes_its_own_text_only_beside_a_wrong_one(folder, is_wrong, monkeypatch):
+    texts = []
+    monkeypatch.setattr(
+        tokens_check, "written_by_reference", lambda context, start: texts.append(start) or start
+    )
+    fault = in_the_product(dict.fromkeys(range(99), lambda y, weight: y.mul_(-50)) if is_wrong else {})
+    outcome = checked(
+        lambda context: tokens_check.check_tokens(replace(context, decode=str)), folder, fault=fault
+    )
+    assert (outcome.status, len(texts)) == (("fail", 1) if is_wrong else ("pass", 0))
