@@ -228,8 +228,8 @@ class ModuleOp:
 class TracedOps:
     cache: dict[int, Floats]
     """By layer: a row for each of the latest tokens that it holds."""
-    has_error: bool
-    """Whether an op has been found wrong, among those that `checked_ops` would now return."""
+    has_new_error: bool
+    """Whether an op has been found wrong in a new way. A crash would lose that, until `checked_ops`."""
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class _CheckingMode(same_kernels.UnseenMode):
         if info:
             same_kernels.apply_lazy_flags()
             args = jit.with_constants_as_tensors(info.tensor_positions, args)
-        outer, callsite.dispatch.caller = callsite.dispatch.caller, sys._getframe(1)
+        outer, callsite.dispatch.caller = callsite.dispatch.caller, sys._getframe().f_back
         try:
             with signals.Held(self._as_program):
                 if (trace := jit.tracing_state()) is None:
@@ -325,6 +325,7 @@ def watching(
     note: Callable[[str], None] = lambda text: None,
     locate: Locate | None = None,
     recorder: CallRecorder | None = None,
+    owns_weights: bool = False,
 ) -> Iterator[Watch]:
     """Calls `report` after each op. Each thread enters `beneath()` before it enters the dispatch mode.
 
@@ -336,6 +337,7 @@ def watching(
     With `older_threads`, the threads that are already running are watched too.
     `note` is given sentences for the user that are no finding.
     `locate` keeps the program's place, for a write or a random draw that turns out to matter only later.
+    `owns_weights` says that no program changes the weights or their files, so those in a file may wait too.
     """
     pending = PendingCall(pending_file) if isinstance(pending_file, Path) else pending_file
     sampler = None if time_budget is None else CallSampler(time_budget)
@@ -361,7 +363,9 @@ def watching(
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.routing_handlers())
         if defer and not sampler:
-            watch.queue = stack.enter_context(queueing(defer, watch.fingerprints.ledger, before_dying))
+            watch.queue = stack.enter_context(
+                queueing(defer, watch.fingerprints.ledger, before_dying, owns_weights)
+            )
         stack.callback(setattr, watch, "stopped", True)
         listener = Listener(watch.report_graph, watch.picks_graph, watch.spend, note, watch.observers)
         stack.enter_context(graphs.checking_graphs(listener))

@@ -8,7 +8,7 @@ from harness.numerics.arithmetic import (
     upload_scale,
     usual_arithmetic,
 )
-from harness.numerics.bias import SIGN_SEEDS, Nudge, may_be_biased, sign_by_value
+from harness.numerics.bias import SIGN_SEEDS, Nudge, may_be_biased, rows_that_may_be_biased, sign_by_value
 from harness.numerics.casting import round_to, stored_format
 from harness.numerics.declared import Arithmetic, Shortcut, layer_of, looks_like, within_block
 from harness.numerics.drift import judge_drift

@@ -36,17 +36,33 @@ class Bias(NamedTuple):
     """The flat indices of those that the mean is over."""
 
 
-def may_be_biased(r: Rounding, exact: Array, got: Array, blocks: int = BIAS_BLOCKS) -> bool:
+def may_be_biased(r: Rounding, exact: Array, got: Array) -> bool:
     """A quick look at a sample of flat arrays. Only if it says yes is the tolerance needed."""
     if r.out.size > 2 or exact.size < FEWEST_FOR_BIAS:
         return False
-    blocks = min(blocks, exact.size // FEWEST_FOR_BIAS)
+    blocks = min(BIAS_BLOCKS, exact.size // FEWEST_FOR_BIAS)
     step = exact.size // (blocks * _SAMPLE) | 1
     exact, got = (x[: x.size // blocks * blocks].reshape(blocks, -1)[:, ::step] for x in (exact, got))
+    return bool(_is_off_on_average(r, exact, got).any())
+
+
+def rows_that_may_be_biased(r: Rounding, exact: Array, got: Array, is_fine: bool) -> NDArray[np.bool_]:
+    """The quick look for many calls at once, each with one row or more. `is_fine` uses the smallest blocks."""
+    rows, width = exact.shape
+    if width < FEWEST_FOR_BIAS:
+        return np.full(rows, may_be_biased(r, exact.ravel(), got.ravel()))
+    most = width // FEWEST_FOR_BIAS
+    blocks = most if is_fine else max(min(BIAS_BLOCKS, most), width // _SAMPLE)
+    exact, got = (x[:, : width // blocks * blocks].reshape(rows, blocks, -1) for x in (exact, got))
+    return np.asarray(_is_off_on_average(r, exact, got).any(1))
+
+
+def _is_off_on_average(r: Rounding, exact: Array, got: Array) -> NDArray[np.bool_]:
+    """Whether the mean relative error along the last axis is over one roundoff."""
     kept, largest = np.abs(exact) > r.out.smallest_normal, WELL_CONDITIONED * r.u
     relative = np.divide(got - exact, exact, out=np.zeros(exact.shape), where=kept).clip(-largest, largest)
-    totals = np.fmax(np.abs(relative.sum(1)), np.abs((relative * np.sign(exact)).sum(1)))
-    return bool((totals > r.u * kept.sum(1)).any())
+    totals = np.fmax(np.abs(relative.sum(-1)), np.abs((relative * np.sign(exact)).sum(-1)))
+    return totals > r.u * kept.sum(-1)
 
 
 def find_bias(
@@ -56,7 +72,6 @@ def find_bias(
     tolerance: Array,
     recompute: Callable[[Nudge], Array],
     allowed: float,
-    blocks: int,
 ) -> Bias | None:
     """Takes flat arrays. `allowed` is the relative bias that the sums within the step may have.
 
@@ -65,7 +80,7 @@ def find_bias(
     """
     usable = np.flatnonzero(tolerance < WELL_CONDITIONED * r.u * np.abs(exact))
     nudged = functools.cache(lambda seed: recompute(_nudge(r.u, seed)).reshape(-1))
-    parts = np.split(usable, np.searchsorted(usable, np.arange(1, blocks) * exact.size // blocks))
+    parts = np.split(usable, np.searchsorted(usable, np.arange(1, BIAS_BLOCKS) * exact.size // BIAS_BLOCKS))
     for elements in (usable, *parts):
         y = exact[elements]
         if (different := len(np.unique(y))) < FEWEST_FOR_BIAS:

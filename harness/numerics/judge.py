@@ -15,7 +15,6 @@ from harness.numerics.bias import Nudge, find_bias, may_be_biased
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import (
-    BIAS_BLOCKS,
     GAIN_SHARE,
     NARROW_SUM_LIMIT,
     NOISE_ELEMENTS,
@@ -63,8 +62,6 @@ class Comparison:
     """Gives `exact` for nudged inputs. Without it, the mean error is not tested."""
     allowed_bias: Callable[[], float] = lambda: 0.0
     """Gives the mean relative error that the step's sums may have."""
-    blocks: int = BIAS_BLOCKS
-    """The mean is also taken over each of this many equal parts."""
 
 
 @dataclass(frozen=True)
@@ -190,17 +187,11 @@ def _sums_in_16_bits(
 def _bias(step: Comparison, own: Array) -> list[OutOfTolerance]:
     """For rows whose elements are all within their tolerance. If the mean is not, their own error rises."""
     exact, got = step.exact.reshape(-1), step.got.reshape(-1)
-    if (
-        not step.recompute
-        or step.inherited is not None
-        or not may_be_biased(step.rounding, exact, got, step.blocks)
-    ):
+    if not step.recompute or step.inherited is not None or not may_be_biased(step.rounding, exact, got):
         return []
     scale = _scale(step, step.tolerance(replace(step.rounding, thorough=True)))
     scale = np.where(np.isnan(own)[:, None], np.inf, scale).reshape(-1)
-    if not (
-        bias := find_bias(step.rounding, exact, got, scale, step.recompute, step.allowed_bias(), step.blocks)
-    ):
+    if not (bias := find_bias(step.rounding, exact, got, scale, step.recompute, step.allowed_bias())):
         return []
     rows, width = np.unique(bias.elements // (exact.size // len(own))), exact.size // len(own)
     own[rows] = OWN_ERROR_LIMIT * abs(bias.mean) / bias.limit

@@ -34,7 +34,8 @@ class LanguageNetwork:
         self._watch: Watch | None = None
         self._calls: list[tuple[int, list[ModuleOp | None]]] = []
         self._unmeasured: dict[tuple[str, str], ModuleOp] = {}
-        self._has_error = False
+        self._errors: set[tuple[str, str]] = set()
+        """Their ops and codes."""
         self.arithmetic = Arithmetic(FORMATS[dtype], frozenset(), frozenset(), has_tf32=has_tf32(device))
 
     def new_state(self) -> Stream:
@@ -53,8 +54,11 @@ class LanguageNetwork:
 
         if not (watch := self._watch):
             self._stack.enter_context(rare_collections())
-            watch = self._watch = self._stack.enter_context(watching(self._record, defer=self._defer))
+            watch = self._watch = self._stack.enter_context(
+                watching(self._record, defer=self._defer, owns_weights=True)
+            )
         self._calls.append((len(tokens), []))
+        known_errors = len(self._errors)
         watch.tokens, watch.stopped = len(tokens), False
         try:
             with recording_rows(self._module, len(tokens), record_output) as repeated:
@@ -67,7 +71,7 @@ class LanguageNetwork:
         with _disable_current_modes():
             cache = {layer: read_back(rows) for layer, rows in cache_rows(stream, len(tokens)).items()}
         outputs = {name: rows for name, rows in outputs.items() if name not in repeated}
-        return logits, outputs, TracedOps(cache, self._has_error)
+        return logits, outputs, TracedOps(cache, len(self._errors) > known_errors)
 
     def _record(self, verdict: OpVerdict, capture_call: Callable[[], OpCall] | None) -> None:
         self._calls[-1][1].append(self._module_op(verdict, Callsite.here()))
@@ -93,7 +97,8 @@ class LanguageNetwork:
             if (key := (verdict.op, verdict.dtype)) not in self._unmeasured:
                 self._unmeasured[key] = ModuleOp(verdict, None, False)
             return self._unmeasured[key]
-        self._has_error |= bool(verdict.wrong and verdict.wrong.severity == "error")
+        if verdict.wrong and verdict.wrong.severity == "error":
+            self._errors.add((verdict.op, verdict.wrong.code))
         in_cache = bool(callsite.lines) and callsite.lines[0][0].endswith("cache_utils.py")
         line = next(filter(None, callsite.own_and_library_line()), None) if verdict.wrong else None
         return ModuleOp(verdict, callsite.module_path(), in_cache, line)
@@ -105,7 +110,7 @@ class LanguageNetwork:
     def checked_ops(self) -> CheckedOps:
         self._end_watch()
         calls = tuple((length, tuple(filter(None, ops))) for length, ops in self._calls)
-        self._calls, self._has_error = [], False
+        self._calls = []
         return CheckedOps(calls, self._tally.modules())
 
     def explain_overflow(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> Finding | None:

@@ -20,9 +20,11 @@ _OP_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def queueing(defer: Defer, ledger: Ledger, before_dying: Callable[[], None]) -> Iterator[RepeatQueue]:
+def queueing(
+    defer: Defer, ledger: Ledger, before_dying: Callable[[], None], owns_weights: bool
+) -> Iterator[RepeatQueue]:
     """Gives a queue that is checked by the end of the block. Enter it inside `signals.routing_handlers`."""
-    queue = RepeatQueue(defer, ledger)
+    queue = RepeatQueue(defer, ledger, owns_weights)
     process, stop, stopped = os.getpid(), threading.Event(), threading.Event()
 
     def last_step() -> None:

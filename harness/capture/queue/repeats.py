@@ -30,10 +30,10 @@ from harness.capture.queue.stacking import (
     CallKind,
     QueuedCall,
     check_alone,
+    checked_together,
     kind_of,
     layouts_of,
     results_to_check,
-    right_together,
     with_weight,
 )
 from harness.capture.queue.weights import HeldWeight, KnownWeights, any_dropped
@@ -119,11 +119,11 @@ class _Repeat(WatchedCall):
 
 
 class RepeatQueue:
-    def __init__(self, defer: Defer, ledger: Ledger) -> None:
+    def __init__(self, defer: Defer, ledger: Ledger, owns_weights: bool) -> None:
         self._defer, self._process, self._order = defer, os.getpid(), itertools.count()
         self._kinds: dict[Hashable, CallKind | None] = {}
         """None for a kind that is not queued."""
-        self._weights = KnownWeights(ledger)
+        self._weights = KnownWeights(ledger, owns_weights)
         self._groups: dict[_Place, _Group] = {}
         self._decided: list[tuple[QueuedCall, OnVerdict, OpVerdict, _Group]] = []
         self._held: set[int] = set()
@@ -282,10 +282,12 @@ class RepeatQueue:
 
     def _report_if_right(self, group: _Group) -> bool:
         """Reports the group's calls if all are right. A finding must wait for the calls before it."""
-        if verdicts := right_together([(group.kind, group.calls)], None):
-            self._decide(group, verdicts[0])
-            self._report_decided()
-        return bool(verdicts)
+        verdicts = (checked_together([(group.kind, group.calls)], None) or [[]])[0]
+        if not verdicts or any(verdict.wrong or verdict.not_checked for verdict in verdicts):
+            return False
+        self._decide(group, verdicts)
+        self._report_decided()
+        return True
 
     def _make_room(self) -> None:
         """Products wait as long as they can, since each check of theirs reads the whole weight."""
@@ -325,7 +327,7 @@ class RepeatQueue:
             return [
                 [replace(x.kind.verdict, not_checked=why_not_checked(error))] * len(x.calls) for x in groups
             ]
-        return right_together([(x.kind, x.calls) for x in groups], weight) or [
+        return checked_together([(x.kind, x.calls) for x in groups], weight) or [
             [check_alone(x.kind, call, weight, call.before) for call in x.calls] for x in groups
         ]
 

@@ -15,7 +15,7 @@ from harness.capture.recording import Recording, known_kernels
 from harness.capture.replay import replay_of
 from harness.capture.signals import interruptible
 from harness.core import FORMATS
-from harness.numerics import Shortcut
+from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.ops import Arguments, HostTensor, Measured, OpError, OpVerdict, RecordedCall, Untouched, Values
 from harness.ops.calls import PRODUCTS, can_be_stacked, is_attention, own_errors
 from harness.ops.references import REFERENCES
@@ -159,10 +159,10 @@ def with_weight(kind: CallKind, inputs: list[Any], weight: Any) -> list[Any]:
     return inputs if kind.weight is None else [*inputs[: kind.weight], weight, *inputs[kind.weight :]]
 
 
-def right_together(
+def checked_together(
     groups: Sequence[tuple[CallKind, Sequence[QueuedCall]]], weight: HostTensor | None
 ) -> list[list[OpVerdict]] | None:
-    """None if any call may be wrong, or may need a warning. Several groups must share the weight."""
+    """None if a value may be wrong, or may need a warning. Several groups must share the weight."""
 
     def stacked(copies: Iterable[list[bytes]], layouts: Iterable[Layout]) -> list[HostTensor]:
         return [from_bytes(x, *layout) for x, layout in zip(zip(*copies, strict=True), layouts, strict=True)]
@@ -180,26 +180,28 @@ def right_together(
         return None
     if errors is None:
         return None
-    return [_right(*group, stack, own) for group, stack, own in zip(groups, stacks, errors, strict=True)]
+    each = zip(groups, stacks, errors, strict=True)
+    return [_verdicts(*group, stack, own, weight) for group, stack, own in each]
 
 
-def _right(
-    kind: CallKind, calls: Sequence[QueuedCall], stack: RecordedCall, errors: Values
+def _verdicts(
+    kind: CallKind,
+    calls: Sequence[QueuedCall],
+    stack: RecordedCall,
+    errors: Values,
+    weight: HostTensor | None,
 ) -> list[OpVerdict]:
     result, usual, tokens = stack.results[0], kind.verdict, kind.tokens
     assert result
-    largest = result.holding(result.raw.reshape(len(calls), -1)).largest(1)
-    has_tokens = tokens and tokens > 1 and errors.shape[1] == tokens
+    largest = result.holding(result.raw.reshape(len(calls), -1)).largest(1).tolist()
+    by_token = errors if tokens and tokens > 1 and errors.shape[1] == tokens else [None] * len(calls)
     return [
         OpVerdict(
             usual.op, usual.device, usual.dtype, None, None, Measured(tokens, own, rows, size, result.dtype)
         )
-        for own, rows, size in zip(
-            errors.max(1).tolist(),
-            errors if has_tokens else [None] * len(calls),
-            largest.tolist(),
-            strict=True,
-        )
+        if own <= OWN_ERROR_LIMIT
+        else check_alone(kind, call, weight, call.before)
+        for call, own, rows, size in zip(calls, errors.max(1).tolist(), by_token, largest, strict=True)
     ]
 
 

@@ -1,10 +1,8 @@
 """The weights of products that wait in the queue. They are too large to copy, so they must not change."""
 
 import functools
-import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, MutableMapping
-from pathlib import Path
 
 import cachetools
 import torch
@@ -50,19 +48,17 @@ class HeldWeight:
 class KnownWeights:
     """Unless it is a parameter, a weight is held from its second product on. A temporary seldom has one."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, owns_weights: bool) -> None:
+        self._ledger, self._owns_weights = ledger, owns_weights
         self._known: dict[int, StorageWeakRef] = {}
         """Each weak reference reserves its storage's id."""
         self._refused: set[int] = set()
-        self._from_files: dict[int, bool] = {}
         self._projections: Projections = cachetools.LRUCache(_PROJECTED_BYTES, lambda x: x.bytes)
 
     def meet(self, weight: Tensor) -> None:
         if len(self._known) > _MOST_KNOWN:
             self._known = {key: storage for key, storage in self._known.items() if not storage.expired()}
             self._refused &= self._known.keys()
-            self._from_files.clear()
         if (key := storage_id(weight)) not in self._known:
             self._known[key] = StorageWeakRef(storage_of(weight))
 
@@ -73,7 +69,10 @@ class KnownWeights:
         self._refused.add(weight.storage)
 
     def may_hold(self, weight: Tensor) -> bool:
-        """Not if it is being trained, or if NumPy or another process has its memory, and may write to it."""
+        """Not if it is being trained, or if its memory is NumPy's, a file's or another process's.
+
+        Those may be written to unseen, and reading a file that has been cut short kills the process.
+        """
         if (key := storage_id(weight)) not in self._known and _is_parameter(weight):
             self.meet(weight)
         if key not in self._known or key in self._refused or not _use_count_of_one_tensor():
@@ -81,25 +80,12 @@ class KnownWeights:
         if (weight.requires_grad and torch.is_grad_enabled()) or autograd_node() is not None:
             return False
         storage = storage_of(weight)
-        if not weight.is_cpu or (getattr(storage, "resizable", bool)() and not storage.is_shared()):
-            return True
-        if key not in self._from_files:
-            self._from_files[key] = _is_from_a_file(storage.data_ptr())
-        return self._from_files[key]
+        is_torchs = not weight.is_cpu or (getattr(storage, "resizable", bool)() and not storage.is_shared())
+        return is_torchs or self._owns_weights
 
 
 def _is_parameter(weight: Tensor) -> bool:
     return isinstance(weight if weight._base is None else weight._base, torch.nn.Parameter)
-
-
-def _is_from_a_file(address: int) -> bool:
-    """Whether the memory is this process's own copy of a file, as safetensors loads it. Only Linux tells."""
-    maps = Path("/proc/self/maps")
-    for line in maps.read_bytes().splitlines() if sys.platform == "linux" and maps.exists() else ():
-        start, _, rest = line.partition(b"-")
-        if int(start, 16) <= address and address < int((fields := rest.split())[0], 16):
-            return fields[1].endswith(b"p") and fields[4] != b"0"
-    return False
 
 
 def any_dropped(weights: Iterable[HeldWeight]) -> bool:

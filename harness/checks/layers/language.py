@@ -64,7 +64,7 @@ class _LanguageCheck(LayerCheck):
     def trace(self, tokens: Sequence[int]) -> ForwardOutput:
         output = self.engine.trace_modules("traced", tokens)
         self.tokens += tokens
-        if output.ops and output.ops.has_error and not self.ops.has_error:
+        if output.ops and output.ops.has_new_error:
             self._add_checked_ops()
             self.context.announce(self.ops.findings(after_overflow=bool(self.ops.overflows)))
         return output

@@ -61,7 +61,8 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), _results(parts)
     has_weight = bool(reference.matmul) and results * 16 < size
-    limit = _CACHED_ELEMENTS if has_weight and not reference.unwidened else TILE_ELEMENTS
+    # Small tiles also let the test of the mean find a bias in a few columns. Stacked calls have their own.
+    limit = _CACHED_ELEMENTS if has_weight and not call.measured.axes else TILE_ELEMENTS
     if (size + results <= limit and results <= _CACHED_RESULTS) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
         return

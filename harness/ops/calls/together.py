@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.numerics import OWN_ERROR_LIMIT, Rounding
+from harness.numerics import Rounding
 from harness.ops.calls.check import check_call
 from harness.ops.measured import Measured, token_axis
 from harness.ops.recorded import Arguments, HostTensor, Key, RecordedCall, Values, host_tensors
@@ -31,11 +31,12 @@ def can_be_stacked(call: RecordedCall) -> bool:
 
 
 def own_errors(stacks: Sequence[RecordedCall], tokens: int | None) -> list[Values] | None:
-    """Returns the own errors of each stack, with a row for each call. None unless all the calls are right.
+    """Returns the own errors of each stack, with a row for each call. None if a call may be wrong.
 
     In a stack, every tensor except a matmul's weight has a new first axis, with one entry for each call.
     Only matmuls may have several stacks, which share their weight. They get an own error for each row, and
-    other ops get one for each of the `tokens`, if their results have such an axis.
+    other ops get one for each of the `tokens`, if their results have such an axis. A call whose own error is
+    over the limit must be checked by itself.
     """
     stacked = stacks[0]
     results = [y for stack in stacks if (y := stack.results[0])]
@@ -51,7 +52,7 @@ def own_errors(stacks: Sequence[RecordedCall], tokens: int | None) -> list[Value
     call = replace(stacked, args=args, results={**stacked.results, 0: result}, measured=measured)
     if check_call(call, reference=reference if reference.exact else _tightened(reference)):
         return None
-    if measured.own_error is None or measured.own_error > OWN_ERROR_LIMIT:
+    if measured.own_error is None:
         return None
     errors = np.zeros(len(result.raw)) if measured.by_token is None else measured.by_token
     ends = np.cumsum([y.size // y.shape[-1] for y in results[:-1]], dtype=int)

@@ -122,7 +122,12 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         return float(in_dtype + numerics.A * errors.fan_in(tile) / 4 + reference.bias)
 
     tests_mean = dtype.size == 2 and not (is_complex or reference.exact)
-    stacked_calls = call.measured.tokens if call.measured.axes else None
+    if tests_mean and call.measured.axes:  # Stacked calls. One that may be biased is then checked alone.
+        by_call = exact.reshape(shape[0], -1), got.reshape(shape[0], -1)
+        rows = numerics.rows_that_may_be_biased(r, *by_call, is_fine=bool(reference.matmul))
+        if rows.any():
+            observe(np.where(rows, np.inf, 0).repeat(exact.size // len(rows)))
+        tests_mean = False
     step = numerics.Comparison(
         exact,
         got,
@@ -137,7 +142,6 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         ),
         recompute=recompute if tests_mean else None,
         allowed_bias=allowed_bias,
-        blocks=stacked_calls or numerics.thresholds.BIAS_BLOCKS,
     )
     _, failures = numerics.judge(step, [call.allowed | {"serial sums"}])
     return _describe_failure(tile, key, part, failures[0], is_complex) if failures else None

@@ -1,6 +1,7 @@
 """The ops of every thread are checked, or the run says that they were not."""
 
 import _thread
+import inspect
 import queue
 import sys
 import threading
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import (
 )
 
 import harness
-from harness.capture import checking
+from harness.capture import checking, mode, watching
 from harness.ops.verdicts import OpError
 
 
@@ -143,3 +144,14 @@ def test_a_raw_thread_is_watched(tmp_path):
 
     run = watched(tmp_path, lambda: (_thread.start_new_thread(work, (), {"to": done}), done.get()))
     assert (calls_of_exp(run), _thread.start_new_thread) == ({"right": 1}, start)
+
+
+def test_an_op_with_no_python_caller_is_checked(monkeypatch):
+    """So it is in a GPU's backward pass, in the releases that do not wrap a dispatch mode's method."""
+    unwrapped = inspect.unwrap(mode._CheckingMode.__torch_dispatch__)
+    monkeypatch.setattr(mode._CheckingMode, "__torch_dispatch__", unwrapped)
+    source = "def f(x):\n    return x * 3\ndef g(x):\n    return torch.jit.wait(torch.jit.fork(f, x))\n"
+    forked, seen = torch.jit.CompilationUnit(source).g, []
+    with watching(lambda verdict, _: seen.append((verdict.op, verdict.status))):
+        forked(torch.ones(4))
+    assert ("aten.mul", "right") in seen

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import sys
 import weakref
 
 import pytest
@@ -57,7 +56,7 @@ def enlarged(by):
     return change
 
 
-def verdicts(work, fault=None, queued=True, tokens=None):
+def verdicts(work, fault=None, queued=True, tokens=None, **options):
     """In the order of the calls, each with whether it waited."""
     seen = []
 
@@ -68,7 +67,10 @@ def verdicts(work, fault=None, queued=True, tokens=None):
 
     torch.manual_seed(0)
     watching = capture.watching(
-        lambda verdict, _: seen.append((verdict, False)), tokens=tokens, defer=defer if queued else None
+        lambda verdict, _: seen.append((verdict, False)),
+        tokens=tokens,
+        defer=defer if queued else None,
+        **options,
     )
     with fault or contextlib.nullcontext(), watching, torch.no_grad():
         work()
@@ -158,13 +160,55 @@ def test_a_large_head_waits_too():
     assert [waited for verdict, waited in seen if verdict.op == "aten.mm"] == [False, True, True]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells which memory is a file's")
-@pytest.mark.parametrize("from_file", [True, False])
-def test_a_weight_from_a_file_waits_and_one_from_numpy_does_not(from_file, tmp_path):
+@pytest.mark.parametrize("owns_weights", [True, False])
+def test_a_weight_from_a_file_waits_only_if_no_program_can_change_it(owns_weights, tmp_path):
     safetensors.torch.save_file({"w": WEIGHT}, path := tmp_path / "w.safetensors")
-    weight = safetensors.torch.load_file(path)["w"] if from_file else torch.from_numpy(WEIGHT.clone().numpy())
-    seen = verdicts(lambda: [F.linear(torch.ones(1, 128), weight) for _ in range(3)])
-    assert [waited for verdict, waited in seen if verdict.op == "aten.mm"] == [False, from_file, from_file]
+    weight = torch.nn.Parameter(safetensors.torch.load_file(path)["w"])
+    seen = verdicts(
+        lambda: [F.linear(torch.ones(1, 128), weight) for _ in range(3)], owns_weights=owns_weights
+    )
+    assert [waited for verdict, waited in seen if verdict.op == "aten.mm"] == [False, *[owns_weights] * 2]
+
+
+@pytest.mark.parametrize("wrong_call", [1, 20])
+@pytest.mark.parametrize("op", ["mm", "mul"])
+def test_a_small_bias_in_one_call_gets_the_same_verdict_in_the_queue(op, wrong_call):
+    weight, caught = torch.nn.Parameter(WEIGHT.half()), []
+    function = torch.matmul if op == "mm" else torch.mul
+
+    def work():
+        for rows in [10] * 3 + [1] * 30:
+            function(torch.randn(rows, 512).half(), weight if op == "mm" else torch.randn(512).half())
+
+    for roundoffs in (1.2, 2.1, 2.4, 3.0):
+
+        def biased(y, a, b, gain=1 + roundoffs * 2.0**-11):
+            y.copy_(function(a.double(), b.double()) * gain)
+
+        alone, together = (
+            [verdict for verdict, _ in verdicts(work, at_call(op, wrong_call, biased), queued)]
+            for queued in (False, True)
+        )
+        assert together == alone
+        caught.append(any(verdict.wrong for verdict in together))
+    assert (caught[0], caught[-1]) == (False, True)
+
+
+def test_a_bias_in_the_last_columns_of_a_wide_product_is_found_in_the_queue():
+    weight = torch.nn.Parameter(torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0)).half())
+
+    def biased(y, x, w):
+        y[:, -64:] = x.double() @ w[:, -64:].double() * (1 + 3 * 2.0**-11)
+
+    seen = verdicts(
+        lambda: [torch.randn(1, 2048).half() @ weight for _ in range(4)], at_call("mm", 2, biased)
+    )
+    assert [bool(verdict.wrong) for verdict, _ in seen if verdict.op == "aten.mm"] == [
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 def changed_weight(change):
@@ -334,7 +378,7 @@ def test_a_models_weights_stay_in_the_queue_beyond_that_limit(monkeypatch):
     assert len(reported) == 16
 
 
-@pytest.mark.parametrize("interrupted", ["right_together", "_captured"])
+@pytest.mark.parametrize("interrupted", ["checked_together", "_captured"])
 def test_an_interrupted_check_of_the_queue_loses_nothing(tmp_path, monkeypatch, interrupted):
     def interrupt(*_):
         monkeypatch.undo()
