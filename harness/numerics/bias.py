@@ -47,7 +47,7 @@ def may_be_biased(r: Rounding, exact: Array, got: Array) -> bool:
 
 
 def rows_that_may_be_biased(r: Rounding, exact: Array, got: Array, is_fine: bool) -> NDArray[np.bool_]:
-    """The quick look for many calls at once, each with one row or more. `is_fine` uses the smallest blocks."""
+    """The quick look for many calls at once, each with one row or more. `is_fine` uses small blocks."""
     rows, width = exact.shape
     if width < FEWEST_FOR_BIAS:
         return np.full(rows, may_be_biased(r, exact.ravel(), got.ravel()))

@@ -198,7 +198,7 @@ def test_a_bias_in_the_last_columns_of_a_wide_product_is_found_in_the_queue():
     weight = torch.nn.Parameter(torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0)).half())
 
     def biased(y, x, w):
-        y[:, -64:] = x.double() @ w[:, -64:].double() * (1 + 3 * 2.0**-11)
+        y[:, -128:] = x.double() @ w[:, -128:].double() * (1 + 3 * 2.0**-11)
 
     seen = verdicts(
         lambda: [torch.randn(1, 2048).half() @ weight for _ in range(4)], at_call("mm", 2, biased)
