@@ -195,13 +195,13 @@ def test_a_small_bias_in_one_call_gets_the_same_verdict_in_the_queue(op, wrong_c
 
 
 def test_a_bias_in_the_last_columns_of_a_wide_product_is_found_in_the_queue():
-    weight = torch.nn.Parameter(torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0)).half())
+    weight = torch.nn.Parameter(torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0)).half())
 
     def biased(y, x, w):
-        y[:, -128:] = x.double() @ w[:, -128:].double() * (1 + 3 * 2.0**-11)
+        y[:, -256:] = x.double() @ w[:, -256:].double() * (1 + 2.6 * 2.0**-11)
 
     seen = verdicts(
-        lambda: [torch.randn(1, 2048).half() @ weight for _ in range(4)], at_call("mm", 2, biased)
+        lambda: [torch.randn(1, 2048).half() @ weight.T for _ in range(4)], at_call("mm", 2, biased)
     )
     assert [bool(verdict.wrong) for verdict, _ in seen if verdict.op == "aten.mm"] == [
         False,
