@@ -286,6 +286,7 @@ class Recording(WatchedCall):
                 untouched=() if index else call.untouched,
                 replay=replay,
                 pointwise=single not in (call.op, "norm", "max", "powsum"),
+                kernels=call.kernels if single == call.op else "",
             )
 
     def _mixes_devices(self) -> bool:

@@ -55,9 +55,11 @@ class _GateErrors(TorchDispatchMode):
 
 def _cudnn(args: Arguments) -> Sequence[Tensor | None]:
     biases = args["weight_stride0"] >= 4
-    results = _layers(
-        _MODES[args["mode"]], args["input"], [args["hx"], args["cx"]], args["weight"], biases, args
-    )
+    gates = {"lstm": 4, "gru": 3}.get(mode := _MODES[args["mode"]], 1) * args["hidden_size"]
+    shapes = [(gates, -1)] * 2 + [(gates,)] * 2 * biases + [(-1, args["hidden_size"])]
+    # Under autocast, each weight arrives as one column.
+    weights = [x.reshape(shapes[number % args["weight_stride0"]]) for number, x in enumerate(args["weight"])]
+    results = _layers(mode, args["input"], [args["hx"], args["cx"]], weights, biases, args)
     return [*results, None, None, None][:5]
 
 

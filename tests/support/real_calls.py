@@ -1,4 +1,4 @@
-"""Calls with the results that a real GPU gave. They are in tests/samples/h100, from torch 2.11 and CUDA 13."""
+"""Calls with the results that a real GPU gave. Those in tests/samples/h100 are from torch 2.11."""
 
 import json
 import operator

@@ -122,7 +122,8 @@ class Fingerprints(Observer):
         except DeviceError:
             raise
         except Exception as error:
-            self.report(OpVerdict(OUTSIDE_WRITE, "cpu", "", not_checked=why_not_checked(error)), None)
+            if (reason := why_not_checked(error)) != "cuda_graph":  # The captured op is listed itself.
+                self.report(OpVerdict(OUTSIDE_WRITE, "cpu", "", not_checked=reason), None)
             return None
         finally:
             if self.is_sampled:

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor, UntypedStorage
 
 from harness.capture.host import PLAIN, bytes_at, switched_off, tensors_in, to_host
-from harness.ops import NotChecked
+from harness.ops import DeviceError, NotChecked
 from harness.saved_calls import view_end
 
 BLOCK = 1 << 17
@@ -72,7 +72,10 @@ def as_tensor(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
     if storage.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise NotChecked("cuda_graph")
     length = storage.nbytes() // torch.empty(0, dtype=dtype, device="cpu").element_size()
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (length,), (1,))
+    try:
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (length,), (1,))
+    except getattr(torch, "AcceleratorError", ()) as error:  # After an error, CUDA refuses every call.
+        raise DeviceError(error) from error
 
 
 def read(storage: UntypedStorage, on_cpu: bool, start: int, end: int) -> Any:

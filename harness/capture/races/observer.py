@@ -232,7 +232,9 @@ class Races(Observer):
 
 
 def _is_wrapper(x: Tensor) -> bool:
-    """Whether it is a subclass that runs ops of its own, which are not seen."""
+    """Whether its values are in other tensors, as in a sparse one, or a subclass whose ops are not seen."""
+    if x.layout != torch.strided:
+        return True
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ and x.device.type != SIM_DEVICE
 
 

@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from harness import numerics
+from harness.core import FP32
 from harness.numerics import Rounding
 from harness.ops.recorded import Arguments, Key, Values
 from harness.ops.references import errors
 from harness.ops.references.base import Cut, Reference, Sample, Tile, each
+
+_WINOGRAD_ERROR = 2.0**-7
+"""As a share of the terms' root sum of squares. An H100 was twice this far off in its worst element."""
 
 
 def per_axis(value: int | Sequence[int], axes: int) -> list[int]:
@@ -204,6 +208,26 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
     return error
 
 
+def _winograd_error(r: Rounding, tile: Tile, key: Key) -> Values:
+    spread = np.nan_to_num(errors.spread(tile, key), posinf=0)
+    return _WINOGRAD_ERROR * spread.max(_planes(spread), keepdims=True) + _error(r, tile, key)
+
+
+_WINOGRAD = errors.loses_precision(
+    _winograd_error,
+    "Its algorithm is the likely cause: cuDNN's Winograd kernel for 5 × 5 filters is that inexact. "
+    "Set torch.backends.cudnn.benchmark = False, or use the channels-last format.",
+)
+
+
+def _within_winograds_error(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """cuDNN has a kernel for 5 × 5 filters whose large tiles leave fp32 about two digits."""
+    is_5_by_5 = tile.whole.args["weight"].shape[2:] == (5, 5)
+    if tile.whole.kernels == "cuda" and is_5_by_5 and r.dtype == FP32 and _may_use_transform(tile, key):
+        return _WINOGRAD.elements(r, tile, key, got)
+    return np.array(False)
+
+
 def _lower_bound(r: Rounding, tile: Tile, key: Key) -> Values:
     return r.product(_terms(tile, key)) * np.abs(tile.y(key))
 
@@ -216,6 +240,7 @@ _FORWARD = Reference(
     sample=Sample("F.conv2d(randn(2, 4, 9, 8), randn(6, 4, 3, 3), randn(6))", 1e-5),
     reach=_reach,
     spreads=True,
+    exemptions=[replace(_WINOGRAD, elements=_within_winograds_error)],
     products=True,
 )
 

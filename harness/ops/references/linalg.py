@@ -17,6 +17,8 @@ from harness.ops.references.base import Exemption, Identity, Reference, Sample, 
 
 _ILL_CONDITIONED = 0.01
 """If `_rounding_effect` is above this, a solution is judged as a whole, and not element by element."""
+_JACOBI_ROUNDINGS = 2
+"""For each column. An H100 was up to 6.3 roundoffs off for each, in matrices of 65 to 257 columns."""
 
 
 def svd_residual(A, r0, r1, r2):
@@ -124,10 +126,18 @@ def _stable_error(r: Rounding, matrix: Values) -> Any:
     return r.u * thresholds.FUNCTION_ULPS * np.sqrt(max(matrix.shape[-2:]))
 
 
+def _factoring_error(r: Rounding, tile: Tile, matrix: Values) -> Any:
+    """As `_stable_error`. But CUDA finds singular values and eigenvalues with Jacobi's method, which rotates
+    each column against every other, in several sweeps. The errors of those rotations have one sign."""
+    if tile.whole.kernels == "cuda" and tile.whole.op in ("_linalg_svd", "_linalg_eigh"):
+        return _stable_error(r, matrix) + r.u * _JACOBI_ROUNDINGS * max(matrix.shape[-2:])
+    return _stable_error(r, matrix)
+
+
 def _identity(residual: Callable[..., Any], failure: str, power: int = 1, **more: Any) -> Identity:
     def tolerance(r: Rounding, tile: Tile) -> Any:
         matrix = next(iter(tile.args.values()))
-        relative = _stable_error(r, matrix)
+        relative = _factoring_error(r, tile, matrix)
         return relative * np.linalg.norm(matrix, axis=(-2, -1), keepdims=True) ** power if power else relative
 
     return Identity(residual, failure, tolerance, **more)
@@ -232,7 +242,7 @@ def _saved_factors(first: int) -> dict[str, Any]:
 def _spectrum_error(r: Rounding, tile: Tile, key: Key) -> Any:
     """The error of singular values or eigenvalues. Each is accurate only relative to the largest."""
     y = np.abs(tile.y(key))
-    return _stable_error(r, tile.args["A"]) * y.max(-1, keepdims=True)
+    return _factoring_error(r, tile, tile.args["A"]) * y.max(-1, keepdims=True)
 
 
 def _exponential_error(r: Rounding, tile: Tile, key: Key) -> Any:

@@ -183,7 +183,7 @@ def _backward_error(r: Rounding, tile: Tile, key: Key) -> Values:
     if not tile.whole.args["input"].size:
         return np.zeros(tile.y(key).shape)
     if key == 0:
-        return _input_gradient_error(r, tile.args)
+        return _input_gradient_error(r, tile.args) + _rounded_sums_error(r, tile, key)
 
     def error(factor: _Factor) -> Values:
         pieces = (Tile(tile.whole, tile.reference, [piece]).args for piece in tile.pieces)
@@ -192,7 +192,29 @@ def _backward_error(r: Rounding, tile: Tile, key: Key) -> Values:
     factors: Sequence[_Factor] = (
         [lambda x, mean: 1.0] if key == 2 else [lambda x, mean: x, lambda x, mean: mean]
     )
-    return np.reshape(sum(map(error, factors)), tile.y(key).shape)
+    return np.reshape(sum(map(error, factors)), tile.y(key).shape) + _rounded_sums_error(r, tile, key)
+
+
+def _rounded_sums_error(r: Rounding, tile: Tile, key: Key) -> Any:
+    """CUDA's own batch norm rounds a channel's partial sums to the input's dtype, on each level of a tree."""
+    if tile.whole.kernels != "cuda" or "native_batch_norm" not in tile.whole.op or r.dtype.size > 2:
+        return 0.0
+    levels = math.log2(max(2, tile.whole.args["input"].size // tile.whole.args["input"].shape[1]))
+
+    def of_sum(args: Arguments, factor: _Factor) -> Values:
+        total = _weight_gradient_sum(args, factor)
+        return r.dtype.roundoff * (math.sqrt(levels) * total.spread / 2 + np.abs(total.y))
+
+    factors: dict[Key, _Factor] = {1: lambda x, mean: x - mean, 2: lambda x, mean: 1.0}
+    if key != 0:
+        pieces = (Tile(tile.whole, tile.reference, [piece]).args for piece in tile.pieces)
+        return np.reshape(sum(of_sum(args, factors[key]) for args in pieces), tile.y(key).shape)
+    if not (args := tile.args)["train"]:
+        return 0.0
+    rows, x, mean = _standardised(args)
+    of_slope, of_shift = (of_sum(args, factor)[:, None] / x.shape[1] for factor in factors.values())
+    scale = rows.affine(args["rstd"], 1) * rows.affine(args.get("weight"), 1)
+    return rows.back(of_shift + np.abs(x - mean) * of_slope) * np.abs(scale)
 
 
 def _standardised(args: Arguments) -> tuple[_Rows, Values, Values]:

@@ -74,7 +74,16 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
         return r.u + A if np.ndim(x) and name != "self" else A
 
     noise = errors.noise(tile, key, size, thresholds.ROUNDING_DRAWS[r.thorough], r.u, rounds_inputs=False)
-    return noise + (r.u + thresholds.FUNCTION_ULPS * A) * np.abs(tile.y(key) - tile.args[str(key)])
+    relative = r.u + thresholds.FUNCTION_ULPS * A
+    if key == "self" and "beta2" in tile.args and tile.whole.kernels != "cpu":
+        relative += _correction_error(tile.args)
+    return noise + relative * np.abs(tile.y(key) - tile.args[str(key)])
+
+
+def _correction_error(args: Arguments) -> Any:
+    """A GPU computes Adam's `1 - beta**step` in fp32. In the first steps, that cancels most of its digits."""
+    first, second = (args[name] ** args["state_steps"] for name in ("beta1", "beta2"))
+    return A * (first / (1 - first) + second / (1 - second) / 2)
 
 
 def _found_inf(self: list[Lookup], found_inf: Values) -> _Results:
