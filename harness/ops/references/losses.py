@@ -9,7 +9,7 @@ from harness import numerics
 from harness.numerics import Rounding
 from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
-from harness.ops.references.base import Cut, Reference, Sample, Tile, each, each_axis
+from harness.ops.references.base import Cut, Exemption, Reference, Sample, Tile, each, each_axis
 from harness.ops.references.pointwise import GRADIENT_AT_NAN
 from reference import ops
 
@@ -41,6 +41,16 @@ def _soft_margin_gradient(grad_output: Values, self: Values, target: Values, cou
 def _underflow_error(r: Rounding, tile: Tile, key: Key) -> Values:
     difference = np.abs(tile.args["self"] - tile.args["target"])
     return errors.measured(r, tile, key) + r.floor * np.abs(tile.args["grad_output"]) * (1 + difference)
+
+
+def _has_rounded_factor(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks what CUDA gives by rounding a mean's factor to a subnormal, which scales all elements alike."""
+    factor = (2 if tile.whole.op == "mse_loss_backward" else 1) / tile.whole.args.get("count", 1)
+    if factor >= r.out.smallest_normal:
+        return np.array(False)
+    y = tile.y(key) * numerics.round_to(r.out, np.array([factor]))[0] / factor
+    error = errors.measured(r, tile, key) + r.floor * np.abs(tile.args["grad_output"])
+    return np.abs(got - y) <= numerics.OWN_ERROR_LIMIT * numerics.stored(r, np.abs(y), error)
 
 
 def _logits_error(r: Rounding, tile: Tile, key: Key) -> Values:
@@ -91,6 +101,12 @@ _DIFFERENCE_BACKWARD = replace(
             _underflow_error,
             "The dtype is the cause: the gradient is divided by the number of elements, and underflows, "
             "before it is scaled. Compute the loss in fp32.",
+        ),
+        Exemption(
+            _has_rounded_factor,
+            "cheaper_arithmetic",
+            "The dtype is the cause: it holds 1 / (the number of elements) with few digits, or as zero. "
+            "Compute the loss in fp32.",
         ),
     ],
 )

@@ -1,5 +1,6 @@
 """Ops that copy, index, fill or select. Their results are exact."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -90,6 +91,38 @@ def _sort_topk_results(call: RecordedCall) -> RecordedCall:
     return replace(call, results=dict(enumerate(ordered)))
 
 
+def _without_unrequested(call: RecordedCall) -> RecordedCall:
+    """Drops the empty results of `unique` that were not asked for. The CPU computes them anyway."""
+    unwanted = [key for key, name in ((1, "return_inverse"), (2, "return_counts")) if not call.args.get(name)]
+    kept = {key: y for key, y in call.results.items() if key not in unwanted or (y and y.size)}
+    return replace(call, results=kept)
+
+
+def _with_chosen_mode(call: RecordedCall) -> RecordedCall:
+    """Adds the values that `mode` returned as the argument `chosen`, with as many axes as the input."""
+    x, y = call.args["self"], call.results[0]
+    if not (y and x.shape and x.size):
+        return call
+    shape = list(x.shape)
+    shape[call.args["dim"]] = 1
+    return call.with_args(chosen=y.holding(y.raw.reshape(shape))) if y.size == math.prod(shape) else call
+
+
+def _mode(self: Values, dim: int, keepdim: bool, chosen: Values | None = None) -> tuple[Values, ...]:
+    """Any of the most frequent values is right. This gives `chosen` if it is one, and else the smallest."""
+    if chosen is None or np.isnan(self).any():
+        raise NotImplementedError
+    x, chosen = np.moveaxis(self, dim, -1), np.moveaxis(chosen, dim, -1)
+    ordered, places = np.sort(x), np.arange(x.shape[-1])
+    is_new = ordered != np.roll(ordered, 1, -1)
+    counts = 1 + places - np.maximum.accumulate(places * is_new, -1)
+    smallest = np.take_along_axis(ordered, counts.argmax(-1, keepdims=True), -1)
+    is_tied = (x == chosen).sum(-1, keepdims=True) == counts.max(-1, keepdims=True)
+    values = np.where(is_tied, chosen, smallest)
+    results = values, (x == values).argmax(-1, keepdims=True)
+    return tuple(np.moveaxis(y, -1, dim) if keepdim else y[..., 0] for y in results)
+
+
 def _along_dim(args: Arguments) -> tuple[Values, int]:
     x, dim = args["self"], args.get("dim")
     return (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim)
@@ -147,13 +180,20 @@ REFERENCES = {
     "argmax": _arg_reduction(np.argmax, "randn(4, 9).argmax(1)"),
     "argmin": _arg_reduction(np.argmin, "randn(4, 9).argmin(1)"),
     **each(
-        "max min kthvalue median nanmedian mode cummax cummin",
+        "max min kthvalue median nanmedian cummax cummin",
         _exact("randn(4, 9).median(1)", cuts=other_axes, picks=Picks(_along_dim)),
+    ),
+    "mode": _exact(
+        "randn(4, 9).mode(1)", _mode, cuts=other_axes, prepare=_with_chosen_mode, picks=Picks(_along_dim)
     ),
     **each("amin aminmax any all", _exact("randn(4, 9).amin(1)", cuts=other_axes)),
     **each(
-        "nonzero masked_select _unique2 unique_dim unique_consecutive",
+        "nonzero masked_select",
         _exact("randn(9).masked_select(ids(3, 9) > 0)", selects_by_value=True),
+    ),
+    **each(
+        "_unique2 unique_dim unique_consecutive",
+        _exact("torch.randn(9, 2).unique(dim=0)", selects_by_value=True, prepare=_without_unrequested),
     ),
     **each(
         "isin searchsorted bucketize",

@@ -158,6 +158,20 @@ _INFINITE_STEP = Exemption(_both_not_finite, "right")
 """Allows infinity or NaN where a formula of several steps meets an infinity, since their order decides."""
 
 
+def _integer_overflowed(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks inf / inf and 0 * inf, where an integer operand became infinite when it was converted to fp16."""
+    integers = [x for x in tile.pieces[0].values() if isinstance(x, HostTensor) and "int" in x.dtype]
+    too_large = np.array(False)
+    for x in integers:
+        too_large = too_large | (np.abs(x.wide()) > r.out.largest)
+    if not too_large.any():
+        return too_large
+    return too_large & np.isnan(got) & np.isnan(np.asarray(tile.with_rounded_inputs()[key]))
+
+
+_LARGE_INTEGER = Exemption(_integer_overflowed, "overflow")
+
+
 def _is_at_the_upper_bound(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     eps, y = tile.args["eps"] or 0, tile.y(key)
     is_near = np.isinf(got) if eps <= r.u else np.abs(got - y) <= OWN_ERROR_LIMIT * r.u / eps
@@ -235,8 +249,10 @@ REFERENCES = {
         _add_error(3),
         "torch.addcdiv(*randn(3, 40))",
     ),
-    "mul": _rounded(np.multiply, errors.nothing, "randn(40) * randn(40)"),
-    "div": _rounded(_divide, _division_error, "randn(40) / randn(40)"),
+    "mul": replace(
+        _rounded(np.multiply, errors.nothing, "randn(40) * randn(40)"), exemptions=[_LARGE_INTEGER]
+    ),
+    "div": replace(_rounded(_divide, _division_error, "randn(40) / randn(40)"), exemptions=[_LARGE_INTEGER]),
     "sqrt": _rounded(np.sqrt, _division_error, "rand(40).sqrt()"),
     "pow": _rounded(_power, _power_error, "rand(40) ** 1.7", 1e-5),
     "lerp": replace(

@@ -17,7 +17,7 @@ from harness.ops.references.pooling import planes
 
 _COORDINATE_ROUNDINGS = 4
 """How often a coordinate is rounded: when it is shifted, scaled, and reflected or floored."""
-_BICUBIC, _BORDER = 2, 1
+_BILINEAR, _BICUBIC, _BORDER, _REFLECTION = 0, 2, 1, 2
 """Torch's numbers for these modes of interpolation and of padding."""
 _CUBIC_ROUNDINGS = 16
 """The polynomials that give bicubic weights have intermediate values about this large."""
@@ -165,6 +165,19 @@ def _may_miss_pixels(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     )
 
 
+def _lost_at_far_pixels(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks the gradients that CUDA loses where the dtype rounds `index + 1` to `index`."""
+    if tile.whole.kernels != "cuda" or tile.args["interpolation_mode"] != _BILINEAR:
+        return np.array(False)
+    first, sizes = 2**r.dtype.digits, tile.args["input"].shape[2:]
+    if key == 0:
+        return (got == 0) & (np.indices(sizes).max(0) >= first)
+    shares = (tile.args["grid"] + 1) / 2
+    shares = 1 - np.abs(shares % 2 - 1) if tile.args["padding_mode"] == _REFLECTION else np.clip(shares, 0, 1)
+    is_far = shares * sizes[::-1] >= first
+    return (got == 0) & (is_far.sum(-1, keepdims=True) > is_far)  # A slope has the other axes' weights.
+
+
 def _invalid_coordinate(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     """Marks the results of a coordinate that is NaN, or too large for an index. Kernels differ on those."""
     grid, size = tile.args["grid"], max(tile.args["input"].shape[2:])
@@ -261,7 +274,18 @@ REFERENCES = {
     **each(
         "grid_sampler_2d_backward grid_sampler_3d_backward",
         replace(
-            _GRID, exemptions=[*_GRID.exemptions, Exemption(_may_miss_pixels, "unspecified")], narrow="sums"
+            _GRID,
+            exemptions=[
+                Exemption(
+                    _lost_at_far_pixels,
+                    "cheaper_arithmetic",
+                    "The dtype is the cause: it cannot tell neighbouring pixels apart beyond 2,048 in fp16, "
+                    "or 256 in bf16, so their gradient is lost. Sample in fp32.",
+                ),
+                *_GRID.exemptions,
+                Exemption(_may_miss_pixels, "unspecified"),
+            ],
+            narrow="sums",
         ),
     ),
     "affine_grid_generator": Reference(

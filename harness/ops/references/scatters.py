@@ -14,7 +14,39 @@ from harness.ops.references.base import Exemption, Reference, Sample, Tile, each
 _Writes = tuple[Any, Values]
 """An index into the result, and the values that are written there."""
 
-ACCUMULATING = Reference(error=errors.accumulation, lower_bound=errors.nothing, serial=True, narrow="sums")
+
+def _stalled_before_overflow(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks the sums that should overflow, but stopped growing where a term is less than their last digit."""
+    y = tile.y(key).real
+    if not (too_large := np.isfinite(y) & (np.abs(y) > r.out.largest) & np.isfinite(got)).any():
+        return too_large
+    return too_large & (2 * r.u * got.real / y * errors.term_counts(tile, key) >= 1)
+
+
+def _product_may_overflow(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks the infinite products whose factors overflow fp16 if the large ones come first."""
+    if tile.args["reduce"] != "prod" or r.out.name != "fp16":
+        return np.array(False)
+    largest = tile.with_inputs(lambda _, x: np.maximum(np.abs(x), 1)).y(key)
+    y = tile.y(key)
+    overflowed = np.where(y == 0, np.isnan(got), got == y * np.inf)
+    return overflowed & np.isfinite(y) & (largest > r.out.largest)
+
+
+ACCUMULATING = Reference(
+    error=errors.accumulation,
+    lower_bound=errors.nothing,
+    serial=True,
+    narrow="sums",
+    exemptions=[
+        Exemption(
+            _stalled_before_overflow,
+            "cheaper_arithmetic",
+            "The dtype is the cause: the sum is too large for it, and stopped growing when its terms were "
+            "rounded away. Add in fp32.",
+        )
+    ],
+)
 SUMMED_IN_DTYPE = Reference(
     error=errors.summed_in_dtype, lower_bound=errors.measured_lower_bound, serial=True
 )
@@ -110,6 +142,7 @@ REFERENCES = {
             SUMMED_IN_DTYPE,
             sample=Sample("randn(4, 3).scatter_reduce(1, ids(3, 4, 40), randn(4, 40), 'mean')"),
             narrow="sums",
+            exemptions=[Exemption(_product_may_overflow, "overflow")],
         ),
     ),
 }

@@ -12,6 +12,7 @@ from harness.ops.recorded import Arguments, Key, Values
 from harness.ops.references import errors
 from harness.ops.references.base import (
     Cut,
+    Exemption,
     Identity,
     Lookup,
     Reference,
@@ -22,6 +23,10 @@ from harness.ops.references.base import (
     other_axes,
 )
 from harness.ops.references.losses import MEAN
+
+_PIXELS_PER_BLOCK = 1 << 17
+"""CUDA's loss adds about this many pixels of an image in fp32, before it adds their sum to the total."""
+_ORDERS = 64
 
 
 def _axis(x: Values, dim: int) -> Any:
@@ -177,6 +182,26 @@ def _loss_error(r: Rounding, tile: Tile, key: Key) -> Values:
     return errors.measured(r, tile, key) + roundings * r.u * np.abs(tile.y(key))
 
 
+def _adds_images_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Whether the result is what CUDA gives by adding each image's sum to a 16-bit total, in any order."""
+    args = tile.args
+    x, target = args["self"], args["target"]
+    if r.out.size > 2 or len(x.shape) != 4 or not args["reduction"] or not target.size:
+        return np.array(False)
+    places, counts, weights = _targets(4, target, args["weight"], args["ignore_index"])
+    terms = np.stack([np.where(counts, -x[places] * weights, 0.0), weights]).reshape(2, len(target), -1)
+    blocks = np.array_split(terms, max(1, terms.shape[-1] // _PIXELS_PER_BLOCK), -1)
+    sums = numerics.round_to(r.out, np.concatenate([block.sum(-1) for block in blocks], -1))
+    orders = np.tile(np.arange(sums.shape[1]), (_ORDERS, 1))
+    orders[1:] = np.random.default_rng(0).permuted(orders[1:], axis=1)
+    totals = np.zeros((2, _ORDERS))
+    for ids in orders.T:
+        totals = numerics.round_to(r.out, totals + sums[:, ids])
+    results = totals[0] / totals[1] if key == 0 and args["reduction"] == MEAN else totals[int(key)]
+    allowed = OWN_ERROR_LIMIT * (results.std() + r.u * np.abs(results.mean()))
+    return np.abs(got - results.mean()) <= allowed
+
+
 def _ctc_error(r: Rounding, tile: Tile, key: Key) -> Values:
     """The default error plus a share for each time step, whose logarithm of a sum near 1 drops tiny terms."""
     return errors.measured(r, tile, key) + r.u * len(tile.args["log_probs"]) / 2
@@ -240,6 +265,14 @@ REFERENCES = {
             checks_indices=True,
             masks=True,
             serial=True,
+            exemptions=[
+                Exemption(
+                    _adds_images_in_dtype,
+                    "cheaper_arithmetic",
+                    "The dtype is the cause: the total is rounded after each image is added. "
+                    "Compute the loss in fp32.",
+                )
+            ],
         ),
     ),
     **each(

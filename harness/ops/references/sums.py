@@ -15,6 +15,7 @@ from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
 from harness.ops.references.base import (
     Cut,
+    Exemption,
     Matmul,
     Reference,
     Sample,
@@ -313,6 +314,18 @@ def _log_sum_error(r: Rounding, tile: Tile, key: Key) -> Values:
     return errors.measured(r, tile, key) + numerics.input_error(r, errors.fan_in(tile))
 
 
+def _is_scanned_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks what CUDA's `logcumsumexp` gives by rounding its running result to 16 bits after each term."""
+    x, dim = tile.args["self"], tile.args["dim"]
+    if r.out.size > 2 or not x.ndim:
+        return np.array(False)
+    scanned = np.moveaxis(x, dim, 0).copy()
+    for i in range(1, len(scanned)):
+        scanned[i : i + 1] = numerics.round_to(r.out, np.logaddexp(scanned[i - 1 : i], scanned[i : i + 1]))
+    y = np.moveaxis(scanned, 0, dim)
+    return np.abs(got - y) <= numerics.OWN_ERROR_LIMIT * numerics.stored(r, np.abs(y), r.u)
+
+
 def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
     """The error of an FFT. Each pass mixes all the values of a transform, and rounds them."""
     y, axes = tile.y(key), tuple(tile.args["dim"])
@@ -326,6 +339,15 @@ def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
 def _fft_reach(tile: Tile, key: Key) -> Values:
     return np.isnan(tile.args["self"]).any(tuple(tile.args["dim"]), keepdims=True)
 
+
+_LOG_SUM = Reference(
+    None,
+    _log_sum_error,
+    errors.measured_lower_bound,
+    other_axes,
+    sample=Sample("randn(9, 30).logsumexp(1)"),
+    masks=True,
+)
 
 _SUM = Reference(
     _sum,
@@ -430,16 +452,17 @@ REFERENCES = {
         ),
     ),
     "nansum": replace(SUMMED_IN_DTYPE, sample=Sample("randn(9, 30).nansum(1)"), cuts=other_axes),
-    **each(
-        "logsumexp logcumsumexp",
-        Reference(
-            None,
-            _log_sum_error,
-            errors.measured_lower_bound,
-            other_axes,
-            sample=Sample("randn(9, 30).logsumexp(1)"),
-            masks=True,
-        ),
+    "logsumexp": _LOG_SUM,
+    "logcumsumexp": replace(
+        _LOG_SUM,
+        exemptions=[
+            Exemption(
+                _is_scanned_in_dtype,
+                "cheaper_arithmetic",
+                "The dtype is the cause: the running result is rounded after each term, so small terms are "
+                "lost. Compute it in fp32.",
+            )
+        ],
     ),
     **each("prod cumprod", Reference(cuts=other_axes, sample=Sample("randn(9, 5).cumprod(1)"))),
     **each(
