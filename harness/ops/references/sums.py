@@ -326,6 +326,14 @@ def _is_scanned_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Valu
     return np.abs(got - y) <= numerics.OWN_ERROR_LIMIT * numerics.stored(r, np.abs(y), r.u)
 
 
+def _fft_c2c(self: Values, dim: Sequence[int], normalization: int, forward: bool) -> Values:
+    """Replaces a replay, in which the CPU's FFT once crashed while it checked a GPU's result."""
+    if not dim or not self.size:
+        raise NotImplementedError
+    y = np.fft.fftn(self, axes=dim) if forward else np.fft.ifftn(self, axes=dim, norm="forward")
+    return y / math.prod(self.shape[axis] for axis in dim) ** (normalization / 2)
+
+
 def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
     """The error of an FFT. Each pass mixes all the values of a transform, and rounds them."""
     y, axes = tile.y(key), tuple(tile.args["dim"])
@@ -339,6 +347,16 @@ def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
 def _fft_reach(tile: Tile, key: Key) -> Values:
     return np.isnan(tile.args["self"]).any(tuple(tile.args["dim"]), keepdims=True)
 
+
+_FFT = Reference(
+    None,
+    _fft_error,
+    _fft_error,
+    other_axes,
+    sample=Sample("torch.fft.rfft(randn(3, 64))"),
+    spreads=True,
+    reach=_fft_reach,
+)
 
 _LOG_SUM = Reference(
     None,
@@ -455,6 +473,7 @@ REFERENCES = {
     "logsumexp": _LOG_SUM,
     "logcumsumexp": replace(
         _LOG_SUM,
+        sample=Sample("randn(9, 30).logcumsumexp(1)"),
         exemptions=[
             Exemption(
                 _is_scanned_in_dtype,
@@ -465,16 +484,6 @@ REFERENCES = {
         ],
     ),
     **each("prod cumprod", Reference(cuts=other_axes, sample=Sample("randn(9, 5).cumprod(1)"))),
-    **each(
-        "_fft_r2c _fft_c2c _fft_c2r",
-        Reference(
-            None,
-            _fft_error,
-            _fft_error,
-            other_axes,
-            sample=Sample("torch.fft.rfft(randn(3, 64))"),
-            spreads=True,
-            reach=_fft_reach,
-        ),
-    ),
+    **each("_fft_r2c _fft_c2r", _FFT),
+    "_fft_c2c": replace(_FFT, formula=_fft_c2c, sample=Sample("torch.fft.ifft2(randn(3, 6, 9) + 1j).real")),
 }
