@@ -15,6 +15,7 @@ from harness.ops.recorded import Arguments, Key, RecordedCall, Values
 from harness.ops.references import errors
 from harness.ops.references.base import (
     Cut,
+    Exemption,
     Matmul,
     Reference,
     Sample,
@@ -313,6 +314,26 @@ def _log_sum_error(r: Rounding, tile: Tile, key: Key) -> Values:
     return errors.measured(r, tile, key) + numerics.input_error(r, errors.fan_in(tile))
 
 
+def _is_scanned_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks what CUDA's `logcumsumexp` gives by rounding its running result to 16 bits after each term."""
+    x, dim = tile.args["self"], tile.args["dim"]
+    if r.out.size > 2 or not x.ndim:
+        return np.array(False)
+    scanned = np.moveaxis(x, dim, 0).copy()
+    for i in range(1, len(scanned)):
+        scanned[i : i + 1] = numerics.round_to(r.out, np.logaddexp(scanned[i - 1 : i], scanned[i : i + 1]))
+    y = np.moveaxis(scanned, 0, dim)
+    return np.abs(got - y) <= numerics.OWN_ERROR_LIMIT * numerics.stored(r, np.abs(y), r.u)
+
+
+def _fft_c2c(self: Values, dim: Sequence[int], normalization: int, forward: bool) -> Values:
+    """Replaces a replay, in which the CPU's FFT once crashed while it checked a GPU's result."""
+    if not dim or not self.size:
+        raise NotImplementedError
+    y = np.fft.fftn(self, axes=dim) if forward else np.fft.ifftn(self, axes=dim, norm="forward")
+    return y / math.prod(self.shape[axis] for axis in dim) ** (normalization / 2)
+
+
 def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
     """The error of an FFT. Each pass mixes all the values of a transform, and rounds them."""
     y, axes = tile.y(key), tuple(tile.args["dim"])
@@ -326,6 +347,25 @@ def _fft_error(r: Rounding, tile: Tile, key: Key) -> Values:
 def _fft_reach(tile: Tile, key: Key) -> Values:
     return np.isnan(tile.args["self"]).any(tuple(tile.args["dim"]), keepdims=True)
 
+
+_FFT = Reference(
+    None,
+    _fft_error,
+    _fft_error,
+    other_axes,
+    sample=Sample("torch.fft.rfft(randn(3, 64))"),
+    spreads=True,
+    reach=_fft_reach,
+)
+
+_LOG_SUM = Reference(
+    None,
+    _log_sum_error,
+    errors.measured_lower_bound,
+    other_axes,
+    sample=Sample("randn(9, 30).logsumexp(1)"),
+    masks=True,
+)
 
 _SUM = Reference(
     _sum,
@@ -430,28 +470,20 @@ REFERENCES = {
         ),
     ),
     "nansum": replace(SUMMED_IN_DTYPE, sample=Sample("randn(9, 30).nansum(1)"), cuts=other_axes),
-    **each(
-        "logsumexp logcumsumexp",
-        Reference(
-            None,
-            _log_sum_error,
-            errors.measured_lower_bound,
-            other_axes,
-            sample=Sample("randn(9, 30).logsumexp(1)"),
-            masks=True,
-        ),
+    "logsumexp": _LOG_SUM,
+    "logcumsumexp": replace(
+        _LOG_SUM,
+        sample=Sample("randn(9, 30).logcumsumexp(1)"),
+        exemptions=[
+            Exemption(
+                _is_scanned_in_dtype,
+                "cheaper_arithmetic",
+                "The dtype is the cause: the running result is rounded after each term, so small terms are "
+                "lost. Compute it in fp32.",
+            )
+        ],
     ),
     **each("prod cumprod", Reference(cuts=other_axes, sample=Sample("randn(9, 5).cumprod(1)"))),
-    **each(
-        "_fft_r2c _fft_c2c _fft_c2r",
-        Reference(
-            None,
-            _fft_error,
-            _fft_error,
-            other_axes,
-            sample=Sample("torch.fft.rfft(randn(3, 64))"),
-            spreads=True,
-            reach=_fft_reach,
-        ),
-    ),
+    **each("_fft_r2c _fft_c2r", _FFT),
+    "_fft_c2c": replace(_FFT, formula=_fft_c2c, sample=Sample("torch.fft.ifft2(randn(3, 6, 9) + 1j).real")),
 }
