@@ -15,8 +15,9 @@ _PASSIVE = frozenset(
     """empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize resize_as set
     lift_fresh record_stream is_pinned _pin_memory is_same_size is_set_to _has_compatible_shallow_copy_type
     _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors _fused_sdp_choice sym_size
-    sym_stride sym_numel sym_storage_offset detach _efficientzerotensor _use_cudnn_ctc_loss _use_miopen_ctc_loss
-    _cudnn_rnn_flatten_weight _cudnn_init_dropout_state _nnz sparse_dim dense_dim is_coalesced _coalesced
+    sym_stride sym_numel sym_storage_offset detach _efficientzerotensor _use_cudnn_ctc_loss
+    _use_miopen_ctc_loss _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
+    _nnz sparse_dim dense_dim is_coalesced _coalesced
     _nested_tensor_from_mask_left_aligned _has_same_storage_numel _empty_affine_quantized
     _empty_per_channel_affine_quantized empty_quantized qscheme q_scale q_zero_point q_per_channel_scales
     q_per_channel_zero_points q_per_channel_axis""".split()  # noqa: SIM905

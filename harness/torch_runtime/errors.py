@@ -11,7 +11,7 @@ _NO_MEMORY = re.compile(
 )
 _UNSUPPORTED = re.compile(
     r"not (currently |yet )?(implemented|supported)|(does not|doesn't) (yet )?support|could not run 'aten::"
-    r"|unsupported (data ?type|dtype|scalar)|does not have support|is only supported on"
+    r"|unsupported (data ?type|dtype|scalar)|does not have support|is only supported on|cuFFT only supports"
     r"|CU[A-Z]+_(STATUS_)?(NOT_SUPPORTED|ARCH_MISMATCH)",
     re.I,
 )

@@ -14,8 +14,8 @@ from harness.saved_calls import view_end
 
 BLOCK = 1 << 17
 """The bytes that share a fingerprint. An op on a slice of a large storage reads only the blocks of it."""
-_BYTES_AT_ONCE = BLOCK << 9
-"""Limits the host memory that the copy of a device's storage takes."""
+_BYTES_AT_ONCE = BLOCK << 7
+"""Limits the host memory that the copy of a device's storage takes. A larger copy would get fresh pages."""
 
 
 fingerprint: Callable[[Any], int] = xxhash.xxh3_64_intdigest
@@ -69,10 +69,10 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 def as_tensor(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
     """The whole storage. Call it, and use the result, with `TorchDispatch` switched off."""
-    if storage.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotChecked("cuda_graph")
     length = storage.nbytes() // torch.empty(0, dtype=dtype, device="cpu").element_size()
     try:
+        if storage.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise NotChecked("cuda_graph")
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (length,), (1,))
     except getattr(torch, "AcceleratorError", ()) as error:  # After an error, CUDA refuses every call.
         raise DeviceError(error) from error

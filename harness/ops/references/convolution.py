@@ -14,8 +14,8 @@ from harness.ops.recorded import Arguments, Key, Values
 from harness.ops.references import errors
 from harness.ops.references.base import Cut, Reference, Sample, Tile, each
 
-_WINOGRAD_ERROR = 2.0**-7
-"""As a share of the terms' root sum of squares. An H100 was twice this far off in its worst element."""
+_WINOGRAD_ERROR = 2.0**-6
+"""As a share of the terms' root sum of squares. An H100's worst elements were 1.3% to 4% of that off."""
 
 
 def per_axis(value: int | Sequence[int], axes: int) -> list[int]:
@@ -215,14 +215,14 @@ def _winograd_error(r: Rounding, tile: Tile, key: Key) -> Values:
 
 _WINOGRAD = errors.loses_precision(
     _winograd_error,
-    "Its algorithm is the likely cause: cuDNN's Winograd kernel for 5 × 5 filters is that inexact. "
-    "Set torch.backends.cudnn.benchmark = False, or use the channels-last format.",
+    "Its algorithm is the likely cause: cuDNN's Winograd kernel for the gradient of 5 × 5 filters "
+    "is that inexact.",
 )
 
 
 def _within_winograds_error(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
-    """cuDNN has a kernel for 5 × 5 filters whose large tiles leave fp32 about two digits."""
-    is_5_by_5 = tile.whole.args["weight"].shape[2:] == (5, 5)
+    """cuDNN has a kernel for the gradient of 5 × 5 filters whose large tiles leave fp32 about two digits."""
+    is_5_by_5 = key == 1 and tile.whole.args["weight"].shape[2:] == (5, 5)
     if tile.whole.kernels == "cuda" and is_5_by_5 and r.dtype == FP32 and _may_use_transform(tile, key):
         return _WINOGRAD.elements(r, tile, key, got)
     return np.array(False)
@@ -240,11 +240,15 @@ _FORWARD = Reference(
     sample=Sample("F.conv2d(randn(2, 4, 9, 8), randn(6, 4, 3, 3), randn(6))", 1e-5),
     reach=_reach,
     spreads=True,
-    exemptions=[replace(_WINOGRAD, elements=_within_winograds_error)],
     products=True,
 )
 
 REFERENCES = {
     **each("convolution _convolution", _FORWARD),
-    "convolution_backward": replace(_FORWARD, formula=_backward, serial=True),
+    "convolution_backward": replace(
+        _FORWARD,
+        formula=_backward,
+        serial=True,
+        exemptions=[replace(_WINOGRAD, elements=_within_winograds_error)],
+    ),
 }

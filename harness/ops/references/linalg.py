@@ -217,6 +217,11 @@ def _has_no_factor(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     return _by_matrix((tile.y(1) != 0) & (key == 0), tile, key)
 
 
+def _overflows(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
+    """Marks NaN and infinity in a matrix whose exact result does not fit. A blocked kernel spreads those."""
+    return ~np.isfinite(got) & (np.abs(tile.y(key)) > r.out.largest).any((-2, -1), keepdims=True)
+
+
 def _is_singular(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     """Marks nearly singular matrices. Rounding decides if they are positive definite, or have full rank."""
     return _by_matrix(_rounding_effect(r, tile) >= 1, tile, key)
@@ -359,8 +364,13 @@ REFERENCES = {
     ),
     **each(
         """cholesky cholesky_solve _cholesky_solve_helper cholesky_inverse linalg_lu_solve
-        linalg_solve_triangular triangular_solve linalg_ldl_factor_ex linalg_ldl_solve ormqr
-        linalg_householder_product""",
+        linalg_solve_triangular triangular_solve linalg_ldl_factor_ex linalg_ldl_solve ormqr""",
         _matrix_op("torch.linalg.solve_triangular({}, randn(2, 5, 3), upper=True)"),
+    ),
+    "linalg_householder_product": _matrix_op(
+        "torch.linalg.householder_product({}, rand(2, 5))",
+        exemptions=[
+            Exemption(_overflows, "beyond_range", "Other values of that matrix are too large for the dtype.")
+        ],
     ),
 }

@@ -97,7 +97,9 @@ def _product_error(r: Rounding, tile: Tile, key: Key) -> Values:
         return errors.cached(tile, "partial", lambda: errors.across_pieces(tile, key, of_piece))
 
     terms = args["left"].shape[-1] * (2 if np.iscomplexobj(y) else 1)  # Each part adds two real products.
-    error = numerics.sum_error(r, Sum(max(1, terms), y, spread, partial, repeated))
+    error = numerics.sum_error(
+        r, Sum(max(1, terms), y, spread, partial, lambda: errors.cached(tile, "repeated", repeated))
+    )
     if args.get("bias") is not None:  # The product may be rounded before the bias is added.
         error += r.u * spread
     return error
