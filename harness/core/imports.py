@@ -8,6 +8,9 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).parents[2]
+_set_aside: dict[str, dict[str, ModuleType]] = {}
+"""The modules of our packages between two blocks. A second import would give ops and classes that `is` and
+`isinstance` do not recognise."""
 
 
 def forget(*packages: str) -> dict[str, ModuleType]:
@@ -24,12 +27,16 @@ def our_packages(*packages: str) -> Iterator[None]:
     """Imports in this block get Crosscheck's packages. A program's own modules of those names are kept."""
     files = {package: getattr(sys.modules.get(package), "__file__", None) for package in packages}
     missing = [
-        package for package, file in files.items() if not (file and Path(file).parent == ROOT / package)
+        package
+        for package, file in files.items()
+        if package in _set_aside or not (file and Path(file).parent == ROOT / package)
     ]
     if not missing:
         yield
         return
     theirs = forget(*missing)
+    for package in missing:
+        sys.modules.update(_set_aside.pop(package, {}))
     try:
         sys.path.insert(0, str(ROOT))
         try:
@@ -39,7 +46,7 @@ def our_packages(*packages: str) -> Iterator[None]:
             sys.path.remove(str(ROOT))
         yield
     finally:
-        forget(*missing)
+        _set_aside.update({package: forget(package) for package in missing})
         sys.modules.update(theirs)
 
 

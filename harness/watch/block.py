@@ -31,7 +31,7 @@ def model_check(*arguments: Any) -> "ModelCheck":
     with our_reference():
         from harness.watch.model import ModelCheck  # It imports torch.
 
-    return ModelCheck(*arguments)
+        return ModelCheck(*arguments)
 
 
 @contextlib.contextmanager

@@ -41,7 +41,10 @@ def test_an_update_of_adam_that_is_slightly_too_large_is_caught():
 
 @pytest.mark.parametrize("key", [1, 2])
 def test_wrong_gradients_of_batch_norms_weights_are_caught(key):
-    assert codes(with_result(load("batch_norm_backward"), key, lambda y: y * 1.5)) == ["wrong_values"]
+    """These are sums over a whole batch, which cancel. Summing them in fp16 could cost as much as 10%."""
+    call = load("batch_norm_backward")
+    assert codes(with_result(call, key, lambda y: y * 1.1)) == ["cheaper_arithmetic"]
+    assert codes(with_result(call, key, lambda y: y * 3)) == ["wrong_values"]
 
 
 def test_vectors_that_are_not_orthonormal_are_caught():
@@ -62,12 +65,12 @@ def test_nan_beside_an_overflow_is_a_warning_and_a_wrong_number_there_is_not():
     assert codes(with_result(call, 0, lambda y: np.nan_to_num(y, nan=1e3))) == ["wrong_values"]
 
 
-@pytest.mark.parametrize("name", ["autocast_rnn", "autocast_rnn_backward"])
-def test_a_recurrent_layer_under_autocast_is_checked(name):
+@pytest.mark.parametrize(("name", "key"), [("autocast_rnn", 0), ("autocast_rnn_backward", 3)])
+def test_a_recurrent_layer_under_autocast_is_checked(name, key):
     call = load(name)
     assert call.args["weight"][0].shape[1] == 1
     assert codes(call) == []
-    assert codes(with_result(call, 0, largest_times(1.2))) == ["wrong_values"]
+    assert codes(with_result(call, key, largest_times(1.2))) == ["wrong_values"]
 
 
 def test_an_op_that_only_tells_a_version_is_not_counted():
