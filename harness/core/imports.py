@@ -27,9 +27,7 @@ def our_packages(*packages: str) -> Iterator[None]:
     """Imports in this block get Crosscheck's packages. A program's own modules of those names are kept."""
     files = {package: getattr(sys.modules.get(package), "__file__", None) for package in packages}
     missing = [
-        package
-        for package, file in files.items()
-        if package in _set_aside or not (file and Path(file).parent == ROOT / package)
+        package for package, file in files.items() if not (file and Path(file).parent == ROOT / package)
     ]
     if not missing:
         yield
