@@ -146,9 +146,8 @@ def _read_schema(func: Any) -> OpInfo:
         ),
         passive=func.namespace in ("prim", "profiler")
         or reshapes
-        or (
-            not is_aten and not schema.arguments and "Tensor" not in str(schema)
-        )  # It tells a version or the like.
+        # Such an op tells a version or the like.
+        or (not is_aten and not schema.arguments and "Tensor" not in str(schema))
         or bool(_READS_PACKED.fullmatch(f"{func.namespace}.{name}"))
         or (name in _PASSIVE if is_aten else func.is_view),
         view=func.is_view or name in _UNDECLARED_VIEWS,

@@ -94,9 +94,8 @@ def _block_findings(blocks: BlockCheck, weights: PortWeights, port: Port) -> lis
 def _rescaled(wrong: Finding, cost: Cost) -> Finding:
     message = (
         f"From {wrong.site} on, both norms and matrices differ from the original's, as they do after AWQ. "
-        f"The logits are off by {cost.share:.0%} of their standard deviation. If no "
-        "such method was used, the "
-        "conversion is wrong, or --original is another model."
+        f"The logits are off by {cost.share:.0%} of their standard deviation. "
+        "If no such method was used, the conversion is wrong, or --original is another model."
     )
     return replace(wrong, severity="warning", message=message)
 

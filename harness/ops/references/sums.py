@@ -329,7 +329,7 @@ def _is_scanned_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Valu
 
 
 def _fft_c2c(self: Values, dim: Sequence[int], normalization: int, forward: bool) -> Values:
-    """Replaces a replay, in which the CPU's FFT once crashed while it checked a GPU's result."""
+    """In NumPy, because torch's FFT on the CPU can crash while it replays a GPU's call."""
     if not dim or not self.size:
         raise NotImplementedError
     y = np.fft.fftn(self, axes=dim) if forward else np.fft.ifftn(self, axes=dim, norm="forward")
