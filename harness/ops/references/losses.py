@@ -44,7 +44,7 @@ def _underflow_error(r: Rounding, tile: Tile, key: Key) -> Values:
 
 
 def _has_rounded_factor(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
-    """Marks what CUDA gives by rounding a mean's factor to a subnormal, which scales all elements alike."""
+    """Marks what comes of rounding a mean's factor to a subnormal, which scales all elements alike."""
     factor = (2 if tile.whole.op == "mse_loss_backward" else 1) / tile.whole.args.get("count", 1)
     if factor >= r.out.smallest_normal:
         return np.array(False)

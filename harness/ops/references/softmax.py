@@ -186,7 +186,9 @@ def _adds_images_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Val
     """Whether the result is what CUDA gives by adding each image's sum to a 16-bit total, in any order."""
     args = tile.args
     x, target = args["self"], args["target"]
-    if r.out.size > 2 or len(x.shape) != 4 or not args["reduction"] or not target.size:
+    if tile.whole.kernels != "cuda" or r.out.size > 2:
+        return np.array(False)
+    if len(x.shape) != 4 or not args["reduction"] or not target.size:
         return np.array(False)
     places, counts, weights = _targets(4, target, args["weight"], args["ignore_index"])
     terms = np.stack([np.where(counts, -x[places] * weights, 0.0), weights]).reshape(2, len(target), -1)

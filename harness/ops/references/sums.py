@@ -319,7 +319,7 @@ def _log_sum_error(r: Rounding, tile: Tile, key: Key) -> Values:
 def _is_scanned_in_dtype(r: Rounding, tile: Tile, key: Key, got: Values) -> Values:
     """Marks what CUDA's `logcumsumexp` gives by rounding its running result to 16 bits after each term."""
     x, dim = tile.args["self"], tile.args["dim"]
-    if r.out.size > 2 or not x.ndim:
+    if tile.whole.kernels != "cuda" or r.out.size > 2 or not x.ndim:
         return np.array(False)
     scanned = np.moveaxis(x, dim, 0).copy()
     for i in range(1, len(scanned)):

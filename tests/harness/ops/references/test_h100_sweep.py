@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import real_calls
+import torch
 from real_calls import codes, with_result
 
+from harness.ops import HostTensor
 from harness.ops.calls import check_call
 
 
@@ -58,6 +60,21 @@ def test_steps_in_fp16_get_a_warning_that_hides_no_fault(name, reason, factor):
     assert warning.code == "cheaper_arithmetic"
     assert reason in warning.detail
     assert codes(with_result(call, 0, lambda y: y * factor)) == ["wrong_values"]
+
+
+@pytest.mark.parametrize("kernels", ["cpu", ""])
+@pytest.mark.parametrize("name", ["logcumsumexp", "nll_loss2d"])
+def test_what_only_cuda_does_is_an_error_on_other_devices(name, kernels):
+    assert codes(replace(load(name), kernels=kernels)) == ["wrong_values"]
+
+
+@pytest.mark.parametrize("name", ["mse_backward", "put", "scatter_prod"])
+def test_the_cpu_has_the_other_limits_of_fp16_too(name):
+    call = load(name)
+    args = {key: torch.tensor(x.raw) if isinstance(x, HostTensor) else x for key, x in call.args.items()}
+    result = getattr(torch.ops.aten, call.op)(**args).numpy()
+    on_cpu = replace(call, kernels="cpu", results={0: HostTensor(result, "fp16")})
+    assert codes(on_cpu) == codes(call) != []
 
 
 @pytest.mark.parametrize("key", [0, 1])
