@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.checks.base import CheckContext, CheckResult
+from harness.checks.base import CheckContext, CheckResult, ForwardCall
 from harness.checks.logits.base import ReferenceLogits
 from harness.checks.logits.judge import LogitJudge
 from reference import Array, Model
@@ -17,6 +17,7 @@ _KINDS = {
     "gguf": "harness.checks.layers.nodes:GGUF",
 }
 """By `Model.kind`. Each is imported only when it is needed, since `language` imports torch."""
+Sequences = Sequence[Sequence[ForwardCall]]
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,16 @@ class Reads:
 @dataclass(frozen=True)
 class ModelKind:
     check_layers: Callable[[CheckContext], CheckResult]
-    logits: Callable[[CheckContext], ReferenceLogits]
+    logits: Callable[[CheckContext, Sequences], Callable[[], ReferenceLogits]]
+    """Also takes the whole sequences that are about to be judged. Each call of its result begins anew."""
     reader: Callable[[Any, Any], Callable[[Sequence[int]], Array]]
     """Takes the model and the engine. Each call of its result reads more tokens, and gives fp64 logits."""
     reads: Callable[[CheckContext, int], Reads]
     """Also takes the fewest tokens that a cache holds."""
     reference_cost: int = 1
     """How long the reference takes for each weight, as a multiple of the usual time."""
+    reads_batches: bool = False
+    """Whether the reference reads those sequences together, which is quicker."""
 
 
 def kind_of(model: Model) -> ModelKind:
@@ -52,5 +56,7 @@ def check_layers(context: CheckContext) -> CheckResult:
     return kind_of(context.model).check_layers(context)
 
 
-def logit_judge(context: CheckContext) -> LogitJudge:
-    return LogitJudge(kind_of(context.model).logits(context), context.arithmetic.dtype)
+def logit_judges(context: CheckContext, sequences: Sequences) -> Callable[[], LogitJudge]:
+    """Returns what makes a new judge. `sequences` are any that the judges will be given whole."""
+    new_reference = kind_of(context.model).logits(context, sequences)
+    return lambda: LogitJudge(new_reference(), context.arithmetic.dtype)

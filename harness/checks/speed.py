@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.backends import Ceilings, ForwardOutput
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks, windows
-from harness.checks.kinds import kind_of, logit_judge
+from harness.checks.kinds import kind_of, logit_judges
 from harness.core import FORMATS, EngineFailure, Finding, Run, Speed, status_of
 from harness.numerics import thresholds
 from harness.process import measuring_load
@@ -38,7 +38,7 @@ def check_speed(context: CheckContext) -> CheckResult:
         return CheckResult("unchecked", failure=failure)
     speed = replace(speed, other_load=round(load(), 2))
     context.progress("checking the timed outputs", 0.7)
-    judge = logit_judge(context)
+    judge = logit_judges(context, timer.streams)()
     for number, stream in enumerate(timer.streams):
         if number:
             cast(Any, judge.reference).restart()

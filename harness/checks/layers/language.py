@@ -1,6 +1,6 @@
 """What the checks need for a transformers model. In its layer check, the worker checks each op it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.backends import ForwardOutput, LanguageInference
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall
-from harness.checks.kinds import ModelKind, Reads
+from harness.checks.kinds import ModelKind, Reads, Sequences
 from harness.checks.layers.findings import makes_logits_wrong
 from harness.checks.layers.module_drift import ModuleDrift
 from harness.checks.layers.module_ops import ModuleOps
@@ -17,8 +17,9 @@ from harness.checks.layers.report import RunDrift
 from harness.checks.layers.runs import FIRST, LayerCheck
 from harness.checks.layers.series import figure
 from harness.checks.layers.tracing import TRACE_BYTES
+from harness.checks.logits.base import ReferenceLogits
 from harness.checks.logits.judge import LogitJudge, LogitVerdict
-from harness.checks.logits.language import Pass, language_logits
+from harness.checks.logits.language import LanguageReference, Pass
 from harness.core import FP16, EngineFailure, Finding, Module, Site, errors_first, rare_collections, status_of
 from harness.modules import NO_WRONG_OP, Fp64Model, beyond_range, do_not_fit, largest_jump
 from harness.workloads import LanguageModel
@@ -45,7 +46,7 @@ class _LanguageCheck(LayerCheck):
         )
         self.drift = RunDrift(model.layers, self.positions)
         self.module_drift = ModuleDrift(model, self.drift)
-        reference = language_logits(model, context.arithmetic.dtype, self.module_drift.comparing)
+        reference = LanguageReference(model, context.arithmetic.dtype).logits(self.module_drift.comparing)
         self.logits = LogitJudge(reference, context.arithmetic.dtype)
         self.tokens: list[int] = []
         self._ops_checked = 0
@@ -180,9 +181,16 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
     return Reads(weights, (weights + cached) * context.arithmetic.dtype.size)
 
 
+def _logits(context: CheckContext, sequences: Sequences) -> Callable[[], ReferenceLogits]:
+    reference = LanguageReference(cast(LanguageModel, context.model), context.arithmetic.dtype)
+    reference.read_ahead(sequences)
+    return reference.logits
+
+
 LANGUAGE = ModelKind(
     check_layers=lambda context: _LanguageCheck(context).run(),
-    logits=lambda context: language_logits(cast(LanguageModel, context.model), context.arithmetic.dtype),
+    logits=_logits,
+    reads_batches=True,
     reader=lambda model, engine: Pass(Fp64Model(model.module)).read,
     reads=_reads,
 )

@@ -193,7 +193,7 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
 
 GGUF = ModelKind(
     check_layers=lambda context: _NodeCheck(context).run(),
-    logits=GgufLogits,
+    logits=lambda context, _: lambda: GgufLogits(context),
     reader=lambda model, engine: GgufSequence(model, engine).read,
     reads=_reads,
     reference_cost=8,  # It dequantises the weights.

@@ -141,7 +141,9 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
 
 RWKV = ModelKind(
     check_layers=_check_layers,
-    logits=lambda context: RwkvLogits(as_packed(context.model, context.arithmetic), context.arithmetic),
+    logits=lambda context, _: (
+        lambda: RwkvLogits(as_packed(context.model, context.arithmetic), context.arithmetic)
+    ),
     reader=_reader,
     reads=_reads,
 )

@@ -7,17 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from harness.backends import joined
+from harness.checks.base import LONGEST_CALL, ForwardCall
 from harness.checks.logits.base import distances
 from harness.checks.logits.sequences import SequenceLogits
 from harness.core import EngineFailure, Format, first_sentence
 from harness.modules import Fp64Model, SimulatedModel
 from harness.numerics import Shortcut
 from harness.workloads import LanguageModel
-from harness.workloads.language import Stream, read_tokens
+from harness.workloads.language import Stream, read_batch
 from reference import Array
 
 Observer = Callable[["Pass", int], contextlib.AbstractContextManager[Any]]
 """Takes the exact pass, and how many tokens it reads inside the block."""
+_Window = tuple[tuple[int, ...], frozenset[Shortcut]]
+_MOST_PADDING = 1.25
+"""The longest sequence in a batch, as a multiple of the shortest."""
 
 
 class Pass:
@@ -28,6 +33,9 @@ class Pass:
         self.scores: list[Tensor] = []
 
     def read(self, tokens: Sequence[int]) -> Array:
+        return self.read_batch([tokens])[0]
+
+    def read_batch(self, batch: Sequence[Sequence[int]]) -> Array:
         def call(**inputs: Any) -> Any:
             output = self.model(**inputs)
             self.scores += self.model.scores
@@ -35,7 +43,7 @@ class Pass:
 
         self.scores = []
         try:
-            return read_tokens(self.model.module, tokens, self.stream, call).numpy()
+            return read_batch(self.model.module, batch, self.stream, call).numpy()
         except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
             cause = f"{type(error).__name__}: {first_sentence(str(error))}"
             raise EngineFailure.unsupported(
@@ -45,21 +53,80 @@ class Pass:
 
 
 class _Passes:
-    def __init__(self, exact: Fp64Model, simulated: SimulatedModel) -> None:
+    def __init__(
+        self, exact: Fp64Model, simulated: SimulatedModel, known: dict[_Window, tuple[Array, Array]]
+    ) -> None:
+        """`known` has what `simulate` returns for some whole sequences."""
         self._exact, self._simulated, self._model = Pass(exact), Pass(simulated), simulated
+        self._known, self._is_finished = known, False
         self.overflow: str | None = None
 
     def simulate(
         self, tokens: Sequence[int], shortcuts: frozenset[Shortcut], observer: Observer | None
     ) -> tuple[Array, Array]:
-        with observer(self._exact, len(tokens)) if observer else contextlib.nullcontext():
-            logits = self._exact.read(tokens)
+        assert not self._is_finished, "A sequence that was read in a batch has no cache to go on from."
+        if not self._exact.stream.length and (known := self._known.get((tuple(tokens), shortcuts))):
+            self._is_finished = True
+            return known
+        return self.simulate_batch([tokens], shortcuts, observer)[0]
+
+    def simulate_batch(
+        self, batch: Sequence[Sequence[int]], shortcuts: frozenset[Shortcut], observer: Observer | None = None
+    ) -> list[tuple[Array, Array]]:
+        """Short sequences are padded at their ends, which changes nothing before that in a causal model."""
+        length = max(map(len, batch))
+        padded = [[*tokens, *tokens[: length - len(tokens)]] for tokens in batch]
+        with observer(self._exact, length) if observer else contextlib.nullcontext():
+            exact = self._exact.read_batch(padded)
         self._model.allow(shortcuts, self._exact.scores)
-        simulated, self.overflow = self._simulated.read(tokens), self._model.overflow
-        return logits, distances(simulated, logits)
+        self._model.overflow = None  # It may be another sequence's.
+        simulated, self.overflow = self._simulated.read_batch(padded), self._model.overflow
+        return [
+            (logits[: len(tokens)], distances(rounded[: len(tokens)], logits[: len(tokens)]))
+            for tokens, logits, rounded in zip(batch, exact, simulated, strict=True)
+        ]
 
 
-def language_logits(model: LanguageModel, dtype: Format, observer: Observer | None = None) -> SequenceLogits:
-    exact = Fp64Model(model.module)
-    simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
-    return SequenceLogits(lambda draw: _Passes(exact, simulated(draw)), observer)
+class LanguageReference:
+    """Makes the reference's logits for any number of sequences, from one copy of the model."""
+
+    def __init__(self, model: LanguageModel, dtype: Format) -> None:
+        self._exact, self._span = Fp64Model(model.module), model.local_span
+        self._simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
+        self._known: dict[_Window, tuple[Array, Array]] = {}
+
+    def _begin(self, draw: int) -> _Passes:
+        return _Passes(self._exact, self._simulated(draw), {} if draw else self._known)
+
+    def logits(self, observer: Observer | None = None) -> SequenceLogits:
+        return SequenceLogits(self._begin, observer)
+
+    def read_ahead(self, sequences: Sequence[Sequence[ForwardCall]]) -> None:
+        """Reads whole sequences in a batch, so that each weight is widened once for all of them."""
+        windows = dict.fromkeys(
+            (
+                tuple(token for call in calls for token in call.tokens),
+                joined([x.output for x in calls]).shortcuts,
+            )
+            for calls in sequences
+            if calls
+        )
+        # Beyond its span, padding could change a model's rotary factors.
+        if not (batch := _batch_from([x for x in windows if len(x[0]) <= (self._span or LONGEST_CALL)])):
+            return
+        passes = self._begin(0)
+        with contextlib.suppress(EngineFailure):  # The model may run only on single sequences.
+            results = passes.simulate_batch([tokens for tokens, _ in batch], batch[0][1])
+            if not passes.overflow:  # Otherwise each is read alone, to find the one that overflows.
+                self._known.update(zip(batch, results, strict=True))
+
+
+def _batch_from(windows: Sequence[_Window]) -> list[_Window]:
+    """The shortest ones, as long as they need little padding and have the same shortcuts."""
+    batch: list[_Window] = []
+    for tokens, shortcuts in sorted(windows, key=lambda window: len(window[0])):
+        shortest, allowed = batch[0] if batch else (tokens, shortcuts)
+        fits = len(tokens) <= _MOST_PADDING * len(shortest) and (len(batch) + 1) * len(tokens) <= LONGEST_CALL
+        if fits and shortcuts == allowed:
+            batch.append((tokens, shortcuts))
+    return batch

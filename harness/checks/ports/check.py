@@ -11,7 +11,7 @@ from harness.checks.layers.language import window_for
 from harness.checks.layers.module_drift import ModuleDrift
 from harness.checks.layers.report import RunDrift
 from harness.checks.logits.judge import LogitJudge
-from harness.checks.logits.language import language_logits
+from harness.checks.logits.language import LanguageReference
 from harness.checks.ports.blocks import BlockCheck
 from harness.core import Finding, Format, status_of
 from harness.numerics import Shortcut
@@ -46,9 +46,8 @@ class PortCheck:
     @functools.cached_property
     def logits(self) -> LogitJudge:
         """Made after the first window, which shows the GELU that the port uses."""
-        return LogitJudge(
-            language_logits(self._model, self._dtype, self._module_drift.comparing), self._dtype
-        )
+        reference = LanguageReference(self._model, self._dtype)
+        return LogitJudge(reference.logits(self._module_drift.comparing), self._dtype)
 
     def advance(self, name: str, calls: list[ForwardCall], shortcuts: frozenset[Shortcut]) -> Array:
         """Runs the original by itself on that window, and returns its logits."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks, windows
-from harness.checks.kinds import logit_judge
+from harness.checks.kinds import kind_of, logit_judges
+from harness.checks.logits.judge import LogitJudge
 from harness.checks.tokens.biased import BiasedSampler
 from harness.checks.tokens.known import KnownDraws
 from harness.checks.tokens.stuck import StuckSampler
@@ -19,11 +20,14 @@ def check_tokens(context: CheckContext) -> CheckResult:
     findings: list[Finding] = []
     generations = []
     failure, decided, wrong = None, True, False
-    for sampling in (None, context.sampling):
-        generator = _Generator(context, sampling)
-        for calls in windows(generator.calls(), LONGEST_CALL):
-            generator.check_window(calls)
-        findings += generator.findings(known_wrong=context.known_wrong or wrong)
+    generators = [_Generator(context, sampling) for sampling in (None, context.sampling)]
+    finished = _generated_ahead(context, generators)
+    new_judge = logit_judges(context, list(finished.values()))
+    for generator in generators:
+        judge = new_judge()
+        for calls in windows(finished.get(generator, generator.calls()), LONGEST_CALL):
+            generator.check_window(judge, calls)
+        findings += generator.findings(judge, known_wrong=context.known_wrong or wrong)
         generations.append(generator.generation())
         decided &= generator.logits_correct is not None and not generator.failure
         wrong |= generator.logits_correct is False
@@ -33,6 +37,19 @@ def check_tokens(context: CheckContext) -> CheckResult:
     return CheckResult(status, tuple(findings), failure, generations=tuple(generations))
 
 
+def _generated_ahead(
+    context: CheckContext, generators: list["_Generator"]
+) -> dict["_Generator", list[ForwardCall]]:
+    """Short generations all run before any is checked, if the reference can then read them in one batch."""
+    finished = {}
+    fit = len(generators) * (len(context.prompt) + context.tokens) <= LONGEST_CALL
+    for generator in generators if fit and kind_of(context.model).reads_batches else ():
+        finished[generator] = list(generator.calls())
+        if generator.failure:
+            break
+    return finished
+
+
 class _Generator:
     """One generation. Positions count from the start of the prompt."""
 
@@ -40,7 +57,6 @@ class _Generator:
         self.context, self.sampling = context, sampling
         self.name = "sampled" if sampling else "greedy"
         self.title = f"{self.name.capitalize()} generation"
-        self.judge = logit_judge(context)
         self.plausibility = Plausibility()
         self.seeds = np.random.default_rng([context.seed, 2])
         self.generated: list[int] = []
@@ -116,8 +132,8 @@ class _Generator:
         self.generated.append(token)
         return token
 
-    def check_window(self, calls: list[ForwardCall]) -> None:
-        logits, exact, tolerance = self.judge.add_calls(self.title, calls)
+    def check_window(self, judge: LogitJudge, calls: list[ForwardCall]) -> None:
+        logits, exact, tolerance = judge.add_calls(self.title, calls)
         row = -1
         for call in calls:
             row += len(call.tokens)
@@ -145,10 +161,10 @@ class _Generator:
         if not allowed:
             self.ruled_out.append(self.positions_checked - len(self.context.prompt))
 
-    def findings(self, known_wrong: bool) -> list[Finding]:
+    def findings(self, judge: LogitJudge, known_wrong: bool) -> list[Finding]:
         if not self.positions_checked:
             return []
-        verdict = self.judge.judge(self.title, thorough=not known_wrong)
+        verdict = judge.judge(self.title, thorough=not known_wrong)
         self.logits_correct = verdict.correct
         inherited = known_wrong and verdict.correct is False
         findings = [verdict.finding] if verdict.finding and not inherited else []

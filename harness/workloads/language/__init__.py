@@ -10,4 +10,11 @@ from harness.workloads.language.loading import (
     load_tokenizer,
 )
 from harness.workloads.language.mlx import load_mlx_model
-from harness.workloads.language.running import Stream, cache_rows, cache_size, read_tokens, recording_rows
+from harness.workloads.language.running import (
+    Stream,
+    cache_rows,
+    cache_size,
+    read_batch,
+    read_tokens,
+    recording_rows,
+)

@@ -19,7 +19,7 @@ _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
 @dataclass
 class Stream:
-    """One sequence of tokens."""
+    """One sequence of tokens, or one batch."""
 
     cache: Any = None
     length: int = 0
@@ -35,13 +35,22 @@ def read_tokens(
     module: Any, tokens: Sequence[int], stream: Stream, call: Callable[..., Any] | None = None
 ) -> Tensor:
     """Returns every token's logits. `call` runs the model, if that is not just calling `module`."""
-    if stream.length and len(tokens) > 1 and is_recurrent(module):
-        return torch.cat([read_tokens(module, [token], stream, call) for token in tokens])
-    accepted, end = _parameters(type(module).forward), stream.length + len(tokens)
+    return read_batch(module, [tokens], stream, call)[0]
+
+
+def read_batch(
+    module: Any, batch: Sequence[Sequence[int]], stream: Stream, call: Callable[..., Any] | None = None
+) -> Tensor:
+    """Like `read_tokens`, for several sequences of one length."""
+    length = len(batch[0])
+    if stream.length and length > 1 and is_recurrent(module):
+        steps = ([tokens[at : at + 1] for tokens in batch] for at in range(length))
+        return torch.cat([read_batch(module, step, stream, call) for step in steps], 1)
+    accepted, end = _parameters(type(module).forward), stream.length + length
     name = next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[0])
-    inputs = {"input_ids": torch.tensor([list(tokens)])}
+    inputs = {"input_ids": torch.tensor(list(map(list, batch)))}
     if "attention_mask" in accepted and not is_recurrent(module):
-        inputs["attention_mask"] = torch.ones(1, end, dtype=torch.int64)
+        inputs["attention_mask"] = torch.ones(len(batch), end, dtype=torch.int64)
     if "cache_position" in accepted:
         inputs["cache_position"] = torch.arange(stream.length, end)
     inputs = {key: x.to(module.device) for key, x in inputs.items()}
@@ -53,7 +62,7 @@ def read_tokens(
             "or run its script under `crosscheck watch`."
         )
     stream.cache, stream.length = cache, end
-    return output.logits[0]
+    return output.logits
 
 
 @functools.cache
