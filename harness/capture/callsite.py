@@ -7,6 +7,7 @@ import sysconfig
 import threading
 import traceback
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -57,7 +58,7 @@ class Callsite:
             code = frame.f_code
             if code.co_name == _CALL:
                 variables = frame.f_locals
-                if not (outer := variables.get(_KEY)) and (module := _called_module(frame)):
+                if not (outer := variables.get(_KEY)) and (module := _called_module(variables)):
                     outer = Callsite._from(frame.f_back)
                     outer = variables[_KEY] = Callsite(
                         outer.lines, (module, *outer.modules), outer.checkpoint
@@ -85,7 +86,7 @@ class Callsite:
     @staticmethod
     def _of(frames: list[tuple[FrameType, int]]) -> "Callsite":
         lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-        modules = filter(None, (_called_module(frame) for frame, _ in frames))
+        modules = filter(None, (_called_module(x.f_locals) for x, _ in frames if x.f_code.co_name == _CALL))
         return Callsite(tuple(line for line in lines if _owner(line[0])), tuple(modules))
 
     def recomputing(self, forward: "Callsite") -> "Callsite":
@@ -150,10 +151,8 @@ def running_functions() -> int:
     return sum(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
-def _called_module(frame: FrameType) -> "weakref.ref[torch.nn.Module] | None":
-    if frame.f_code.co_name == _CALL and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
-        return weakref.ref(module)
-    return None
+def _called_module(variables: Mapping[str, object]) -> "weakref.ref[torch.nn.Module] | None":
+    return weakref.ref(module) if isinstance(module := variables.get("self"), torch.nn.Module) else None
 
 
 _KEPT_PATHS = 1 << 15

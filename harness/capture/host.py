@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -22,6 +23,15 @@ _LISTS, PLAIN = (list, tuple), (Tensor, torch.nn.Parameter)
 _COMMON_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 _EXPONENT_BITS = {torch.float16: np.uint16(0x7C00), torch.bfloat16: np.uint16(0x7F80)}
 """A value is finite unless all of these are set."""
+_LARGE_TOP_BYTES = {torch.float16: 0x7C, torch.bfloat16: 0x7F, torch.float32: 0x7F}
+_SMALL_TOP_BYTES = {
+    dtype: bytes(byte for byte in range(256) if byte & large != large)
+    for dtype, large in _LARGE_TOP_BYTES.items()
+}
+"""A value whose highest byte is one of these is finite."""
+_FEW_BYTES = 1 << 13
+_MEMORY = memoryview((ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)).cast("B")
+"""All addresses from 1 on. A slice of it is several times quicker to make than a ctypes array."""
 _data_ptr = Tensor.data_ptr
 """While a program is watched, the method also notes the call."""
 
@@ -180,14 +190,13 @@ def reader_of(tensor: Tensor) -> Callable[[], bytes]:
     if not _is_plain_cpu(tensor):
         return lambda: to_host(tensor).raw.tobytes()
     if tensor.is_contiguous():
-        return memoryview(bytes_at(tensor.numel() * tensor.element_size())(_data_ptr(tensor))).tobytes
+        return bytes_at(_data_ptr(tensor), tensor.numel() * tensor.element_size()).tobytes
     return np.asarray(_ArrayView(tensor)).tobytes
 
 
-@functools.lru_cache(1024)
-def bytes_at(size: int) -> Callable[[int], Any]:
-    """Returns a function from an address to a buffer of this size there."""
-    return (ctypes.c_ubyte * size).from_address
+def bytes_at(address: int, size: int) -> memoryview:
+    """The host's own memory there, not a copy."""
+    return _MEMORY[address - 1 : address - 1 + size]
 
 
 def from_bytes(copies: Sequence[bytes], shape: Sequence[int], dtype: torch.dtype) -> HostTensor:
@@ -202,6 +211,10 @@ def fp32_from_bytes(values: bytes, dtype: torch.dtype) -> Values:
 
 
 def are_finite(values: bytes, dtype: torch.dtype) -> bool:
+    if len(values) <= _FEW_BYTES and (small := _SMALL_TOP_BYTES.get(dtype)):  # NumPy takes longer to start.
+        size = 4 if dtype == torch.float32 else 2
+        if not values[size - 1 :: size].translate(None, small):
+            return True
     if exponent := _EXPONENT_BITS.get(dtype):
         return b"\1" not in (np.frombuffer(values, np.uint16) & exponent == exponent).tobytes()
     return b"\0" not in np.isfinite(np.frombuffer(values, _numpy_type(dtype))).tobytes()

@@ -19,7 +19,7 @@ _WITH_META_KERNELS = ("aten", "bitsandbytes")
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
-def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
+def on_meta(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs the op on the meta device. Raises if it has no meta kernel, as when values decide its shape."""
 
     def to_meta(x: Any) -> Any:
@@ -55,7 +55,7 @@ def expected_dtypes(func: Any, args: Any, kwargs: Any) -> dict[Key, str]:
     if info.name.startswith("quantize_per") or any(x.is_quantized for x in tensors_in(args)):
         return {}  # The meta device has no quantised tensors.
     try:
-        results = results_of(info, info.named(args, kwargs), _on_meta(func, args, kwargs))
+        results = results_of(info, info.named(args, kwargs), on_meta(func, args, kwargs))
         return {
             key: dtype_name(y.dtype)
             for key, source, y in results
@@ -78,7 +78,7 @@ def _canonical(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) ->
 
 @remembered(same_but_for_values)
 def _expected_views(func: Any, args: Any, kwargs: Any) -> list[_Geometry]:
-    return [_geometry(view) for view in tensors_in(_on_meta(func, args, kwargs))]
+    return [_geometry(view) for view in tensors_in(on_meta(func, args, kwargs))]
 
 
 def is_expected_view(func: Any, args: Any, kwargs: Any, result: Any) -> bool:

@@ -108,24 +108,28 @@ class Fp64Model:
 
     def product(self, x: Tensor, matrix: Tensor) -> Tensor:
         """Multiplies rows in fp64 by a matrix that has not been widened."""
-        return self._product_through((torch.float32, torch.float64), x, matrix)
+        return self._tiled_product(x, matrix, matrix.dtype)
 
-    def _product_through(self, dtypes: tuple[torch.dtype, ...], x: Tensor, matrix: Tensor) -> Tensor:
-        """Casts each tile to these dtypes in turn, and multiplies in the last, which `x` has.
-
-        Torch's casts from and to fp32 are its fastest. Fresh memory for each tile would double the time.
-        """
-        products = []
+    def _tiled_product(self, x: Tensor, matrix: Tensor, rounded_to: torch.dtype) -> Tensor:
+        """Rounds each tile, and multiplies in the dtype of `x`."""
+        y, start = x.new_empty(matrix.shape[1], len(x)), 0
         for tile in tiles_of(matrix):
-            by_columns = tile.stride(0) < tile.stride(1)
-            tile = tile.T if by_columns else tile
-            for dtype in dtypes:
-                if tile.dtype != dtype:
-                    if len(self._buffers.get(dtype, ())) < tile.numel():
-                        self._buffers[dtype] = torch.empty(tile.numel(), dtype=dtype, device="cpu")
-                    tile = self._buffers[dtype][: tile.numel()].view(tile.shape).copy_(tile)
-            products.append(x @ (tile.T if by_columns else tile))
-        return torch.cat(products, 1) if len(products) > 1 else products[0]
+            for dtype in (rounded_to, x.dtype):
+                if tile.dtype != dtype and torch.float16 in (tile.dtype, dtype):
+                    tile = self._cast(tile, torch.float32)  # Torch casts fp16 quickly only from and to fp32.
+                tile = self._cast(tile, dtype)
+            # With few rows, BLAS is up to a quarter faster at the transposed product.
+            torch.mm(tile.T, x.T, out=y[start : (start := start + tile.shape[1])])
+        return y.T.contiguous()
+
+    def _cast(self, tile: Tensor, dtype: torch.dtype) -> Tensor:
+        """Into a buffer, in the same order. Fresh memory for each tile would double the time."""
+        if tile.dtype == dtype:
+            return tile
+        if len(self._buffers.get(dtype, ())) < tile.numel():
+            self._buffers[dtype] = torch.empty(tile.numel(), dtype=dtype, device="cpu")
+        strides = (1, len(tile)) if tile.stride(0) < tile.stride(1) else (tile.shape[1], 1)
+        return self._buffers[dtype].as_strided(tile.shape, strides).copy_(tile)
 
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         info = info_of(func)

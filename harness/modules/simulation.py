@@ -77,10 +77,9 @@ class SimulatedModel(Fp64Model):
         if dtype == torch.float32:
             return super().product(x, matrix)
         if "fp16 flushing" not in self._rounding.shortcuts and not allowed_shortcuts(x.device, "fp32"):
-            rounding = () if matrix.dtype == dtype else (torch.float32, dtype)
-            y = self._product_through((*rounding, torch.float32), x.float(), matrix).double()
+            y = self._tiled_product(x.float(), matrix, dtype)
             if math.isfinite(y.sum()):
-                return y
+                return y.double()
         return torch.cat([x @ self.widen(tile) for tile in tiles_of(matrix)], 1)
 
     def _noise(self, y: Tensor | Array) -> Array:
@@ -94,8 +93,9 @@ class SimulatedModel(Fp64Model):
     def _round_outputs(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         error = 0.0 if module._modules else self._dtype.roundoff + EXP_ULPS * A
         for y in _activations(output):
-            y[...] = self._rounding.stored(y * (1 + error * self._noise(y)), self._dtype)
-            if self._dtype.largest < np.abs(y).max() < thresholds.HUGE_VALUE:
+            y *= 1 + error * self._noise(y)
+            y[...] = self._rounding.stored(y, self._dtype)
+            if self._dtype.largest < np.maximum(y.max(), -y.min()) < thresholds.HUGE_VALUE:
                 self.overflow = self.overflow or name
 
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -118,10 +118,11 @@ class SimulatedModel(Fp64Model):
         product, terms = _product_in(y, name, args, kwargs), _terms(name, args)
         dtype = self._dtype if terms > 1 else FP32  # Rotary angles are an outer product in fp32.
         r = taking_all(Rounding(dtype, dtype), ops.linear, self._rounding.shortcuts)
-        size = product.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt() if terms > 1 else y.abs()
+        size = _rms(product) if terms > 1 else y.abs()
         values, partial_sums = to_host(y).raw, functools.partial(_partial_sums, func, args, kwargs)
         exact, error = self._rounding.product(values, r, terms, to_host(size).raw, partial_sums)
-        values[...] = exact * (1 + r.u * self._noise(y)) + error * self._noise(y)
+        np.multiply(exact, 1 + r.u * self._noise(y), out=values)
+        y.addcmul_(torch.as_tensor(error), torch.as_tensor(self._noise(y)))
 
     def _topk(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Where two experts nearly tie, a correct backend may pick either. So this picks the other one."""
@@ -143,6 +144,14 @@ class SimulatedModel(Fp64Model):
 def _activations(values: Any) -> list[Array]:
     """Views of the tensors that can be rounded in place."""
     return [to_host(x).raw for x in floats_in(values) if x.dtype == torch.float64 and 0 not in x.stride()]
+
+
+def _rms(y: Tensor) -> Tensor:
+    """Of each row, in which NaN and infinity count as zero."""
+    norms = torch.linalg.vector_norm(y, dim=-1, keepdim=True)
+    if not math.isfinite(norms.sum()):
+        norms = torch.linalg.vector_norm(y.nan_to_num(0, 0, 0), dim=-1, keepdim=True)
+    return norms / math.sqrt(y.shape[-1])
 
 
 def _product_in(y: Tensor, name: str, args: Any, kwargs: Any) -> Tensor:

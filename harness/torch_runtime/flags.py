@@ -20,7 +20,7 @@ def read_flag(owner: Any, name: str) -> Any:
 def simulated_as(device_type: str) -> str | None:
     import torch
 
-    return getattr(getattr(torch, device_type, None), "simulates", None)
+    return getattr(getattr(torch, SIM_DEVICE, None), "simulates", None) if device_type == SIM_DEVICE else None
 
 
 def device_kind(device_type: str) -> str:

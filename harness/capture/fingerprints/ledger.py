@@ -155,7 +155,7 @@ class Ledger:
                 continue
             if not (size and entry.on_cpu and size == storage.nbytes()):
                 return False
-            if fingerprint(bytes_at(size)(storage.data_ptr())) != entry.blocks[0]:
+            if fingerprint(bytes_at(storage.data_ptr(), size)) != entry.blocks[0]:
                 return False
         return True
 
@@ -167,7 +167,7 @@ class Ledger:
         size, address = storage.nbytes(), storage.data_ptr()
         if not (address and 0 < size <= BLOCK) or storage._cdata in self._entries:
             return False
-        self._add(storage, [fingerprint(bytes_at(size)(address))], size, result.dtype)
+        self._add(storage, [fingerprint(bytes_at(address, size))], size, result.dtype)
         if self._credit < _MOST_CREDIT:
             self._credit += _CREDIT_PER_WRITE + size
         return True

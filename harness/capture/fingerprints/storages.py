@@ -81,7 +81,7 @@ def as_tensor(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
 def read(storage: UntypedStorage, on_cpu: bool, start: int, end: int) -> Any:
     """A buffer with these bytes. On the CPU it is the storage's own memory, so use it at once."""
     if on_cpu:
-        return bytes_at(end - start)(storage.data_ptr() + start)
+        return bytes_at(storage.data_ptr() + start, end - start)
     with switched_off("TorchDispatch"):
         return to_host(as_tensor(storage, torch.uint8)[start:end]).raw
 

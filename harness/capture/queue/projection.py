@@ -34,7 +34,7 @@ class Projection:
     def __init__(self, weight: HostTensor, op: str) -> None:
         matrix = weight.holding(weight.raw.T) if op == "linear" else weight
         self._vectors = _random_vectors(matrix.shape[1])
-        self._projected = np.asfortranarray(_times(matrix, self._vectors))
+        self._projected = _times(matrix, self._vectors)
         self._looseness = 1.0
         self.bytes = self._projected.nbytes
 
@@ -74,10 +74,10 @@ def _times(matrix: HostTensor, vectors: Values) -> Values:
     step = max(1, _ELEMENTS_AT_ONCE // width)
 
     def product(part: slice) -> Values:
-        return (
-            as_fp32(matrix.raw[part]) @ vectors if by_rows else as_fp32(matrix.raw[:, part]) @ vectors[part]
-        )
+        if by_rows:
+            return vectors.T @ as_fp32(matrix.raw[part]).T
+        return vectors[part].T @ as_fp32(matrix.raw[:, part]).T
 
     parts = [slice(start, start + step) for start in range(0, length, step)]
     products = in_threads(product, parts)
-    return np.asarray(np.concatenate(products) if by_rows else sum(products), np.float32)
+    return np.asarray(np.concatenate(products, 1) if by_rows else sum(products), np.float32).T

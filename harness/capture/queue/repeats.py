@@ -24,6 +24,7 @@ from harness.capture.checking import one_at_a_time
 from harness.capture.fingerprints import Ledger
 from harness.capture.host import are_finite, reader_of, storage_id, switched_off, to_cpu
 from harness.capture.kinds import OpInfo
+from harness.capture.metadata import on_meta
 from harness.capture.observer import OnVerdict, SeenOp
 from harness.capture.queue.stacking import (
     SMALLEST_WEIGHT,
@@ -41,8 +42,8 @@ from harness.capture.recording import Recording, WatchedCall, raised
 from harness.capture.replay import as_tensor
 from harness.capture.signatures import same_but_for_values
 from harness.numerics import Shortcut
-from harness.ops import DeviceError, NotChecked, OpError, OpVerdict, why_not_checked
-from harness.ops.calls import DrawPool
+from harness.ops import DeviceError, Measured, NotChecked, OpError, OpVerdict, why_not_checked
+from harness.ops.calls import PRODUCTS, DrawPool
 from harness.saved_calls import OpCall
 from harness.torch_runtime import allowed_shortcuts
 
@@ -57,6 +58,8 @@ _WEIGHT_BYTES_PER_SECOND = 1e8
 _CALLS_AT_ONCE = 50
 """Without a weight, more calls would save little time."""
 _FEWEST_WEIGHT_ROWS = 64
+_HUGE_WEIGHT = 1 << 24
+"""In elements. Checking one product with it takes a twentieth of a second."""
 _MOST_KINDS = 1 << 12
 _NONE = frozenset[Shortcut]()
 _Place = tuple[CallKind, int | None]
@@ -83,10 +86,10 @@ class _Group:
 class _Candidate(Recording):
     """A call that is checked at once. If it is right, later calls like it may be queued."""
 
-    learn: Callable[[Recording, Any, OpVerdict], None]
+    learn: Callable[[Any, OpVerdict], None]
 
     def check(self, result: Any, draws: DrawPool, tokens: int | None) -> OpVerdict:
-        self.learn(self, result, verdict := super().check(result, draws, tokens))
+        self.learn(result, verdict := super().check(result, draws, tokens))
         return verdict
 
 
@@ -123,6 +126,7 @@ class RepeatQueue:
         self._defer, self._process, self._order = defer, os.getpid(), itertools.count()
         self._kinds: dict[Hashable, CallKind | None] = {}
         """None for a kind that is not queued."""
+        self._right_products: dict[tuple[int, str, torch.dtype], OpVerdict] = {}
         self._weights = KnownWeights(ledger, owns_weights)
         self._groups: dict[_Place, _Group] = {}
         self._decided: list[tuple[QueuedCall, OnVerdict, OpVerdict, _Group]] = []
@@ -135,10 +139,12 @@ class RepeatQueue:
         """Call it just before the op runs. It decides whether the check can wait."""
         if not (key := self._key(op, tokens)):
             return Recording(op.func, op.args, op.kwargs, op.tensors, op.device)
+        if op.info.name in PRODUCTS and max(map(Tensor.numel, op.tensors)) >= _HUGE_WEIGHT:
+            self._foresee(key, op, tokens)
         if repeat := self._repeat(key, op.func, op.tensors):
             return repeat
         candidate = _Candidate(op.func, op.args, op.kwargs, op.tensors, op.device)
-        candidate.learn = functools.partial(self._learn, key)
+        candidate.learn = functools.partial(self._learn, key, op)
         return candidate
 
     def _key(self, op: SeenOp, tokens: int | None) -> Hashable:
@@ -154,7 +160,7 @@ class RepeatQueue:
         except Exception:  # Some tensors have no strides or storage.
             return None
 
-    def _learn(self, key: Hashable, recording: Recording, result: Any, verdict: OpVerdict) -> None:
+    def _learn(self, key: Hashable, op: SeenOp, result: Any, verdict: OpVerdict) -> None:
         """Notes from a call that was checked alone whether its kind can be queued."""
         if len(self._kinds) > _MOST_KINDS:
             self._kinds.clear()
@@ -163,9 +169,18 @@ class RepeatQueue:
         elif key not in self._kinds:
             self._kinds[key] = None
             with contextlib.suppress(Exception):  # Not every tensor has a storage to describe.
-                self._kinds[key] = kind_of(recording, result, verdict)
+                self._kinds[key] = kind_of(op, result, verdict)
         if (kind := self._kinds[key]) and kind.weight is not None:
-            self._weights.meet(recording.tensors[kind.weight])
+            self._weights.meet(op.tensors[kind.weight])
+            self._right_products[id(op.func), op.device, op.tensors[0].dtype] = kind.verdict
+
+    def _foresee(self, key: Hashable, op: SeenOp, tokens: int | None) -> None:
+        """Lets a huge weight's first product wait too, if that op has been right on another shape."""
+        usual = self._right_products.get((id(op.func), op.device, op.tensors[0].dtype))
+        if usual and key not in self._kinds:
+            with contextlib.suppress(Exception):  # The call may be invalid.
+                result = on_meta(op.func, op.args, op.kwargs)
+                self._kinds[key] = kind_of(op, result, replace(usual, measured=Measured(tokens)))
 
     def _repeat(self, key: Hashable, func: Any, tensors: list[Tensor]) -> _Repeat | None:
         """None if the call must be checked at once."""

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.capture import saving
 from harness.capture.checking import first_error, verdict_of
 from harness.capture.host import from_bytes, switched_off
-from harness.capture.kinds import info_of
-from harness.capture.recording import Recording, known_kernels
+from harness.capture.observer import SeenOp
+from harness.capture.recording import known_kernels
 from harness.capture.replay import replay_of
 from harness.capture.signals import interruptible
 from harness.core import FORMATS
@@ -99,9 +100,9 @@ def _replaced(args: Arguments, by: Callable[[Any], Any]) -> Arguments:
     return {name: list(map(by, x)) if isinstance(x, list) else by(x) for name, x in args.items()}
 
 
-def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind | None:
-    """None if calls like this one cannot be checked together."""
-    func, tensors, info = recording.func, recording.tensors, info_of(recording.func)
+def kind_of(op: SeenOp, result: Any, verdict: OpVerdict) -> CallKind | None:
+    """None if calls like this one cannot be checked together. The result may be on the meta device."""
+    func, tensors, info = op.func, op.tensors, op.info
     reference = REFERENCES.get(info.name)
     if func is torch.ops.aten.clone.default:
         return None  # Its layout is checked too.
@@ -111,12 +112,11 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
     if not tensors or not all(dtype_name(x.dtype) in FORMATS for x in (*tensors, *results)):
         return None
     is_cast = info.converts and reference and reference.stacks == "cast"
-    if not all(
-        (is_cast or x.dtype == result.dtype) and x.numel() and x.device == result.device for x in tensors
-    ):
+    device = tensors[0].device if result.is_meta and info.name in PRODUCTS else result.device
+    if not all((is_cast or x.dtype == result.dtype) and x.numel() and x.device == device for x in tensors):
         return None
     numbers = {id(x): _Operand(number) for number, x in enumerate(tensors)}
-    args = _replaced(info.named(recording.args, recording.kwargs), lambda x: numbers.get(id(x), x))
+    args = _replaced(info.named(op.args, op.kwargs), lambda x: numbers.get(id(x), x))
     weight = args[PRODUCTS[info.name][1]].number if info.name in PRODUCTS else None
     inputs = {number: x for number, x in enumerate(tensors) if number != weight}
     elements = sum(x.numel() for x in (*inputs.values(), *results))
@@ -130,9 +130,9 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
         dtypes={0: dtype_name(result.dtype)},
         replay=replay_of(func, {}, True),
         pointwise=info.pointwise,
-        has_tf32=is_product and has_tf32(result.device),
-        kernels=known_kernels(result.device.type),
-        logsumexp_base=logsumexp_base(result.device),
+        has_tf32=is_product and has_tf32(device),
+        kernels=known_kernels(device.type),
+        logsumexp_base=logsumexp_base(device),
     )
     most = _MOST_ELEMENTS if weight is None else max(_MOST_ELEMENTS, tensors[weight].numel() // _WEIGHT_SHARE)
     if elements > most or not tensors[0].dim() or not can_be_stacked(call):
@@ -145,7 +145,7 @@ def kind_of(recording: Recording, result: Any, verdict: OpVerdict) -> CallKind |
     return CallKind(
         usual,
         call,
-        recording.layouts(),
+        saving.one_call(func, op.args, op.kwargs, tensors, None),
         layouts,
         layouts_of(results),
         weight,

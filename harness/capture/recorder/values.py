@@ -175,7 +175,7 @@ class Values:
             return None
         if (known := entry.blocks[0]) is None or not result.is_contiguous():
             return None
-        dtype, data = result.dtype, bytes_at(entry.size)(result.untyped_storage().data_ptr())
+        dtype, data = result.dtype, bytes_at(result.untyped_storage().data_ptr(), entry.size)
         norm, sketch = sketch_of(elements := np.frombuffer(data, numpy_type(dtype)), dtype)
         summary = _HEAD.pack(known, norm) + sketch.tobytes()
         value = self._log.add((_VALUE, self._type(dtype, result.shape), _NEW, NONE, summary))

@@ -24,6 +24,10 @@ class Worst:
 
     def add(self, start: int, values: Array) -> None:
         """NaN stands for a position that was not checked."""
+        if len(values) == 1:  # This is called for every op, and `at` is slow to start.
+            if values[0] > (worst := self._values[start // self._size]) or worst != worst:
+                self._values[start // self._size] = values[0]
+            return
         np.fmax.at(self._values, (start + np.arange(len(values))) // self._size, values)
 
     def series(self) -> Series:

@@ -3,12 +3,14 @@
 import ctypes
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from language import checked
 
+from harness.capture.queue import repeats
 from harness.checks.kinds import check_layers
 from harness.checks.tokens import check as tokens_check
 from harness.core import EngineFailure
@@ -63,6 +65,32 @@ def test_a_correct_run_passes_and_announces_nothing(folder):
 def test_one_wrong_value_is_named_at_its_token(folder, call, position):
     first = layers(folder, {call: slightly_wrong}).findings[0]
     assert (first.kind, first.site, first.position) == ("mismatch", SITE, position)
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (lambda y: y, "pass"),
+        (lambda y: slightly_wrong(y, None) or y, "fail"),
+        (lambda y: y.float(), "fail"),
+        (lambda y: y * torch.nan, "fail"),
+    ],
+)
+def test_a_huge_weight_is_checked_though_its_first_product_waits(folder, change, status, monkeypatch):
+    def spoiled(op, x, weight):
+        return change(op(x, weight)) if weight.shape[1] == 600 and len(x) > 3 else op(x, weight)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+    model.resize_token_embeddings(600, mean_resizing=False)
+    model.save_pretrained(place := folder / "large head")
+    monkeypatch.setattr(repeats, "_HUGE_WEIGHT", 600 * 128)
+    with mock.patch.object(repeats, "on_meta", wraps=repeats.on_meta) as foreseen:
+        outcome = checked(check_layers, place, fault=Intercepting(spoiled, "mm"))
+    assert (128, 600) in [call.args[1][1].shape for call in foreseen.call_args_list]
+    assert (outcome.status, [x.site for x in outcome.findings[:1]]) == (
+        status,
+        ["lm_head"] * (status == "fail"),
+    )
 
 
 def test_an_error_is_announced_before_the_model_runs_again(folder):
