@@ -46,6 +46,9 @@ def _codes(weight: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
     runs = np.ascontiguousarray(weight).view(np.uint8).reshape(-1, bits)
     if bits == 8:
         return runs
+    if bits == 4:  # The usual size has a quicker way.
+        pairs = runs.astype("<u2")
+        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
     words = np.zeros((len(runs), 8), np.uint8)
     words[:, :bits] = runs
     shifted = words.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)
@@ -65,8 +68,12 @@ def dequantise_mlx(
     with np.errstate(all="ignore"):
         if mode == "affine":
             assert biases is not None
-            scale, bias = (Stored(x).read().astype(np.float64)[..., None] for x in (scales, biases))
-            values = (codes * scale + bias).astype(np.float32)
+            # A code times a 16-bit scale is exact in fp32, so each value is rounded only once.
+            kind = np.float32 if scales.itemsize == 2 else np.float64
+            scale, bias = (Stored(x).read().astype(kind)[..., None] for x in (scales, biases))
+            exact: NDArray[Any] = codes.astype(kind)
+            exact *= scale
+            values = np.add(exact, bias, out=exact).astype(np.float32, copy=False)
         else:
             scale = (_E4M3 if mode == "nvfp4" else _E8M0)[scales]
             values = (_E2M1 if bits == 4 else _E4M3)[codes] * scale[..., None]
