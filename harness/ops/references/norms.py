@@ -182,6 +182,8 @@ def _backward(
 def _backward_error(r: Rounding, tile: Tile, key: Key) -> Values:
     if not tile.whole.args["input"].size:
         return np.zeros(tile.y(key).shape)
+    if _is_cudas_own(tile):  # Its running sums are in fp32, so a serial sum in 16 bits is no excuse.
+        r = replace(r, sums_in_dtype=False)
     if key == 0:
         return _input_gradient_error(r, tile.args) + _rounded_sums_error(r, tile, key)
 
@@ -195,9 +197,14 @@ def _backward_error(r: Rounding, tile: Tile, key: Key) -> Values:
     return np.reshape(sum(map(error, factors)), tile.y(key).shape) + _rounded_sums_error(r, tile, key)
 
 
+def _is_cudas_own(tile: Tile) -> bool:
+    """Whether this is torch's own batch norm on CUDA, and not cuDNN's."""
+    return tile.whole.kernels == "cuda" and "native_batch_norm" in tile.whole.op
+
+
 def _rounded_sums_error(r: Rounding, tile: Tile, key: Key) -> Any:
     """CUDA's own batch norm rounds a channel's partial sums to the input's dtype, on each level of a tree."""
-    if tile.whole.kernels != "cuda" or "native_batch_norm" not in tile.whole.op or r.dtype.size > 2:
+    if not _is_cudas_own(tile) or r.dtype.size > 2:
         return 0.0
     levels = math.log2(max(2, tile.whole.args["input"].size // tile.whole.args["input"].shape[1]))
 

@@ -41,10 +41,9 @@ def test_an_update_of_adam_that_is_slightly_too_large_is_caught():
 
 @pytest.mark.parametrize("key", [1, 2])
 def test_wrong_gradients_of_batch_norms_weights_are_caught(key):
-    """These are sums over a whole batch, which cancel. Summing them in fp16 could cost as much as 10%."""
+    """These sums cancel, so a running sum in 16 bits could be as far off. CUDA's is in fp32."""
     call = load("batch_norm_backward")
-    assert codes(with_result(call, key, lambda y: y * 1.1)) == ["cheaper_arithmetic"]
-    assert codes(with_result(call, key, lambda y: y * 3)) == ["wrong_values"]
+    assert codes(with_result(call, key, lambda y: y * 1.1)) == ["wrong_values"]
 
 
 def test_vectors_that_are_not_orthonormal_are_caught():
