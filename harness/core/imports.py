@@ -4,13 +4,45 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).parents[2]
-_set_aside: dict[str, dict[str, ModuleType]] = {}
-"""The modules of our packages between two blocks. A second import would give ops and classes that `is` and
-`isinstance` do not recognise."""
+
+
+class _SetAside(Loader):
+    """Keeps our packages between two blocks, and gives them to whoever would otherwise import them again.
+
+    A second import would make ops and classes that `is` and `isinstance` do not recognise.
+    """
+
+    def __init__(self) -> None:
+        self._modules: dict[str, dict[str, ModuleType]] = {}
+
+    def keep(self, package: str) -> None:
+        if package in (modules := forget(package)):  # Its import may have failed.
+            self._modules[package] = modules
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        specs = (x.find_spec(name, None) for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
+        usual = next(filter(None, specs), None)
+        return ModuleSpec(name, self, origin=usual.origin) if usual and _is_ours(name, usual.origin) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules.update(self._modules.pop(module.__name__))
+
+
+_set_aside = _SetAside()
+
+
+def _is_ours(package: str, file: str | None) -> bool:
+    return bool(file and Path(file).parent == ROOT / package)
 
 
 def forget(*packages: str) -> dict[str, ModuleType]:
@@ -25,16 +57,13 @@ def our_reference() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def our_packages(*packages: str) -> Iterator[None]:
     """Imports in this block get Crosscheck's packages. A program's own modules of those names are kept."""
-    files = {package: getattr(sys.modules.get(package), "__file__", None) for package in packages}
     missing = [
-        package for package, file in files.items() if not (file and Path(file).parent == ROOT / package)
+        name for name in packages if not _is_ours(name, getattr(sys.modules.get(name), "__file__", None))
     ]
     if not missing:
         yield
         return
     theirs = forget(*missing)
-    for package in missing:
-        sys.modules.update(_set_aside.pop(package, {}))
     try:
         sys.path.insert(0, str(ROOT))
         try:
@@ -44,7 +73,8 @@ def our_packages(*packages: str) -> Iterator[None]:
             sys.path.remove(str(ROOT))
         yield
     finally:
-        _set_aside.update({package: forget(package) for package in missing})
+        for package in missing:
+            _set_aside.keep(package)
         sys.modules.update(theirs)
 
 

@@ -26,16 +26,24 @@ print(len(used), len(copies))
 """
 
 
-@pytest.mark.parametrize(("between", "copies"), [("", 1), ("import reference", 2)])
-def test_all_of_the_harness_uses_one_copy_of_the_reference(between, copies, tmp_path):
+@pytest.mark.parametrize("between", ["", "from reference.ops import linear"])
+def test_all_of_the_harness_uses_one_copy_of_the_reference(between, tmp_path):
     program = [sys.executable, "-c", PROGRAM.format(between=between)]
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.split() == ["1", str(copies)], done.stderr
+    assert done.stdout.split() == ["1", "1"], done.stderr
 
 
 def test_check_model_leaves_a_programs_own_reference_alone(tmp_path):
     (tmp_path / "reference.py").write_text("MINE = True")
     text = "import reference" + PROGRAM.format(between="assert sys.modules['reference'].MINE")
+    text = text.replace('assert "reference" not in sys.modules', "")
+    done = subprocess.run([sys.executable, "-c", text], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "1"], done.stderr
+
+
+def test_a_program_may_import_its_own_reference_after_a_check(tmp_path):
+    (tmp_path / "reference.py").write_text("MINE = True")
+    text = PROGRAM.format(between="from reference import MINE")
     text = text.replace('assert "reference" not in sys.modules', "")
     done = subprocess.run([sys.executable, "-c", text], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["1", "1"], done.stderr
