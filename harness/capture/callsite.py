@@ -18,8 +18,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 _HIDDEN = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(__file__).parents[2] / "crosscheck")
-_CALL = "_call_impl"
-"""The function that calls a module."""
+_CALL, _WRAPPER = "_call_impl", "_wrapped_call_impl"
+"""The function that calls a module, and the one that usually calls that."""
 _CHECKPOINT = "checkpoint"
 """The function that runs a part of a model, and runs it again in the backward pass."""
 _BACKWARD = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
@@ -57,7 +57,9 @@ class Callsite:
         while frame:
             code = frame.f_code
             if code.co_name == _CALL:
-                variables = frame.f_locals
+                # The wrapper has the same module, and its few variables are much quicker to read.
+                is_wrapped = (caller := frame.f_back) and caller.f_code.co_name == _WRAPPER
+                variables = (caller if caller and is_wrapped else frame).f_locals
                 if not (outer := variables.get(_KEY)) and (module := _called_module(variables)):
                     outer = Callsite._from(frame.f_back)
                     outer = variables[_KEY] = Callsite(

@@ -94,6 +94,8 @@ class _Checkpoint:
         self._source, self._model = source, model
         self._keeps_all = sum(4 * x.numel() for x in model.module.parameters()) <= kept_bytes
         self._loaded: dict[int | None, Mapping[str, Tensor]] = {}
+        self._empty: dict[bool, nn.Module] = {}
+        """As `from_pretrained` makes the model before it loads it: for what is outside the blocks, or not."""
 
     def __call__(self, layer: int | None) -> Mapping[str, Tensor]:
         if layer not in self._loaded:
@@ -108,10 +110,12 @@ class _Checkpoint:
         left_out = [f"{model.blocks}.{other}" for other in range(model.layers) if other != layer]
 
         def make_part(module: Any, *args: Any, **kwargs: Any) -> None:
-            whole.__init__(module, *args, **kwargs)
-            for path in left_out if layer is None else left_out + outer:
-                parent, _, child = path.rpartition(".")
-                setattr(module.get_submodule(parent), child, nn.Identity())
+            """Making all the blocks for each one would take longer than loading it, so they are copied."""
+            if (empty := self._empty.get(layer is None)) is None:
+                empty = self._empty[layer is None] = whole(*args, **kwargs)
+            paths = left_out if layer is None else left_out + outer
+            copies = {id(empty.get_submodule(path)): nn.Identity() for path in paths}
+            vars(module).update(copy.deepcopy(vars(empty), {**copies, id(empty): module}))
 
         part = type(whole.__name__, (whole,), {"__init__": make_part, "__module__": whole.__module__})
         config = copy.deepcopy(model.module.config)
