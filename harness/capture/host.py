@@ -23,10 +23,10 @@ _LISTS, PLAIN = (list, tuple), (Tensor, torch.nn.Parameter)
 _COMMON_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 _EXPONENT_BITS = {torch.float16: np.uint16(0x7C00), torch.bfloat16: np.uint16(0x7F80)}
 """A value is finite unless all of these are set."""
-_LARGE_TOP_BYTES = {torch.float16: 0x7C, torch.bfloat16: 0x7F, torch.float32: 0x7F}
+_TOP_EXPONENT_BITS = {torch.float16: 0x7C, torch.bfloat16: 0x7F, torch.float32: 0x7F}
 _SMALL_TOP_BYTES = {
-    dtype: bytes(byte for byte in range(256) if byte & large != large)
-    for dtype, large in _LARGE_TOP_BYTES.items()
+    dtype: bytes(byte for byte in range(256) if byte & bits != bits)
+    for dtype, bits in _TOP_EXPONENT_BITS.items()
 }
 """A value whose highest byte is one of these is finite."""
 _FEW_BYTES = 1 << 13

@@ -36,7 +36,7 @@ class Reads:
 class ModelKind:
     check_layers: Callable[[CheckContext], CheckResult]
     logits: Callable[[CheckContext, Sequences], Callable[[], ReferenceLogits]]
-    """Also takes the whole sequences that are about to be judged. Each call of its result begins anew."""
+    """Also takes whole sequences that it may precompute. Returns a factory of fresh references."""
     reader: Callable[[Any, Any], Callable[[Sequence[int]], Array]]
     """Takes the model and the engine. Each call of its result reads more tokens, and gives fp64 logits."""
     reads: Callable[[CheckContext, int], Reads]
@@ -44,7 +44,7 @@ class ModelKind:
     reference_cost: int = 1
     """How long the reference takes for each weight, as a multiple of the usual time."""
     reads_batches: bool = False
-    """Whether the reference reads those sequences together, which is quicker."""
+    """Whether the reference precomputes the sequences given to `logits` in one batch."""
 
 
 def kind_of(model: Model) -> ModelKind:
@@ -57,6 +57,6 @@ def check_layers(context: CheckContext) -> CheckResult:
 
 
 def logit_judges(context: CheckContext, sequences: Sequences) -> Callable[[], LogitJudge]:
-    """Returns what makes a new judge. `sequences` are any that the judges will be given whole."""
+    """Returns a factory of judges. `sequences` are whole, and may be precomputed in one batch."""
     new_reference = kind_of(context.model).logits(context, sequences)
     return lambda: LogitJudge(new_reference(), context.arithmetic.dtype)

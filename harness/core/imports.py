@@ -1,7 +1,7 @@
 """Keeps Crosscheck's top-level packages from clashing with a user's modules of the same names."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator
 from importlib.abc import Loader
@@ -27,15 +27,22 @@ class _SetAside(Loader):
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
+    def restore(self, package: str) -> None:
+        sys.modules.update(self._modules.pop(package, {}))
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._modules:
+        if not (modules := self._modules.pop(name, None)):
             return None
-        specs = (x.find_spec(name, None) for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
-        usual = next(filter(None, specs), None)
-        return ModuleSpec(name, self, origin=usual.origin) if usual and _is_ours(name, usual.origin) else None
+        try:  # Meanwhile this finder does not know the package.
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._modules[name] = modules
+        if spec and _is_ours(name, spec.origin):
+            spec.loader = self
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules.update(self._modules.pop(module.__name__))
+        self.restore(module.__name__)
 
 
 _set_aside = _SetAside()
@@ -64,6 +71,8 @@ def our_packages(*packages: str) -> Iterator[None]:
         yield
         return
     theirs = forget(*missing)
+    for package in missing:
+        _set_aside.restore(package)
     try:
         sys.path.insert(0, str(ROOT))
         try:

@@ -112,14 +112,15 @@ class Fp64Model:
 
     def _tiled_product(self, x: Tensor, matrix: Tensor, rounded_to: torch.dtype) -> Tensor:
         """Rounds each tile, and multiplies in the dtype of `x`."""
-        y, start = x.new_empty(matrix.shape[1], len(x)), 0
+        y, end = x.new_empty(matrix.shape[1], len(x)), 0
         for tile in tiles_of(matrix):
             for dtype in (rounded_to, x.dtype):
                 if tile.dtype != dtype and torch.float16 in (tile.dtype, dtype):
                     tile = self._cast(tile, torch.float32)  # Torch casts fp16 quickly only from and to fp32.
                 tile = self._cast(tile, dtype)
+            start, end = end, end + tile.shape[1]
             # With few rows, BLAS is up to a quarter faster at the transposed product.
-            torch.mm(tile.T, x.T, out=y[start : (start := start + tile.shape[1])])
+            torch.mm(tile.T, x.T, out=y[start:end])
         return y.T.contiguous()
 
     def _cast(self, tile: Tensor, dtype: torch.dtype) -> Tensor:

@@ -40,7 +40,7 @@ class LanguageNetwork:
         outputs: dict[str, Floats] = {}
 
         def record_output(name: str, y: Tensor) -> None:
-            # The first is quicker, but a subclass needs its own dispatch.
+            # `switched_off` is quicker, but a subclass needs its own dispatch.
             with switched_off("TorchDispatch") if type(y) is Tensor else _disable_current_modes():
                 outputs[name] = np.array(to_host(y).values(), np.float32).reshape(len(tokens), -1)
 

@@ -44,6 +44,7 @@ from harness.capture.signatures import same_but_for_values
 from harness.numerics import Shortcut
 from harness.ops import DeviceError, Measured, NotChecked, OpError, OpVerdict, why_not_checked
 from harness.ops.calls import PRODUCTS, DrawPool
+from harness.ops.references import REFERENCES
 from harness.saved_calls import OpCall
 from harness.torch_runtime import allowed_shortcuts
 
@@ -118,7 +119,7 @@ class _Repeat(WatchedCall):
         self.queue.add(self, result)
 
     def check_exception(self, error: Exception, late: bool = False) -> OpError:
-        return raised(error)  # The call is valid, since one like it was right.
+        return raised(error)  # The call is valid, like all of its kind.
 
 
 class RepeatQueue:
@@ -126,7 +127,7 @@ class RepeatQueue:
         self._defer, self._process, self._order = defer, os.getpid(), itertools.count()
         self._kinds: dict[Hashable, CallKind | None] = {}
         """None for a kind that is not queued."""
-        self._right_products: dict[tuple[int, str, torch.dtype], OpVerdict] = {}
+        self._passed_matmuls: dict[tuple[int, str, torch.dtype], OpVerdict] = {}
         self._weights = KnownWeights(ledger, owns_weights)
         self._groups: dict[_Place, _Group] = {}
         self._decided: list[tuple[QueuedCall, OnVerdict, OpVerdict, _Group]] = []
@@ -140,7 +141,7 @@ class RepeatQueue:
         if not (key := self._key(op, tokens)):
             return Recording(op.func, op.args, op.kwargs, op.tensors, op.device)
         if op.info.name in PRODUCTS and max(map(Tensor.numel, op.tensors)) >= _HUGE_WEIGHT:
-            self._foresee(key, op, tokens)
+            self._learn_before_first_call(key, op, tokens)
         if repeat := self._repeat(key, op.func, op.tensors):
             return repeat
         candidate = _Candidate(op.func, op.args, op.kwargs, op.tensors, op.device)
@@ -172,14 +173,16 @@ class RepeatQueue:
                 self._kinds[key] = kind_of(op, result, verdict)
         if (kind := self._kinds[key]) and kind.weight is not None:
             self._weights.meet(op.tensors[kind.weight])
-            self._right_products[id(op.func), op.device, op.tensors[0].dtype] = kind.verdict
+            self._passed_matmuls[id(op.func), op.device, op.tensors[0].dtype] = kind.verdict
 
-    def _foresee(self, key: Hashable, op: SeenOp, tokens: int | None) -> None:
+    def _learn_before_first_call(self, key: Hashable, op: SeenOp, tokens: int | None) -> None:
         """Lets a huge weight's first product wait too, if that op has been right on another shape."""
-        usual = self._right_products.get((id(op.func), op.device, op.tensors[0].dtype))
-        if usual and key not in self._kinds:
-            with contextlib.suppress(Exception):  # The call may be invalid.
-                result = on_meta(op.func, op.args, op.kwargs)
+        usual = self._passed_matmuls.get((id(op.func), op.device, op.tensors[0].dtype))
+        if not (usual and (matmul := REFERENCES[op.info.name].matmul)) or key in self._kinds or op.kwargs:
+            return
+        with contextlib.suppress(Exception):  # The call may be invalid.
+            result, bias = on_meta(op.func, op.args, {}), op.info.named(op.args, {}).get(matmul.bias)
+            if bias is None or bias.shape == result.shape[-1:]:  # The meta device accepts some wrong ones.
                 self._kinds[key] = kind_of(op, result, replace(usual, measured=Measured(tokens)))
 
     def _repeat(self, key: Hashable, func: Any, tensors: list[Tensor]) -> _Repeat | None:

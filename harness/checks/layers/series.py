@@ -24,7 +24,7 @@ class Worst:
 
     def add(self, start: int, values: Array) -> None:
         """NaN stands for a position that was not checked."""
-        if len(values) == 1:  # This is called for every op, and `at` is slow to start.
+        if len(values) == 1:  # This is called for every op, and `np.fmax.at` has a high cost per call.
             if values[0] > (worst := self._values[start // self._size]) or worst != worst:
                 self._values[start // self._size] = values[0]
             return

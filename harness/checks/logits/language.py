@@ -20,7 +20,7 @@ from reference import Array
 
 Observer = Callable[["Pass", int], contextlib.AbstractContextManager[Any]]
 """Takes the exact pass, and how many tokens it reads inside the block."""
-_Window = tuple[tuple[int, ...], frozenset[Shortcut]]
+_Sequence = tuple[tuple[int, ...], frozenset[Shortcut]]
 _MOST_PADDING = 1.25
 """The longest sequence in a batch, as a multiple of the shortest."""
 
@@ -54,20 +54,22 @@ class Pass:
 
 class _Passes:
     def __init__(
-        self, exact: Fp64Model, simulated: SimulatedModel, known: dict[_Window, tuple[Array, Array]]
+        self, exact: Fp64Model, simulated: SimulatedModel, precomputed: dict[_Sequence, tuple[Array, Array]]
     ) -> None:
-        """`known` has what `simulate` returns for some whole sequences."""
+        """`precomputed` has what `simulate` returns for some whole sequences."""
         self._exact, self._simulated, self._model = Pass(exact), Pass(simulated), simulated
-        self._known, self._is_finished = known, False
+        self._precomputed, self._is_finished = precomputed, False
         self.overflow: str | None = None
 
     def simulate(
         self, tokens: Sequence[int], shortcuts: frozenset[Shortcut], observer: Observer | None
     ) -> tuple[Array, Array]:
         assert not self._is_finished, "A sequence that was read in a batch has no cache to go on from."
-        if not self._exact.stream.length and (known := self._known.get((tuple(tokens), shortcuts))):
+        if not self._exact.stream.length and (
+            precomputed := self._precomputed.get((tuple(tokens), shortcuts))
+        ):
             self._is_finished = True
-            return known
+            return precomputed
         return self.simulate_batch([tokens], shortcuts, observer)[0]
 
     def simulate_batch(
@@ -91,19 +93,21 @@ class LanguageReference:
     """Makes the reference's logits for any number of sequences, from one copy of the model."""
 
     def __init__(self, model: LanguageModel, dtype: Format) -> None:
-        self._exact, self._span = Fp64Model(model.module), model.local_span
+        self._exact = Fp64Model(model.module)
+        self._longest_padded = model.settings.get("original_max_position_embeddings") or model.context
+        """Beyond this length, padding could change the rotary factors of the tokens before it."""
         self._simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
-        self._known: dict[_Window, tuple[Array, Array]] = {}
+        self._precomputed: dict[_Sequence, tuple[Array, Array]] = {}
 
     def _begin(self, draw: int) -> _Passes:
-        return _Passes(self._exact, self._simulated(draw), {} if draw else self._known)
+        return _Passes(self._exact, self._simulated(draw), {} if draw else self._precomputed)
 
     def logits(self, observer: Observer | None = None) -> SequenceLogits:
         return SequenceLogits(self._begin, observer)
 
     def read_ahead(self, sequences: Sequence[Sequence[ForwardCall]]) -> None:
         """Reads whole sequences in a batch, so that each weight is widened once for all of them."""
-        windows = dict.fromkeys(
+        unique = dict.fromkeys(
             (
                 tuple(token for call in calls for token in call.tokens),
                 joined([x.output for x in calls]).shortcuts,
@@ -111,20 +115,21 @@ class LanguageReference:
             for calls in sequences
             if calls
         )
-        # Beyond its span, padding could change a model's rotary factors.
-        if not (batch := _batch_from([x for x in windows if len(x[0]) <= (self._span or LONGEST_CALL)])):
+        if not (
+            batch := _batch_from([x for x in unique if len(x[0]) <= (self._longest_padded or LONGEST_CALL)])
+        ):
             return
         passes = self._begin(0)
-        with contextlib.suppress(EngineFailure):  # The model may run only on single sequences.
+        with contextlib.suppress(Exception):  # The model may refuse a batch. Any other error will recur.
             results = passes.simulate_batch([tokens for tokens, _ in batch], batch[0][1])
             if not passes.overflow:  # Otherwise each is read alone, to find the one that overflows.
-                self._known.update(zip(batch, results, strict=True))
+                self._precomputed.update(zip(batch, results, strict=True))
 
 
-def _batch_from(windows: Sequence[_Window]) -> list[_Window]:
+def _batch_from(sequences: Sequence[_Sequence]) -> list[_Sequence]:
     """The shortest ones, as long as they need little padding and have the same shortcuts."""
-    batch: list[_Window] = []
-    for tokens, shortcuts in sorted(windows, key=lambda window: len(window[0])):
+    batch: list[_Sequence] = []
+    for tokens, shortcuts in sorted(sequences, key=lambda sequence: len(sequence[0])):
         shortest, allowed = batch[0] if batch else (tokens, shortcuts)
         fits = len(tokens) <= _MOST_PADDING * len(shortest) and (len(batch) + 1) * len(tokens) <= LONGEST_CALL
         if fits and shortcuts == allowed:

@@ -95,7 +95,7 @@ class _Checkpoint:
         self._keeps_all = sum(4 * x.numel() for x in model.module.parameters()) <= kept_bytes
         self._loaded: dict[int | None, Mapping[str, Tensor]] = {}
         self._empty: dict[bool, nn.Module] = {}
-        """As `from_pretrained` makes the model before it loads it: for what is outside the blocks, or not."""
+        """Models without weights, by `layer is None`, since the dtype and the tying of weights differ."""
 
     def __call__(self, layer: int | None) -> Mapping[str, Tensor]:
         if layer not in self._loaded:

@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from language import checked, with_outliers
+import transformers
+from language import checked, preset
 
 from harness.backends import ForwardOutput
 from harness.backends.pytorch import TORCH_BACKEND
@@ -32,7 +33,7 @@ def counting_passes():
 @pytest.mark.parametrize("name", LANGUAGE_PRESETS)
 def test_a_padded_batch_gives_the_logits_and_drift_of_single_sequences(name):
     model, rng = load_model(LanguageSource(name), 0), np.random.default_rng(0)
-    sequences = [rng.integers(model.vocab, size=length).tolist() for length in (11, 9, 11)]
+    sequences = [rng.integers(model.vocab, size=length).tolist() for length in (17, 14, 17)]
     together, alone = LanguageReference(model, FP16), LanguageReference(model, FP16)
     together.read_ahead(as_calls(*sequences))
     for tokens in sequences:
@@ -41,11 +42,39 @@ def test_a_padded_batch_gives_the_logits_and_drift_of_single_sequences(name):
         assert not passes.called
         expected, _, usual = alone.logits().advance(tokens, NONE)
         np.testing.assert_allclose(logits, expected, atol=1e-11)
-        assert 0.5 < np.median(drift / usual) < 2
+        # A mixture's other positions depend on whether this draw of the noise swaps two experts.
+        assert 0.5 < drift[:, 0].min() / usual[:, 0].min() < 2
+
+
+def refuse_batches(module, args, kwargs):
+    assert len(kwargs["input_ids"]) == 1
+
+
+def with_longrope():
+    config = preset("phi3-tiny").config
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 16}
+    config.rope_parameters |= {"rope_type": "longrope", **factors}
+    config.original_max_position_embeddings, config.sliding_window = 16, 128
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def for_single_sequences():
+    (module := preset()).register_forward_pre_hook(refuse_batches, with_kwargs=True)
+    return module
+
+
+@pytest.mark.parametrize("make", [with_longrope, for_single_sequences])
+def test_a_model_that_a_batch_would_change_reads_its_sequences_alone(make):
+    model, sequences = describe("model", make(), {}), [list(range(16)), list(range(20))]
+    together, alone = LanguageReference(model, FP16), LanguageReference(model, FP16)
+    together.read_ahead(as_calls(*sequences))
+    for tokens in sequences:
+        logits, expected = (x.logits().advance(tokens, NONE)[0] for x in (together, alone))
+        np.testing.assert_allclose(logits, expected, atol=1e-11)
 
 
 def test_an_overflow_in_one_sequence_is_not_blamed_for_another():
-    module = with_outliers(1)
+    module = preset()
     with torch.no_grad():
         module.model.embed_tokens.weight[7] = 1e5
     reference = LanguageReference(describe("llama", module, {}), FP16)

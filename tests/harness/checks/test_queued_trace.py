@@ -10,6 +10,7 @@ import torch
 import transformers
 from language import checked
 
+from harness.capture import watching
 from harness.capture.queue import repeats
 from harness.checks.kinds import check_layers
 from harness.checks.tokens import check as tokens_check
@@ -91,6 +92,25 @@ def test_a_huge_weight_is_checked_though_its_first_product_waits(folder, change,
         status,
         ["lm_head"] * (status == "fail"),
     )
+
+
+@pytest.mark.parametrize("bias", [(3, 512), (1, 1, 512), (7,)])
+def test_an_invalid_first_product_with_a_huge_weight_is_not_blamed_on_the_device(bias, monkeypatch):
+    monkeypatch.setattr(repeats, "_HUGE_WEIGHT", 512 * 512)
+    small, huge = (torch.nn.Parameter(torch.randn(512, width), False) for width in (256, 512))
+    x, verdicts = torch.ones(1, 512), []
+
+    def record(verdict, capture):
+        verdicts.append(verdict)
+
+    with watching(record, defer=lambda usual: record):
+        torch.addmm(torch.zeros(256), x, small)
+        with pytest.raises(RuntimeError):
+            torch.addmm(torch.zeros(bias), x, huge)
+    assert [(x.status, x.not_checked) for x in verdicts if x.op == "aten.addmm"] == [
+        ("right", None),
+        ("unchecked", "invalid_call"),
+    ]
 
 
 def test_an_error_is_announced_before_the_model_runs_again(folder):

@@ -25,8 +25,16 @@ copies = [x for x in gc.get_objects() if type(x) is types.ModuleType and x.__nam
 print(len(used), len(copies))
 """
 
+DELEGATING_FINDER = """
+class Finder:
+    def find_spec(self, *args):
+        return next(filter(None, (x.find_spec(*args) for x in sys.meta_path if x is not self)), None)
 
-@pytest.mark.parametrize("between", ["", "from reference.ops import linear"])
+sys.meta_path.insert(0, Finder())
+"""
+
+
+@pytest.mark.parametrize("between", ["", DELEGATING_FINDER + "from reference.ops import linear"])
 def test_all_of_the_harness_uses_one_copy_of_the_reference(between, tmp_path):
     program = [sys.executable, "-c", PROGRAM.format(between=between)]
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
