@@ -118,7 +118,10 @@ class KernelCall(WholeCall):
     def _check_results(
         self, recorder: Recorder, expected: list[Any], *, values: list[Any], inputs: list[Tensor]
     ) -> OpError | None:
-        expected = expected[: len(expected) - len(inputs)]
+        expected, plain_inputs = (
+            expected[: len(expected) - len(inputs)],
+            expected[len(expected) - len(inputs) :],
+        )
         if len(values) != len(expected):
             raise ReferenceFailed(
                 f"it returns {counted(len(expected), 'value')}, and the kernel returns {len(values)}"
@@ -147,7 +150,9 @@ class KernelCall(WholeCall):
         after, overwritten = dict(enumerate(got)), None
         for number, x in enumerate(map(to_cpu, inputs)):
             before, place = to_host(self.before[number]).wide(), len(got) + number
-            if not np.array_equal(check.run.exact[place], before, equal_nan=True):
+            # A buffer that is used again may already hold what the reference writes to it.
+            is_written = storage_id(plain_inputs[number]) in recorder.written and not np.isnan(before).all()
+            if is_written or not np.array_equal(check.run.exact[place], before, equal_nan=True):
                 after[place] = Actual(
                     x, f"{self._names[number]}, which it writes to", source=f"inputs[{number}]"
                 )

@@ -32,6 +32,8 @@ class Recorder:
         """The floats that the function has read with `item`, each with the name of its tensor."""
         self.is_complete = True
         """False once something has run that the nodes do not show."""
+        self.written: set[int] = set()
+        """The storages that in-place ops have returned."""
         self._inputs, self._writes = len(inputs), False
         self._names: dict[Any, str] = {}
         self._examples: dict[str, Any] = {}
@@ -77,6 +79,7 @@ class Recorder:
             self.numbers[result] = node.args[0].text
         elif info.name != "detach" and (info.written or tensors_in(result)):
             self._writes |= func._schema.is_mutable
+            self.written.update(map(storage_id, tensors_in(result) if info.written else ()))
             self._add(node, result)
 
     def _add(self, node: Node, result: Any) -> None:

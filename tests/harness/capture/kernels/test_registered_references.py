@@ -416,6 +416,20 @@ def test_an_op_that_is_defined_later_is_checked_in_torchscript(gain, expected):
     assert not capture.unused_references()
 
 
+@pytest.mark.parametrize(("gain", "expected"), [(2 + 2**-22, []), (2.01, ["wrong_values"])])
+def test_an_output_that_already_holds_the_exact_result_is_still_an_output(gain, expected):
+    @torch.library.custom_op(f"rewriting::double{len(expected)}", mutates_args=["y"])
+    def double(x: torch.Tensor, y: torch.Tensor) -> None:
+        y.copy_(x * gain)
+
+    def plain(x, y):
+        y.copy_(x * 2)
+
+    register_reference(double, plain)
+    x = torch.randn(40)
+    assert codes(lambda: double(x, x * 2)) == expected
+
+
 @pytest.mark.parametrize(("gain", "expected"), [(2, []), (2.01, ["wrong_values"] * 2)])
 def test_an_op_that_writes_to_its_argument_is_checked_in_a_functionalised_graph(gain, expected):
     @torch.library.custom_op(f"writing::double{len(expected)}", mutates_args=["y"])
