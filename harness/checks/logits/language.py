@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.backends import joined
 from harness.checks.base import LONGEST_CALL, ForwardCall
 from harness.checks.logits.base import distances
 from harness.checks.logits.sequences import SequenceLogits
@@ -65,9 +64,8 @@ class _Passes:
         self, tokens: Sequence[int], shortcuts: frozenset[Shortcut], observer: Observer | None
     ) -> tuple[Array, Array]:
         assert not self._is_finished, "A sequence that was read in a batch has no cache to go on from."
-        if not self._exact.stream.length and (
-            precomputed := self._precomputed.get((tuple(tokens), shortcuts))
-        ):
+        precomputed = self._precomputed.get((tuple(tokens), shortcuts))
+        if precomputed and not self._exact.stream.length:
             self._is_finished = True
             return precomputed
         return self.simulate_batch([tokens], shortcuts, observer)[0]
@@ -94,7 +92,8 @@ class LanguageReference:
 
     def __init__(self, model: LanguageModel, dtype: Format) -> None:
         self._exact = Fp64Model(model.module)
-        self._longest_padded = model.settings.get("original_max_position_embeddings") or model.context
+        original_context = model.settings.get("original_max_position_embeddings")
+        self._longest_padded = original_context or model.context or LONGEST_CALL
         """Beyond this length, padding could change the rotary factors of the tokens before it."""
         self._simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
         self._precomputed: dict[_Sequence, tuple[Array, Array]] = {}
@@ -107,23 +106,20 @@ class LanguageReference:
 
     def read_ahead(self, sequences: Sequence[Sequence[ForwardCall]]) -> None:
         """Reads whole sequences in a batch, so that each weight is widened once for all of them."""
-        unique = dict.fromkeys(
-            (
-                tuple(token for call in calls for token in call.tokens),
-                joined([x.output for x in calls]).shortcuts,
-            )
-            for calls in sequences
-            if calls
-        )
-        if not (
-            batch := _batch_from([x for x in unique if len(x[0]) <= (self._longest_padded or LONGEST_CALL)])
-        ):
+        unique = dict.fromkeys(map(_sequence_of, filter(None, sequences)))
+        batch = _batch_from([x for x in unique if len(x[0]) <= self._longest_padded])
+        if not batch:
             return
         passes = self._begin(0)
         with contextlib.suppress(Exception):  # The model may refuse a batch. Any other error will recur.
             results = passes.simulate_batch([tokens for tokens, _ in batch], batch[0][1])
             if not passes.overflow:  # Otherwise each is read alone, to find the one that overflows.
                 self._precomputed.update(zip(batch, results, strict=True))
+
+
+def _sequence_of(calls: Sequence[ForwardCall]) -> _Sequence:
+    tokens = tuple(token for call in calls for token in call.tokens)
+    return tokens, frozenset[Shortcut]().union(*(call.output.shortcuts for call in calls))
 
 
 def _batch_from(sequences: Sequence[_Sequence]) -> list[_Sequence]:

@@ -31,17 +31,15 @@ def is_recurrent(module: Any) -> bool:
     return has_state or bool(getattr(module, "_is_stateful", False))
 
 
-def read_tokens(
-    module: Any, tokens: Sequence[int], stream: Stream, call: Callable[..., Any] | None = None
-) -> Tensor:
-    """Returns every token's logits. `call` runs the model, if that is not just calling `module`."""
-    return read_batch(module, [tokens], stream, call)[0]
+def read_tokens(module: Any, tokens: Sequence[int], stream: Stream) -> Tensor:
+    """Returns every token's logits."""
+    return read_batch(module, [tokens], stream)[0]
 
 
 def read_batch(
     module: Any, batch: Sequence[Sequence[int]], stream: Stream, call: Callable[..., Any] | None = None
 ) -> Tensor:
-    """Like `read_tokens`, for several sequences of one length."""
+    """For sequences of one length. `call` runs the model, if that is not just calling `module`."""
     length = len(batch[0])
     if stream.length and length > 1 and is_recurrent(module):
         steps = ([tokens[at : at + 1] for tokens in batch] for at in range(length))
