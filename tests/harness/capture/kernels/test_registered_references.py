@@ -430,6 +430,20 @@ def test_an_output_that_already_holds_the_exact_result_is_still_an_output(gain, 
     assert codes(lambda: double(x, x * 2)) == expected
 
 
+def test_a_write_beside_an_output_that_already_holds_the_exact_result_is_caught():
+    @torch.library.custom_op("rewriting::half_of_it", mutates_args=["y"])
+    def double(x: torch.Tensor, y: torch.Tensor) -> None:
+        y[:20] = x[:20] * 2
+        y[20] *= 1.0001
+
+    def plain(x, y):
+        y[:20] = x[:20] * 2
+
+    register_reference(double, plain)
+    x = torch.randn(40)
+    assert codes(lambda: double(x, x * 2)) == ["wrong_values"]
+
+
 @pytest.mark.parametrize(("gain", "expected"), [(2, []), (2.01, ["wrong_values"] * 2)])
 def test_an_op_that_writes_to_its_argument_is_checked_in_a_functionalised_graph(gain, expected):
     @torch.library.custom_op(f"writing::double{len(expected)}", mutates_args=["y"])
