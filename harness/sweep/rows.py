@@ -104,7 +104,8 @@ class SavedRows:
 
     def add(self, row: Row) -> None:
         """On a full disk the sweep goes on, and the op only has to run again after an interruption."""
+        line = json.dumps(json.loads(to_json(row)))
         with contextlib.suppress(OSError):
             self._file.parent.mkdir(exist_ok=True)
             with self._file.open("a", encoding="utf-8") as file:
-                file.write("\n" + json.dumps(json.loads(to_json(row))))
+                file.write(f"\n{line}")

@@ -234,7 +234,8 @@ def test_an_interrupted_sweep_goes_on(tmp_path):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
     )
-    while process.poll() is None and not list(tmp_path.glob("o/unfinished-sweep/*")):
+    # The file exists before its first row is in it.
+    while process.poll() is None and not any(map(os.path.getsize, tmp_path.glob("o/unfinished-sweep/*"))):
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
     assert ("--out o" in process.communicate()[1], process.returncode) == (True, 130)
