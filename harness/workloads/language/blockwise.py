@@ -96,6 +96,7 @@ class _Checkpoint:
         self._loaded: dict[int | None, Mapping[str, Tensor]] = {}
         self._empty: dict[bool, nn.Module] = {}
         """Models without weights, by `layer is None`, since the dtype and the tying of weights differ."""
+        self._tied = _tied_between_blocks(model)
 
     def __call__(self, layer: int | None) -> Mapping[str, Tensor]:
         if layer not in self._loaded:
@@ -107,14 +108,18 @@ class _Checkpoint:
     def _load(self, layer: int | None) -> Mapping[str, Tensor]:
         model, whole = self._model, type(self._model.module)
         outer = [name.removesuffix(".weight") for name in embedding_and_head(model.module) if name]
-        left_out = [f"{model.blocks}.{other}" for other in range(model.layers) if other != layer]
+        tied = {name: source for name, source in self._tied.items() if model.layer_of(name) == layer}
+        # Tying the head also ties the blocks, so transformers then needs those. They stay mapped.
+        kept = set(map(model.layer_of, [*self._tied, *self._tied.values()])) if layer is None else {layer}
+        left_out = [f"{model.blocks}.{other}" for other in range(model.layers) if other not in kept]
 
         def make_part(module: Any, *args: Any, **kwargs: Any) -> None:
             """Making all the blocks for each one would take longer than loading it, so they are copied."""
             if (empty := self._empty.get(layer is None)) is None:
                 empty = self._empty[layer is None] = whole(*args, **kwargs)
             paths = left_out if layer is None else left_out + outer
-            copies = {id(empty.get_submodule(path)): nn.Identity() for path in paths}
+            copies: dict[int, Any] = {id(empty.get_submodule(path)): nn.Identity() for path in paths}
+            copies |= {id(empty.get_parameter(name)): None for name in tied}
             vars(module).update(copy.deepcopy(vars(empty), {**copies, id(empty): module}))
 
         part = type(whole.__name__, (whole,), {"__init__": make_part, "__module__": whole.__module__})
@@ -124,9 +129,15 @@ class _Checkpoint:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         # A block may mix dtypes, and fp32 holds them all.
         module = pretrained(part, self._source, "auto" if layer is None else torch.float32, config=config)
-        return {
-            name: as_stored(x) for name, x in module.state_dict().items() if model.layer_of(name) == layer
-        }
+        own = {name: as_stored(x) for name, x in module.state_dict().items() if model.layer_of(name) == layer}
+        return own | {name: self(model.layer_of(source))[source] for name, source in tied.items()}
+
+
+def _tied_between_blocks(model: BlockwiseModel) -> dict[str, str]:
+    """Each weight that a block shares with an earlier one, as in Zamba, and its name there."""
+    first = {id(x): name for name, x in model.module.named_parameters()}
+    sources = {name: first[id(x)] for name, x in model.module.named_parameters(remove_duplicate=False)}
+    return {name: x for name, x in sources.items() if model.layer_of(name) != model.layer_of(x)}
 
 
 class _InCheckpoint(Tensor):

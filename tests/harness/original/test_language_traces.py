@@ -269,6 +269,18 @@ def test_the_original_holds_one_block_at_a_time(tmp_path, monkeypatch):
     torch.testing.assert_close(logits, preset("mixtral-tiny")(torch.tensor(TOKENS[None])).logits)
 
 
+def test_blocks_may_share_weights(tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "n_mamba_heads": 4, "mamba_d_state": 8}
+    blocks = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"]}
+    config = transformers.Zamba2Config(vocab_size=300, chunk_size=8, adapter_rank=4, **sizes, **blocks)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model := tmp_path / "model")
+    assert compared(tmp_path, traced(_loaded(model), is_block), model).verdict == "pass"
+    site = "model.layers.2"
+    arrays = traced(_loaded(model), is_block, spoil=(site, lambda y: y.mul_(1.01)))
+    assert compared(tmp_path, arrays, model).errors[0].site == site
+
+
 def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
     preset().save_pretrained(tmp_path / "whole")
     conversions.with_changed_weights(
