@@ -43,8 +43,6 @@ class ModelKind:
     """Also takes the fewest tokens that a cache holds."""
     reference_cost: int = 1
     """How long the reference takes for each weight, as a multiple of the usual time."""
-    reads_batches: bool = False
-    """Whether the reference precomputes the sequences given to `logits` in one batch."""
 
 
 def kind_of(model: Model) -> ModelKind:

@@ -4,9 +4,12 @@ The first pass is the reference for a model that has no other. The distance betw
 correct logits may drift.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +26,16 @@ from reference import in_threads
 from reference.loading import GgufTensor, block_of
 
 _EXACT, _SIMULATED = 0, 1
+Observer = Callable[[Node, Values], None]
+"""Takes each node and its exact result. If it changes that, later nodes read the new values."""
+
+
+class _Product(NamedTuple):
+    """A matmul that waits for others with the same weight, since dequantising that is slow."""
+
+    call: NodeCall
+    left: Values
+    store: Callable[[Values], None]
 
 
 class GraphPasses:
@@ -42,31 +55,43 @@ class GraphPasses:
         self._passes = (_EXACT, _SIMULATED) if kernels else (_EXACT,)
         self._memory: dict[int, Values] = {}
         """The memory of each tensor that is not a view, by `owner_id`, with one row for each pass."""
+        self._results: list[Values] = []
+        """Those of the latest node, one for each pass."""
         self.overflow: str | None = None
         """The first node whose result is too large for its type."""
 
-    @np.errstate(all="ignore")
-    def run(
-        self, nodes: Iterable[Node], observe: Callable[[Node, Values], None] | None = None
-    ) -> list[Values]:
-        """Returns the last node's result in each pass. `nodes` is read twice.
+    def run(self, nodes: Iterable[Node], observe: Observer | None = None) -> list[Values]:
+        """Returns the last node's result in each pass. `nodes` is read twice."""
+        _run_in_step([self._steps(nodes, observe, freed=("activation",))])
+        return self._results
 
-        `observe` gets each node and its exact result. If it changes that, later nodes read the new values.
-        """
+    @staticmethod
+    def run_together(graphs: Mapping["GraphPasses", Iterable[Node]]) -> list[list[Values]]:
+        """Like `run`, for the last graph of each of several sequences. Each weight is dequantised once."""
+        _run_in_step([x._steps(nodes, None, freed=("activation", "cache")) for x, nodes in graphs.items()])
+        return [passes._results for passes in graphs]
+
+    def _steps(
+        self, nodes: Iterable[Node], observe: Observer | None, freed: Sequence[str]
+    ) -> Iterator[list[_Product]]:
+        """Yields matmuls for the caller to compute. Tensors of the `freed` kinds end at their last use."""
         last_use = {
             x.owner_id: number
             for number, node in enumerate(nodes)
             for x in (*node.sources, node.result)
-            if x and x.kind == "activation"
+            if x and x.kind in freed
         }
         for number, node in enumerate(nodes):
-            results = self._run_node(node, self._simulated.noise(number, node.result.shape[-1:]))
+            self._results = [self._view(node.result, which) for which in self._passes]
+            if waiting := self._run_node(
+                node, self._results, self._simulated.noise(number, node.result.shape[-1:])
+            ):
+                yield waiting
             if observe:
-                observe(node, results[_EXACT])
+                observe(node, self._results[_EXACT])
             for x in (*node.sources, node.result):
                 if x and last_use.get(x.owner_id) == number:
                     self._memory.pop(x.owner_id, None)
-        return results
 
     def _view(self, x: NodeTensor, which: int) -> Values:
         if x.owner_id not in self._memory:
@@ -85,55 +110,48 @@ class GraphPasses:
 
         return [read(x) if x else None for x in node.sources]
 
-    def _run_node(self, node: Node, noise: Values) -> list[Values]:
+    def _run_node(self, node: Node, results: list[Values], noise: Values) -> list[_Product]:
+        """Fills `results`, or returns the matmuls that will."""
         inputs = [self._inputs(node, which) for which in self._passes]
-        results = [self._view(node.result, which) for which in self._passes]
         shortcuts = frozenset[Shortcut]().union(
             *(choices_for(replace(node, kernels=k))[-1] for k in self._kernels)
         )
         if self._kernels and node.op == "ARGSORT":
             inputs[_SIMULATED] = [_with_close_scores_swapped(node, *(x for (x,) in inputs))]
         try:
-            if self._kernels and node.op in PRODUCTS:
-                self._multiply(node, inputs, results, shortcuts, noise)
-            else:
-                for which in self._passes:
-                    for call in calls_of(node, inputs[which]):
-                        if call.reference is QUANTISED_WRITE:
-                            y = call.args["x"].wide()
-                            y = y if which == _EXACT else as_cached(y, node.result.type)
-                        elif node.op in PRODUCTS:
-                            y = _matmul_with(call, call.args["left"].wide())
-                        else:
-                            y = _evaluate(call, node, *(() if which == _EXACT else (shortcuts, noise)))
-                        self._store(node, results[which], call, y, which)
+            if node.op in PRODUCTS:
+                return list(self._products(node, inputs, results, shortcuts, noise))
+            for which in self._passes:
+                for call in calls_of(node, inputs[which]):
+                    if call.reference is QUANTISED_WRITE:
+                        y = call.args["x"].wide()
+                        y = y if which == _EXACT else as_cached(y, node.result.type)
+                    else:
+                        y = _evaluate(call, node, *(() if which == _EXACT else (shortcuts, noise)))
+                    self._store(node, results[which], call, y, which)
         except NotChecked:
             for which in self._passes:
                 results[which][...] = self._on_cpu(node, inputs[which], results[which])
-        return results
+        return []
 
-    def _multiply(
+    def _products(
         self,
         node: Node,
         inputs: list[list[HostTensor | None]],
         results: list[Values],
         shortcuts: frozenset[Shortcut],
         noise: Values,
-    ) -> None:
-        """Runs a matmul for both passes, as one product if possible, since dequantising is slow."""
-        exact, simulated = (calls_of(node, x) for x in inputs)
-        lefts = [products.simulated_activations(call.args["left"].wide(), shortcuts) for call in simulated]
-        if node.op == "MUL_MAT" and node.source(0).kind == "weight":
-            both = _matmul_with(exact[0], np.concatenate([exact[0].args["left"].wide(), lefts[0]], -2))
-            exact_ys, simulated_ys = ([half] for half in np.split(both, 2, -2))
-        else:
-            exact_ys = [_matmul_with(call, call.args["left"].wide()) for call in exact]
-            simulated_ys = [_matmul_with(call, left) for call, left in zip(simulated, lefts, strict=True)]
-        for call, y in zip(exact, exact_ys, strict=True):
-            self._store(node, results[_EXACT], call, y, _EXACT)
-        for call, x, y in zip(simulated, lefts, simulated_ys, strict=True):
-            error = products.simulated_error(x, y, node.source(0).type, shortcuts)
-            self._store(node, results[_SIMULATED], call, y + noise * error, _SIMULATED)
+    ) -> Iterator[_Product]:
+        def store(call: NodeCall, x: Values, which: int, y: Values) -> None:
+            if which == _SIMULATED:
+                y = y + noise * products.simulated_error(x, y, node.source(0).type, shortcuts)
+            self._store(node, results[which], call, y, which)
+
+        for which in self._passes:
+            for call in calls_of(node, inputs[which]):
+                x = call.args["left"].wide()
+                x = products.simulated_activations(x, shortcuts) if which == _SIMULATED else x
+                yield _Product(call, x, functools.partial(store, call, x, which))
 
     def _store(self, node: Node, result: Values, call: NodeCall, y: Values, which: int) -> None:
         if which == _SIMULATED and (dtype := FORMATS.get(node.result.dtype)):
@@ -155,6 +173,21 @@ class GraphPasses:
         sources = tuple(stored(x, values.raw) if x and values else None for x, values in pairs)
         result = self._run_on_cpu(replace(node, sources=sources, result=stored(node.result, before)))
         return result.host().values()
+
+
+@np.errstate(all="ignore")
+def _run_in_step(graphs: Sequence[Iterator[list[_Product]]]) -> None:
+    """Runs each graph up to its next matmul, and then joins the rows that have the same right operand."""
+    for waiting in itertools.zip_longest(*graphs, fillvalue=()):
+        groups: dict[Hashable, list[_Product]] = defaultdict(list)
+        for product in itertools.chain.from_iterable(waiting):
+            right = product.call.args["right"].raw
+            groups[right.ctypes.data, right.shape, right.strides, product.left.shape[:-2]].append(product)
+        for group in groups.values():
+            y = _matmul_with(group[0].call, np.concatenate([x.left for x in group], -2))
+            ends = np.cumsum([x.left.shape[-2] for x in group])
+            for product, rows in zip(group, np.split(y, ends[:-1], -2), strict=True):
+                product.store(rows)
 
 
 def _matmul_with(call: NodeCall, left: Values) -> Values:

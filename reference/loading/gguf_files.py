@@ -20,6 +20,8 @@ _MAGIC = b"GGUF"
 _VERSIONS = 16
 """A version that is below this only with its bytes reversed shows the byte order. GGUF is at version 3."""
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_VALUES_AT_ONCE = 1 << 18
+"""With more, the package's temporary arrays need fresh memory, and it is up to three times slower."""
 _UPGRADE = "Upgrade it: pip install --upgrade gguf"
 
 
@@ -35,10 +37,13 @@ def dequantise(rows: NDArray[np.uint8], type_name: str) -> Floats:
     import gguf
 
     values, size = block_of(type_name)
-    # The package works on 16 rows at a time, so one long row is faster.
-    flat = np.ascontiguousarray(rows).reshape(1, -1)
+    blocks = np.ascontiguousarray(rows).reshape(-1, size)
+    floats, step = np.empty((len(blocks), values), np.float32), _VALUES_AT_ONCE // values
     with np.errstate(all="ignore"):
-        floats = gguf.dequantize(flat, gguf.GGMLQuantizationType[type_name])
+        for part in (slice(start, start + step) for start in range(0, len(blocks), step)):
+            # The package works on 16 rows at a time, so one long row is faster.
+            row = gguf.dequantize(blocks[part].reshape(1, -1), gguf.GGMLQuantizationType[type_name])
+            floats[part] = row.reshape(-1, values)
     return floats.reshape(*rows.shape[:-1], rows.shape[-1] // size * values)
 
 

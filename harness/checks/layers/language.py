@@ -190,7 +190,6 @@ def _logits(context: CheckContext, sequences: Sequences) -> Callable[[], Referen
 LANGUAGE = ModelKind(
     check_layers=lambda context: _LanguageCheck(context).run(),
     logits=_logits,
-    reads_batches=True,
     reader=lambda model, engine: Pass(Fp64Model(model.module)).read,
     reads=_reads,
 )

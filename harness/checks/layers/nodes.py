@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.backends import ForwardOutput, GgmlInference
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks
-from harness.checks.kinds import ModelKind, Reads
+from harness.checks.kinds import ModelKind, Reads, Sequences
 from harness.checks.layers.findings import makes_logits_wrong
 from harness.checks.layers.node_verdicts import NodeVerdicts
 from harness.checks.layers.report import RunDrift, relative
@@ -191,9 +191,14 @@ def _reads(context: CheckContext, cached_tokens: int) -> Reads:
     return Reads(int(weights), int(total), grows=not model.rwkv)
 
 
+def _logits(context: CheckContext, sequences: Sequences) -> Callable[[], GgufLogits]:
+    precomputed = GgufSequence.read_ahead(context, sequences)
+    return lambda: GgufLogits(context, precomputed=precomputed)
+
+
 GGUF = ModelKind(
     check_layers=lambda context: _NodeCheck(context).run(),
-    logits=lambda context, _: lambda: GgufLogits(context),
+    logits=_logits,
     reader=lambda model, engine: GgufSequence(model, engine).read,
     reads=_reads,
     reference_cost=8,  # It dequantises the weights.

@@ -1,26 +1,24 @@
 """The logits of a GGUF model in fp64, and how far ggml's arithmetic moves them."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
 from harness.backends import GgmlInference
-from harness.checks.base import LONGEST_CALL, CheckContext, chunks
+from harness.checks.base import LONGEST_CALL, CheckContext, ForwardCall, chunks
 from harness.checks.logits.base import distances, shifted
 from harness.checks.logits.ruin import Ruin
-from harness.checks.logits.sequences import SequenceLogits
+from harness.checks.logits.sequences import Precomputed, SequenceLogits, as_windows
 from harness.checks.logits.steps import ExactSteps
 from harness.core import EngineFailure
-from harness.ggml import GraphPasses, Node, NodeTensor
+from harness.ggml import GraphPasses, Node, NodeTensor, Observer
 from harness.numerics import Shortcut, usual_arithmetic
 from harness.workloads import GgufModel
 from reference import Array, State, run
-
-Observer = Callable[[Node, Array], None]
-"""Takes each node, and its result in fp64."""
 
 _stream_numbers = itertools.count()
 
@@ -44,8 +42,10 @@ class GgufSequence:
 
     def _graph(self, tokens: Sequence[int], observe: Observer | None) -> list[Array]:
         graphs = (self._engine.graph(self._stream, part) for part in chunks(tokens, LONGEST_CALL))
-        parts = [[y.ravel() for y in self._passes.run(nodes, observe)] for nodes in graphs]
-        results = [np.concatenate(ys) for ys in zip(*parts, strict=True)]
+        return self._logits(tokens, [self._passes.run(nodes, observe) for nodes in graphs])
+
+    def _logits(self, tokens: Sequence[int], by_graph: list[list[Array]]) -> list[Array]:
+        results = [np.concatenate(ys, None) for ys in zip(*by_graph, strict=True)]
         if results[0].size != len(tokens) * self._model.vocab:
             raise EngineFailure.unsupported(
                 "could not be checked: the model's graph does not end in its logits."
@@ -72,15 +72,43 @@ class GgufSequence:
     def simulate(
         self, tokens: Sequence[int], shortcuts: frozenset[Shortcut], observer: Observer | None
     ) -> tuple[Array, Array]:
-        (exact, simulated), own = self._graph(tokens, observer), self._own_reference(tokens)
+        return self._compared(tokens, *self._graph(tokens, observer))
+
+    def _compared(self, tokens: Sequence[int], exact: Array, simulated: Array) -> tuple[Array, Array]:
+        own = self._own_reference(tokens)
         return exact if own is None else own, distances(simulated, shifted(exact, simulated))
+
+    @staticmethod
+    def read_ahead(context: CheckContext, sequences: Sequence[Sequence[ForwardCall]]) -> Precomputed:
+        """Reads the shortest sequences side by side, so that each weight is dequantised once for them all."""
+        model, engine = cast(GgufModel, context.model), cast(GgmlInference, context.engine)
+        windows = as_windows(sequences)
+        totals = itertools.accumulate(len(tokens) for tokens, _ in windows)
+        batch = {
+            x: GgufSequence(model, engine, 0)
+            for x, total in zip(windows, totals, strict=True)
+            if total <= LONGEST_CALL
+        }
+        graphs = {x._passes: engine.graph(x._stream, tokens) for (tokens, _), x in batch.items()}
+        return {
+            window: x._compared(window[0], *x._logits(window[0], [results]))
+            for (window, x), results in zip(batch.items(), GraphPasses.run_together(graphs), strict=True)
+            if not x.overflow
+        }
 
 
 class GgufLogits(SequenceLogits):
-    def __init__(self, context: CheckContext, observer: Observer | None = None) -> None:
+    def __init__(
+        self, context: CheckContext, observer: Observer | None = None, precomputed: Precomputed | None = None
+    ) -> None:
         model, engine = cast(GgufModel, context.model), cast(GgmlInference, context.engine)
         self.ruin = Ruin(context)
-        super().__init__(lambda draw: GgufSequence(model, engine, draw), observer, is_quantised=True)
+        super().__init__(
+            functools.partial(GgufSequence, model, engine),
+            observer,
+            is_quantised=True,
+            precomputed=precomputed,
+        )
 
     def restart(self) -> None:
         super().restart()

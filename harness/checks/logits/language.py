@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.checks.base import LONGEST_CALL, ForwardCall
 from harness.checks.logits.base import distances
-from harness.checks.logits.sequences import SequenceLogits
+from harness.checks.logits.sequences import SequenceLogits, Window, as_windows
 from harness.core import EngineFailure, Format, first_sentence
 from harness.modules import Fp64Model, SimulatedModel
 from harness.numerics import Shortcut
@@ -19,7 +19,6 @@ from reference import Array
 
 Observer = Callable[["Pass", int], contextlib.AbstractContextManager[Any]]
 """Takes the exact pass, and how many tokens it reads inside the block."""
-_Sequence = tuple[tuple[int, ...], frozenset[Shortcut]]
 _MOST_PADDING = 1.25
 """The longest sequence in a batch, as a multiple of the shortest."""
 
@@ -52,22 +51,13 @@ class Pass:
 
 
 class _Passes:
-    def __init__(
-        self, exact: Fp64Model, simulated: SimulatedModel, precomputed: dict[_Sequence, tuple[Array, Array]]
-    ) -> None:
-        """`precomputed` has what `simulate` returns for some whole sequences."""
+    def __init__(self, exact: Fp64Model, simulated: SimulatedModel) -> None:
         self._exact, self._simulated, self._model = Pass(exact), Pass(simulated), simulated
-        self._precomputed, self._is_finished = precomputed, False
         self.overflow: str | None = None
 
     def simulate(
         self, tokens: Sequence[int], shortcuts: frozenset[Shortcut], observer: Observer | None
     ) -> tuple[Array, Array]:
-        assert not self._is_finished, "A sequence that was read in a batch has no cache to go on from."
-        precomputed = self._precomputed.get((tuple(tokens), shortcuts))
-        if precomputed and not self._exact.stream.length:
-            self._is_finished = True
-            return precomputed
         return self.simulate_batch([tokens], shortcuts, observer)[0]
 
     def simulate_batch(
@@ -96,18 +86,17 @@ class LanguageReference:
         self._longest_padded = original_context or model.context or LONGEST_CALL
         """Beyond this length, padding could change the rotary factors of the tokens before it."""
         self._simulated = functools.lru_cache(1)(functools.partial(SimulatedModel, model.module, dtype))
-        self._precomputed: dict[_Sequence, tuple[Array, Array]] = {}
+        self._precomputed: dict[Window, tuple[Array, Array]] = {}
 
     def _begin(self, draw: int) -> _Passes:
-        return _Passes(self._exact, self._simulated(draw), {} if draw else self._precomputed)
+        return _Passes(self._exact, self._simulated(draw))
 
     def logits(self, observer: Observer | None = None) -> SequenceLogits:
-        return SequenceLogits(self._begin, observer)
+        return SequenceLogits(self._begin, observer, precomputed=self._precomputed)
 
     def read_ahead(self, sequences: Sequence[Sequence[ForwardCall]]) -> None:
         """Reads whole sequences in a batch, so that each weight is widened once for all of them."""
-        unique = dict.fromkeys(map(_sequence_of, filter(None, sequences)))
-        batch = _batch_from([x for x in unique if len(x[0]) <= self._longest_padded])
+        batch = _batch_from([x for x in as_windows(sequences) if len(x[0]) <= self._longest_padded])
         if not batch:
             return
         passes = self._begin(0)
@@ -117,15 +106,10 @@ class LanguageReference:
                 self._precomputed.update(zip(batch, results, strict=True))
 
 
-def _sequence_of(calls: Sequence[ForwardCall]) -> _Sequence:
-    tokens = tuple(token for call in calls for token in call.tokens)
-    return tokens, frozenset[Shortcut]().union(*(call.output.shortcuts for call in calls))
-
-
-def _batch_from(sequences: Sequence[_Sequence]) -> list[_Sequence]:
+def _batch_from(sequences: Sequence[Window]) -> list[Window]:
     """The shortest ones, as long as they need little padding and have the same shortcuts."""
-    batch: list[_Sequence] = []
-    for tokens, shortcuts in sorted(sequences, key=lambda sequence: len(sequence[0])):
+    batch: list[Window] = []
+    for tokens, shortcuts in sequences:
         shortest, allowed = batch[0] if batch else (tokens, shortcuts)
         fits = len(tokens) <= _MOST_PADDING * len(shortest) and (len(batch) + 1) * len(tokens) <= LONGEST_CALL
         if fits and shortcuts == allowed:

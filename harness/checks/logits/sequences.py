@@ -1,12 +1,18 @@
 """The reference's logits for a model with a cache, whose timed runs may be several sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from harness.checks.base import ForwardCall
 from harness.numerics import Shortcut
 from reference import Array
+
+Window = tuple[tuple[int, ...], frozenset[Shortcut]]
+"""Tokens that are read at once, and the shortcuts that the engine took on them."""
+Precomputed = Mapping[Window, tuple[Array, Array]]
+"""What `simulate` returns in the first draw, for some whole sequences in which nothing overflows."""
 
 
 class SimulatedSequence(Protocol):
@@ -24,11 +30,16 @@ class SimulatedSequence(Protocol):
 
 class SequenceLogits:
     def __init__(
-        self, begin: Callable[[int], SimulatedSequence], observer: Any = None, is_quantised: bool = False
+        self,
+        begin: Callable[[int], SimulatedSequence],
+        observer: Any = None,
+        is_quantised: bool = False,
+        precomputed: Precomputed | None = None,
     ) -> None:
         """`begin` takes the number of a draw. `observer` sees the first draw's pass in fp64."""
         self._begin, self._observer, self.is_quantised = begin, observer, is_quantised
-        self._windows: list[list[tuple[Sequence[int], frozenset[Shortcut]]]] = []
+        self._precomputed = precomputed or {}
+        self._windows: list[list[Window]] = []
         """By sequence."""
         self.overflow: tuple[int, str] | None = None
         self.restart()
@@ -40,8 +51,10 @@ class SequenceLogits:
 
     def advance(self, tokens: Sequence[int], shortcuts: frozenset[Shortcut]) -> tuple[Array, Array, Array]:
         start = sum(len(earlier) for windows in self._windows for earlier, _ in windows)
-        self._windows[-1].append((tokens, shortcuts))
-        exact, simulated = self.sequence.simulate(tokens, shortcuts, self._observer)
+        (windows := self._windows[-1]).append((tuple(tokens), shortcuts))
+        precomputed = self._precomputed.get(windows[0])
+        assert not (precomputed and windows[1:]), "A precomputed sequence has no cache to go on from."
+        exact, simulated = precomputed or self.sequence.simulate(tokens, shortcuts, self._observer)
         if not self.overflow and (site := self.sequence.overflow):
             self.overflow = (start, site)
         return exact, np.array([row.std() for row in exact]), simulated
@@ -52,3 +65,16 @@ class SequenceLogits:
             sequence = self._begin(draw)
             parts += [sequence.simulate(*window, None)[1] for window in windows]
         return np.concatenate(parts)
+
+
+def as_windows(sequences: Iterable[Sequence[ForwardCall]]) -> list[Window]:
+    """Each different sequence as one window, the shortest first."""
+    windows = dict.fromkeys(
+        (
+            tuple(token for call in calls for token in call.tokens),
+            frozenset[Shortcut]().union(*(call.output.shortcuts for call in calls)),
+        )
+        for calls in sequences
+        if calls
+    )
+    return sorted(windows, key=lambda window: len(window[0]))

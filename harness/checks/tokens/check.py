@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from harness.checks.base import LONGEST_CALL, CheckContext, CheckResult, ForwardCall, chunks, windows
-from harness.checks.kinds import kind_of, logit_judges
+from harness.checks.kinds import logit_judges
 from harness.checks.logits.judge import LogitJudge
 from harness.checks.tokens.biased import BiasedSampler
 from harness.checks.tokens.known import KnownDraws
@@ -40,10 +40,10 @@ def check_tokens(context: CheckContext) -> CheckResult:
 def _generated_ahead(
     context: CheckContext, generators: list["_Generator"]
 ) -> dict["_Generator", list[ForwardCall]]:
-    """Short generations all run before any is checked, if the reference can then read them in one batch."""
+    """Short generations all run before any is checked, so that the reference can read them in one batch."""
     finished = {}
     fit = len(generators) * (len(context.prompt) + context.tokens) <= LONGEST_CALL
-    for generator in generators if fit and kind_of(context.model).reads_batches else ():
+    for generator in generators if fit else ():
         finished[generator] = list(generator.calls())
         if generator.failure:
             break

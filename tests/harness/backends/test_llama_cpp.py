@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import ggml_batches
 import ggml_ops
 import gguf
 import pytest
@@ -55,6 +56,18 @@ def test_every_node_of_every_family_is_checked_and_right(build, tmp_path):
         ), name
     ops = {row["op"].removeprefix("ggml.") for result in results for row in result["ops"]}
     assert {"FLASH_ATTN_EXT", "MUL_MAT_ID", "ARGSORT", "SOFT_MAX", "GEGLU", "RWKV_WKV6", "RWKV_WKV7"} <= ops
+
+
+def test_sequences_that_are_read_together_share_their_weights_and_keep_their_logits(build, tmp_path):
+    paths = [write_model(tmp_path, name) for name in ("K quants", "qwen3moe", "qwen35")]
+    output = subprocess.check_output([sys.executable, ggml_batches.__file__, build, *paths], text=True)
+    dense, mixture, recurrent = map(json.loads, output.splitlines())
+    for figures in (dense, mixture, recurrent):
+        assert figures["logits_differ_by"] < 1e-11
+        assert figures["drift_ratio"] == pytest.approx(1, abs=0.05)
+        assert figures["errors"] == [[], ["Greedy generation"], ["Sampled generation"]]
+    for together, alone in (dense["bytes_dequantised"], mixture["bytes_dequantised"]):
+        assert 3 * together < alone
 
 
 def test_the_ops_that_no_family_has(build):

@@ -5,13 +5,13 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from gguf_models import write_transformer
+from gguf_models import quantised, write_transformer
 from helpers import small
 
 import reference
 from harness.workloads import GgufSource, load_model
 from reference import InputError, fingerprint
-from reference.loading import read_gguf, write_gguf
+from reference.loading import dequantise, read_gguf, write_gguf
 
 TOKENS = [5, 1, 99, 17]
 
@@ -36,6 +36,14 @@ def rewritten(source, target, tensors=lambda tensors: tensors, settings=(), **op
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+@pytest.mark.parametrize("type_name", ["F16", "Q5_0", "Q4_K"])
+def test_a_large_tensor_is_dequantised_as_a_whole_one(type_name):
+    raw = quantised(np.random.default_rng(0), type_name, (700, 768), 0.01).view(np.uint8)
+    expected = gguf.dequantize(raw, gguf.GGMLQuantizationType[type_name])
+    np.testing.assert_array_equal(dequantise(raw, type_name), expected)
+    np.testing.assert_array_equal(dequantise(raw[::2], type_name), expected[::2])
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
