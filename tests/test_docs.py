@@ -120,7 +120,8 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
             done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
         else:
             assert program == "crosscheck", line
-            done = crosscheck(*arguments, cwd=tmp_path)
+            shrinks_briefly = ["--repro-seconds=2"] if "--fault" in arguments else []
+            done = crosscheck(arguments[0], *shrinks_briefly, *arguments[1:], cwd=tmp_path)
         output = line + done.stdout + done.stderr
         if any(
             absent[device]

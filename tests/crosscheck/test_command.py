@@ -109,6 +109,7 @@ def test_a_missing_op_is_named_and_is_no_pass(tmp_path):
     assert run["checks"] == {"layers": "pass", "tokens": "unsupported", "speed": "pass"}
 
 
+@pytest.mark.slow
 def test_spellings_and_an_absent_device(tmp_path):
     spellings = "--device CPU --device cpu:0 --device META:0 --dtype half --dtype FP16,torch.float16"
     done = crosscheck(*QUICK, *spellings.split(), "--checks", "Layers", cwd=tmp_path)
@@ -254,6 +255,7 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|rich)$", done.stderr, re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "variable", "value"),
     [
@@ -268,6 +270,7 @@ def test_a_mode_that_is_switched_off_is_no_pass(tmp_path, mode, variable, value)
     assert variable in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [("devices", "--json"), (*ON_CPU, "--checks", "layers")])
 def test_a_closed_pipe_does_not_change_the_status(tmp_path, arguments):
     reader, writer = os.pipe()
@@ -289,6 +292,7 @@ def test_the_reference_running_out_of_memory_ends_one_run_only(tmp_path, monkeyp
     assert [run["verdict"] for run in saved(tmp_path / "out")["runs"]] == ["crash", "pass"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "status", "verdict"), [("wedged", 1, "fail"), ("refuses floats", 3, "unsupported")]
 )

@@ -29,7 +29,8 @@ def test_an_op_that_the_device_lacks_is_named_with_its_module(tmp_path):
 @pytest.mark.slow
 def test_a_wrong_product_has_a_repro_and_a_row_in_the_report(tmp_path):
     fault, model = f"projection-gain:{PRODUCTS['llama-tiny']}", ("--model", "llama-tiny")
-    done = crosscheck("run", *model, *SHORT, "--device=cpu", "--fault", fault, "--out=out", cwd=tmp_path)
+    options = ("--device=cpu", "--fault", fault, "--repro-seconds=5", "--out=out")
+    done = crosscheck("run", *model, *SHORT, *options, cwd=tmp_path)
     finding = saved(tmp_path / "out")["runs"][0]["findings"][0]
     assert (done.returncode, finding["site"]) == (1, PRODUCTS["llama-tiny"]), done.stdout + done.stderr
     assert PRODUCTS["llama-tiny"] in page(tmp_path / "out").text

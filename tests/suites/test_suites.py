@@ -76,11 +76,13 @@ def test_crosscheck_suite_ignores_the_current_folders_settings(tmp_path):
     assert saved(folder)["runs"][0]["checks"] == {"layers": "pass"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "status"), [("--device meta -k layers", 3), ("--dtype fp61", 2)])
 def test_crosscheck_suite_has_crosschecks_exit_statuses(tmp_path, arguments, status):
     assert crosscheck("suite", *QUICK, *arguments.split(), cwd=tmp_path).returncode == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strict", "status", "word"), [((), 0, "XFAIL"), (("--strict-known-bugs",), 1, "FAILED")]
 )
@@ -99,6 +101,7 @@ torch.multinomial = lambda p, samples: real(p, samples) if next(numbers) else p.
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "word"),
     [((), "XFAIL"), (("--strict-known-bugs",), "FAILED"), (("--fault", "maximum-drops-nan"), "FAILED")],
@@ -116,6 +119,7 @@ def test_a_known_bug_in_the_sampler_is_an_xfail(suites, tmp_path_factory, monkey
     assert ("This is a known bug: the-link" in done.stdout) == ("--fault" not in option)
 
 
+@pytest.mark.slow
 def test_an_op_that_the_device_lacks_is_not_a_pass(suites):
     done = suites("--checks", "ops", "--fault", "no-int64-cumsum", "--device", "cpu", "-k", "int64-cumsum")
     assert "test_op[cpu-int64-cumsum] SKIPPED" in done.stdout

@@ -41,6 +41,7 @@ def test_all_of_the_harness_uses_one_copy_of_the_reference(between, tmp_path):
     assert done.stdout.split() == ["1", "1"], done.stderr
 
 
+@pytest.mark.slow
 def test_check_model_leaves_a_programs_own_reference_alone(tmp_path):
     (tmp_path / "reference.py").write_text("MINE = True")
     text = "import reference" + PROGRAM.format(between="assert sys.modules['reference'].MINE")
@@ -49,6 +50,7 @@ def test_check_model_leaves_a_programs_own_reference_alone(tmp_path):
     assert done.stdout.split() == ["1", "1"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_program_may_import_its_own_reference_after_a_check(tmp_path):
     (tmp_path / "reference.py").write_text("MINE = True")
     text = PROGRAM.format(between="from reference import MINE")

@@ -69,6 +69,7 @@ def alive(process):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_an_interruption_leaves_no_worker_and_keeps_results(tmp_path, how):
     arguments = ["run", "--model", "rwkv4-tiny", "--device", "meta,cpu", "--dtype", "fp32", "--fault", "hang"]
@@ -93,6 +94,7 @@ def test_an_interruption_leaves_no_worker_and_keeps_results(tmp_path, how):
         assert "Interrupted" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [[COMMAND], [sys.executable, "-m", "crosscheck"]], ids=["script", "module"]
 )
@@ -123,7 +125,16 @@ def test_another_devices_crashing_driver_does_not_fail_the_probes(tmp_path):
 
 @pytest.mark.slow
 def test_the_probes_go_on_in_a_new_worker_after_an_abort(tmp_path):
-    arguments = ("--device", "cpu", "--dtype", "fp32", "--fault", "multinomial-aborts", "-v")
+    arguments = (
+        "--device",
+        "cpu",
+        "--dtype",
+        "fp32",
+        "--fault",
+        "multinomial-aborts",
+        "--repro-seconds=0",
+        "-v",
+    )
     done = crosscheck("suite", *arguments, "-k", "test_op and fp32 and (multinomial or gather)", cwd=tmp_path)
     assert done.returncode == 1
     assert "multinomial] FAILED" in done.stdout

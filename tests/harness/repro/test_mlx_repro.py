@@ -149,7 +149,8 @@ def test_the_script_shows_an_exception(tmp_path):
 )
 def test_a_run_gets_a_confirmed_repro_from_its_journal(name, model, op, tmp_path):
     options = ["--model", model, "--dtype", "fp32", "--device", "cpu", "--checks", "tokens", "--tokens", "4"]
-    done = crosscheck("run", "--engine", "mlx", "--fault", name, "--out", "out", *options, cwd=tmp_path)
+    options += ["--fault", name, "--repro-seconds", "8"]
+    done = crosscheck("run", "--engine", "mlx", "--out", "out", *options, cwd=tmp_path)
     finding = json.loads((tmp_path / "out/results.json").read_text())["runs"][0]["findings"][0]
     assert (done.returncode, finding["op"], finding["repro"]) == (1, op, "repro/1/repro.py")
     issue = (tmp_path / "out/repro/1/issue.md").read_text()

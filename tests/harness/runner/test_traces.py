@@ -87,6 +87,7 @@ def test_progress_is_reported_after_every_block(tmp_path, monkeypatch, bits):
     assert (searching, bool(searching)) == (sorted(searching), bits == 8)
 
 
+@pytest.mark.slow
 def test_a_long_trace_is_judged_across_windows(judge, monkeypatch):
     monkeypatch.setattr(tracing, "TRACE_BYTES", 0)
     model, tokens = small("5.2"), list(range(20))

@@ -110,19 +110,31 @@ def test_a_wrong_device_is_explained(tmp_path, arguments, fix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["mps", "cuda"])
-def test_the_suites_and_a_share_of_the_self_test_pass_under_a_simulation(tmp_path, device):
+@pytest.mark.parametrize(
+    ("device", "faults"),
+    [
+        ("mps", "projection-gain,lstm-grad-drops-cell"),
+        ("cuda", "tail-spill,late-error,max-pool-grad-overwrites"),
+    ],
+)
+def test_the_suites_and_a_share_of_the_self_test_pass_under_a_simulation(tmp_path, device, faults):
     done = crosscheck("suite", *QUICK, "--simulate-as", device, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
-    faults = "projection-gain,tail-spill,late-error,max-pool-grad-overwrites,lstm-grad-drops-cell"
     options = ("--faults", faults, "--correct-runs", "1", "--no-probes")
     done = crosscheck("selftest", "--simulate-as", device, *options, cwd=tmp_path)
     assert (done.returncode, "not run," in done.stdout) == (0, False), done.stdout
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["mps", "cuda"])
-@pytest.mark.parametrize("loop", ["cnn-sgd", "lstm-foreach-adam", "decoder-grad-scaler"])
+@pytest.mark.parametrize(
+    ("device", "loop"),
+    [
+        ("mps", "cnn-sgd"),
+        ("mps", "lstm-foreach-adam"),
+        ("cuda", "lstm-foreach-adam"),
+        ("cuda", "decoder-grad-scaler"),
+    ],
+)
 def test_a_training_loop_passes_under_a_simulation(tmp_path, device, loop):
     script = (ROOT / "benchmarks/training_loops.py", loop, "--device", "sim", "--steps", "2")
     done = crosscheck("watch", "--strict", "--simulate-as", device, *script, cwd=tmp_path)

@@ -205,6 +205,7 @@ def test_a_wrong_op_gets_a_repro_and_a_misspelt_one_a_guess(tmp_path):
         *SWEEP,
         "--op=nn.functional.mse_loss",
         "--fault=op-gain:mse_loss_backward",
+        "--repro-seconds=5",
         "--out=o",
         cwd=tmp_path,
     )

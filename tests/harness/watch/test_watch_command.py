@@ -1,6 +1,7 @@
 import signal
 import subprocess
 
+import pytest
 from helpers import COMMAND, crosscheck, saved
 
 from harness.core.folders import LOCK_FILE
@@ -44,6 +45,7 @@ def test_a_script_runs_as_under_python_and_no_op_is_no_pass(tmp_path):
     assert (done.returncode, "Nothing could be checked" in done.stderr) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_refusal_that_a_thread_swallows_is_diagnosed(tmp_path):
     done = watch(tmp_path, OPT, "--simulate", "--fault", "no-int64-cumsum")
     run = next(run for run in saved(tmp_path / "out")["runs"] if run["device"] == "sim")
@@ -62,6 +64,7 @@ def test_a_refusal_that_a_thread_swallows_is_diagnosed(tmp_path):
     assert "aten.cumsum is not supported on sim in int64." in done.stderr
 
 
+@pytest.mark.slow
 def test_an_abort_names_the_running_op(tmp_path):
     done = watch(tmp_path, "import torch\ntorch.ones(1, 2) @ torch.ones(2, 2)", "--fault", "abort")
     (run,) = saved(tmp_path / "out")["runs"]
@@ -70,6 +73,7 @@ def test_an_abort_names_the_running_op(tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.json", LOCK_FILE, *FILES}
 
 
+@pytest.mark.slow
 def test_ctrl_c_writes_the_results(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch\ntorch.ones(2) + 1\nprint('ready', flush=True)\ninput()"

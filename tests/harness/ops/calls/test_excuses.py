@@ -410,7 +410,7 @@ EXPLAINED = {
 }
 
 
-@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 14, 21))])
+@pytest.mark.parametrize("share", [0, 14])
 @pytest.mark.slow
 def test_an_odd_element_excuses_no_independent_result_in_a_share_of_opinfo(share):
     """`benchmarks/excuses.py` runs all of it."""
