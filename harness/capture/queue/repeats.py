@@ -29,6 +29,7 @@ from harness.capture.observer import OnVerdict, SeenOp
 from harness.capture.queue.stacking import (
     SMALLEST_WEIGHT,
     CallKind,
+    Copies,
     QueuedCall,
     check_alone,
     checked_together,
@@ -51,7 +52,8 @@ from harness.torch_runtime import allowed_shortcuts
 Defer = Callable[[OpVerdict], OnVerdict]
 """Takes the verdict that a running call has if it is right. Returns what to give its real verdict to."""
 
-_QUEUED_BYTES = 1 << 27
+_QUEUED_BYTES, _SHARE_OF_WEIGHTS = 1 << 27, 1 / 32
+"""The queue's size, and how it grows with the weights that each check of it must read."""
 _SECONDS, _WAIT_PER_CHECK = 10.0, 10
 """A call waits this long at most, or this many times as long as the last queue took to check."""
 _WEIGHT_BYTES_PER_SECOND = 1e8
@@ -106,7 +108,7 @@ class _Repeat(WatchedCall):
     tensors: list[Tensor]
     readers: Sequence[Callable[[], bytes]] = ()
     """Each copies one input. The weight has none."""
-    before: list[bytes] = field(default_factory=list)
+    before: Copies = ()
 
     def layouts(self) -> OpCall:
         return self.group.kind.layouts
@@ -136,6 +138,7 @@ class RepeatQueue:
         self._held: set[int] = set()
         """The storages of the weights."""
         self._bytes = self._new_weight_bytes = 0
+        self._most_bytes: float = _QUEUED_BYTES
         self._wait, self._due = _SECONDS, 0.0
 
     def begin(self, op: SeenOp, tokens: int | None) -> WatchedCall:
@@ -198,7 +201,7 @@ class RepeatQueue:
         repeat = _Repeat(self, group, func, tensors)
         try:
             repeat.readers = [reader_of(tensors[number]) for number in kind.inputs]
-            repeat.before = [read() for read in repeat.readers]
+            repeat.before = tuple([read() for read in repeat.readers])
             if not kind.is_valid(repeat.before, weight):
                 return None
             if weight is not None and not group.weight:
@@ -215,16 +218,11 @@ class RepeatQueue:
         verdict = None
         try:
             results = results_to_check(result)
-            allowed = (
-                allowed_shortcuts(results[0].device, kind.verdict.dtype, kind.call.op)
-                if kind.is_product
-                else _NONE
-            )
-            copies, layouts = [reader_of(y)() for y in results], layouts_of(results)
-            call, after = (
-                QueuedCall(next(self._order), repeat.before, copies, allowed),
-                [read() for read in repeat.readers],
-            )
+            dtype = kind.verdict.dtype
+            allowed = allowed_shortcuts(results[0].device, dtype, kind.call.op) if kind.is_product else None
+            copies, layouts = tuple([reader_of(y)() for y in results]), layouts_of(results)
+            call = QueuedCall(next(self._order), repeat.before, copies, allowed or _NONE)
+            after = tuple([read() for read in repeat.readers])
             is_usual = layouts == kind.results and after == repeat.before
             # What NaN or infinity means depends on the program's state, and on the model's running call.
             if not (is_usual and all(map(are_finite, copies, [y.dtype for y in results]))):
@@ -252,12 +250,10 @@ class RepeatQueue:
             self._hold(group.weight)
         if not group.weight and len(group.calls) == _CALLS_AT_ONCE and not self._report_if_right(group):
             self.flush()
-        if self._bytes > _QUEUED_BYTES:
+        if self._bytes > self._most_bytes:
             self._make_room()
 
-    def _check_now(
-        self, group: _Group, kind: CallKind, call: QueuedCall, inputs_now: list[bytes]
-    ) -> OpVerdict:
+    def _check_now(self, group: _Group, kind: CallKind, call: QueuedCall, inputs_now: Copies) -> OpVerdict:
         """Uses the weight as it is now. If that has changed, the call cannot pass, but it can fail."""
         verdict = check_alone(kind, call, group.weight.on_host() if group.weight else None, inputs_now)
         if group.weight and not verdict.is_backend_error:
@@ -274,6 +270,7 @@ class RepeatQueue:
         """A weight costs memory only once the program has dropped it."""
         if weight.storage not in self._held:
             self._due += weight.bytes / _WEIGHT_BYTES_PER_SECOND
+            self._most_bytes += weight.bytes * _SHARE_OF_WEIGHTS
         self._held.add(weight.storage)
         self._new_weight_bytes += weight.bytes
         if self._new_weight_bytes > _QUEUED_BYTES / 2:
@@ -316,7 +313,7 @@ class RepeatQueue:
         for group in list(self._groups.values()):
             if not group.weight:
                 self._report_if_right(group)
-        if self._bytes > _QUEUED_BYTES / 2:
+        if self._bytes > self._most_bytes * 3 / 4:
             self.flush()
 
     def flush(self) -> None:
@@ -337,6 +334,7 @@ class RepeatQueue:
                         self._decide(group, own)
             self._report_decided()
             self._held.clear()
+            self._most_bytes = _QUEUED_BYTES
             self._wait = max(_SECONDS, _WAIT_PER_CHECK * (time.monotonic() - start))
 
     def _verdicts(self, groups: list[_Group]) -> list[list[OpVerdict]]:
@@ -400,7 +398,7 @@ def _looks_like_a_weight(x: Tensor) -> bool:
     return x.dim() == 2 and x.numel() >= SMALLEST_WEIGHT and min(x.shape) >= _FEWEST_WEIGHT_ROWS
 
 
-def _captured(group: _Group, before: list[bytes]) -> OpCall:
+def _captured(group: _Group, before: Copies) -> OpCall:
     weight = to_cpu(group.weight.tensor) if group.weight else None
     with switched_off("TorchDispatch"):
         inputs = list(map(as_tensor, group.kind.inputs_from(before)))

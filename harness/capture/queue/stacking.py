@@ -40,6 +40,8 @@ class _Operand(NamedTuple):
 
 
 Layout = tuple[torch.Size, torch.dtype]
+Copies = tuple[bytes, ...]
+"""One for each tensor. The garbage collector skips such a tuple, but not a list."""
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> list[Layout]:
@@ -85,9 +87,9 @@ class CallKind:
 
 class QueuedCall(NamedTuple):
     order: int
-    before: list[bytes]
+    before: Copies
     """Copies of the inputs, without the weight."""
-    results: list[bytes]
+    results: Copies
     allowed: frozenset[Shortcut]
 
 
@@ -176,7 +178,7 @@ def checked_together(
 ) -> list[list[OpVerdict]] | None:
     """None if a value may be wrong, or may need a warning. Several groups must share the weight."""
 
-    def stacked(copies: Iterable[list[bytes]], layouts: Iterable[Layout]) -> list[HostTensor]:
+    def stacked(copies: Iterable[Copies], layouts: Iterable[Layout]) -> list[HostTensor]:
         return [from_bytes(x, *layout) for x, layout in zip(zip(*copies, strict=True), layouts, strict=True)]
 
     def stack_of(kind: CallKind, calls: Sequence[QueuedCall]) -> RecordedCall:
@@ -217,9 +219,7 @@ def _verdicts(
     ]
 
 
-def check_alone(
-    kind: CallKind, call: QueuedCall, weight: HostTensor | None, inputs_now: list[bytes]
-) -> OpVerdict:
+def check_alone(kind: CallKind, call: QueuedCall, weight: HostTensor | None, inputs_now: Copies) -> OpVerdict:
     def check() -> OpError | None:
         before, after = kind.inputs_from(call.before), kind.inputs_from(inputs_now)
         untouched = [Untouched(*pair, is_input=True) for pair in zip(before, after, strict=True)]

@@ -293,6 +293,18 @@ def test_a_full_queue_is_checked_at_once(monkeypatch):
         assert len(reported) >= 95
 
 
+def test_large_weights_make_the_queue_larger_until_it_is_checked(monkeypatch):
+    monkeypatch.setattr(repeats, "_QUEUED_BYTES", 5 * stacking._BYTES_PER_CALL)
+    monkeypatch.setattr(repeats, "_SHARE_OF_WEIGHTS", 1)
+    reported, x, waiting = [], torch.ones(1, 128), []
+    with capture.watching(lambda *_: None, defer=lambda *_: lambda verdict, _: reported.append(verdict)):
+        for calls in range(200):
+            F.linear(x, WEIGHT)
+            waiting.append(calls - len(reported))
+    assert 20 < max(waiting) < 5 + WEIGHT.nbytes / stacking._BYTES_PER_CALL
+    assert max(waiting[100:]) == max(waiting[:100])
+
+
 def test_a_queued_call_is_the_root_cause_of_a_later_one(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(128, 512), torch.nn.Linear(512, 128))
     faults = at_call("addmm", 7, enlarged(0.01)), at_call("cumsum", 0, enlarged(0.01))
