@@ -1,4 +1,4 @@
-"""Finds a gross error in a product or an embedding at once, without reading its weight.
+"""Finds a gross error in a product at once, without reading its weight.
 
 For any vector r, (x @ w) @ r equals x @ (w @ r), and w @ r is computed only once for each weight. This test
 decides nothing: a call that fails it gets the full check at once, and one that passes gets it later.
@@ -40,30 +40,27 @@ class Projection:
 
     @np.errstate(all="ignore")
     def accepts(self, kind: CallKind, call: QueuedCall) -> bool:
-        y = fp32_from_bytes(call.results[0], kind.results[0][1])
+        args, (shape, dtype) = kind.call.args, kind.results[0]
+        inputs = dict(zip(kind.inputs, call.before, strict=True))
+        x, y = (
+            fp32_from_bytes(inputs[args[PRODUCTS[kind.call.op][0]].number], dtype),
+            fp32_from_bytes(call.results[0], dtype),
+        )
         size = np.dot(y, y)
-        if kind.is_product:
-            y, expected = self._product_and_expected(kind, call, y)
-        else:
-            expected = self._projected[kind.inputs_from(call.before)[0].raw.ravel()]
+        if (bias := args.get("self" if kind.call.op == "addmm" else "bias")) and (
+            beta := args.get("beta", 1)
+        ):
+            y = y.reshape(shape) - beta * fp32_from_bytes(inputs[bias.number], dtype).reshape(
+                kind.inputs[bias.number][0]
+            )
+        expected = np.dot(x.reshape(-1, len(self._projected)), self._projected)
+        if (alpha := args.get("alpha", 1)) != 1:
+            expected *= alpha
         error = np.dot(y.reshape(-1, len(self._vectors)), self._vectors) - expected
         roundoff = max((BF16 if call.allowed else FORMATS[kind.verdict.dtype]).roundoff, _SMALLEST_ROUNDOFF)
         return math.sqrt(np.vdot(error, error) / _VECTORS) <= (
             self._looseness * _ROUNDINGS * roundoff * math.sqrt(size)
         )
-
-    def _product_and_expected(self, kind: CallKind, call: QueuedCall, y: Values) -> tuple[Values, Values]:
-        args, (shape, dtype) = kind.call.args, kind.results[0]
-        inputs = dict(zip(kind.inputs, call.before, strict=True))
-        x = fp32_from_bytes(inputs[args[PRODUCTS[kind.call.op][0]].number], dtype)
-        bias, beta = args.get("self" if kind.call.op == "addmm" else "bias"), args.get("beta", 1)
-        if bias and beta:
-            added = fp32_from_bytes(inputs[bias.number], dtype).reshape(kind.inputs[bias.number][0])
-            y = y.reshape(shape) - beta * added
-        expected = np.dot(x.reshape(-1, len(self._projected)), self._projected)
-        if (alpha := args.get("alpha", 1)) != 1:
-            expected *= alpha
-        return y, expected
 
     def loosen(self) -> None:
         """Call it when a right call was not accepted, as where terms cancel. The full check is slow."""

@@ -83,9 +83,7 @@ class _Group:
     @property
     def product(self) -> Hashable:
         """Equal for groups whose calls can be the rows of one matmul."""
-        if not (self.weight and self.kind.is_product):
-            return self.place
-        return self.weight.storage, self.weight.key, repr(self.kind.call.args)
+        return (self.weight.storage, self.weight.key, repr(self.kind.call.args)) if self.weight else self.kind
 
 
 class _Candidate(Recording):
@@ -202,8 +200,6 @@ class RepeatQueue:
         try:
             repeat.readers = [reader_of(tensors[number]) for number in kind.inputs]
             repeat.before = tuple([read() for read in repeat.readers])
-            if not kind.is_valid(repeat.before, weight):
-                return None
             if weight is not None and not group.weight:
                 group.weight = self._weights.hold(weight, kind)
         except DeviceError as earlier:

@@ -18,7 +18,7 @@ from harness.capture.signals import interruptible
 from harness.core import FORMATS
 from harness.numerics import OWN_ERROR_LIMIT, Shortcut
 from harness.ops import Arguments, HostTensor, Measured, OpError, OpVerdict, RecordedCall, Untouched, Values
-from harness.ops.calls import PRODUCTS, TABLES, can_be_stacked, is_attention, own_errors
+from harness.ops.calls import PRODUCTS, can_be_stacked, is_attention, own_errors
 from harness.ops.references import REFERENCES
 from harness.saved_calls import OpCall, dtype_name
 from harness.torch_runtime import has_tf32, logsumexp_base
@@ -60,7 +60,7 @@ class CallKind:
     """By their numbers among the tensors, without the weight."""
     results: list[Layout]
     weight: int | None
-    """The number among the tensors of a matmul's weight, or of an embedding's table."""
+    """Its number among the tensors."""
     is_product: bool
     size: int
     """In bytes, of one call in the queue."""
@@ -76,13 +76,6 @@ class CallKind:
     def inputs_from(self, copies: Sequence[bytes]) -> list[HostTensor]:
         """Those of one call."""
         return _restored(copies, self.inputs.values(), [f"x{number}" for number in self.inputs])
-
-    def is_valid(self, copies: Sequence[bytes], weight: Tensor | None) -> bool:
-        """Only an index can make one call of a kind invalid."""
-        if self.is_product or weight is None:
-            return True
-        indices = self.inputs_from(copies)[0].raw
-        return bool(indices.min() >= 0 and indices.max() < weight.shape[0])
 
 
 class QueuedCall(NamedTuple):
@@ -118,20 +111,15 @@ def kind_of(op: SeenOp, result: Any, verdict: OpVerdict) -> CallKind | None:
     if not (isinstance(result, Tensor) or is_attention(info.name)) or verdict.dtype not in FORMATS:
         return None
     result = (results := results_to_check(result))[0]
-    named = info.named(op.args, op.kwargs)
-    floats = [named[TABLES[info.name]]] if info.name in TABLES else tensors
-    if not floats or not all(dtype_name(x.dtype) in FORMATS for x in (*floats, *results)):
+    if not tensors or not all(dtype_name(x.dtype) in FORMATS for x in (*tensors, *results)):
         return None
     is_cast = info.converts and reference and reference.stacks == "cast"
     device = tensors[0].device if result.is_meta and info.name in PRODUCTS else result.device
-    if not (is_cast or all(x.dtype == result.dtype for x in floats)):
-        return None
-    if not all(x.numel() and x.device == device for x in tensors):
+    if not all((is_cast or x.dtype == result.dtype) and x.numel() and x.device == device for x in tensors):
         return None
     numbers = {id(x): _Operand(number) for number, x in enumerate(tensors)}
-    args = _replaced(named, lambda x: numbers.get(id(x), x))
-    shared = PRODUCTS[info.name][1] if info.name in PRODUCTS else TABLES.get(info.name)
-    weight = args[shared].number if shared else None
+    args = _replaced(info.named(op.args, op.kwargs), lambda x: numbers.get(id(x), x))
+    weight = args[PRODUCTS[info.name][1]].number if info.name in PRODUCTS else None
     inputs = {number: x for number, x in enumerate(tensors) if number != weight}
     elements = sum(x.numel() for x in (*inputs.values(), *results))
     is_product = bool(reference and reference.products)

@@ -1,4 +1,4 @@
-"""The weights of calls that wait in the queue. They are too large to copy, so they must not change."""
+"""The weights of products that wait in the queue. They are too large to copy, so they must not change."""
 
 import functools
 from collections import Counter
@@ -46,7 +46,7 @@ class HeldWeight:
 
 
 class KnownWeights:
-    """Unless it is a parameter, a weight is held from its second call on. A temporary seldom has one."""
+    """Unless it is a parameter, a weight is held from its second product on. A temporary seldom has one."""
 
     def __init__(self, ledger: Ledger, owns_weights: bool) -> None:
         self._ledger, self._owns_weights = ledger, owns_weights

@@ -18,8 +18,6 @@ from harness.ops.references import REFERENCES, Matmul, Reference, Tile, axes_of,
 
 PRODUCTS = {name: entry.matmul[:2] for name, entry in REFERENCES.items() if entry.matmul and entry.stacks}
 """For each matmul that can be stacked: the names of its input, and of the weight that calls must share."""
-TABLES = {name: next(iter(entry.lookups)) for name, entry in REFERENCES.items() if entry.stacks == "indices"}
-"""For each lookup that can be stacked: the name of the table that calls must share."""
 
 
 def is_attention(op: str) -> bool:
@@ -27,7 +25,7 @@ def is_attention(op: str) -> bool:
 
 
 def can_be_stacked(call: RecordedCall) -> bool:
-    """Whether calls like this one can be checked as one. All its tensors but indices must be floats."""
+    """Whether calls like this one can be checked as one. All its tensors must be floats."""
     reference = reference_for(call)
     return bool(reference.stacks or (reference.elementwise and not reference.prepare))
 
@@ -35,7 +33,7 @@ def can_be_stacked(call: RecordedCall) -> bool:
 def own_errors(stacks: Sequence[RecordedCall], tokens: int | None) -> list[Values] | None:
     """Returns the own errors of each stack, with a row for each call. None if a call may be wrong.
 
-    In a stack, every tensor except a weight or a table has a new first axis, with one entry for each call.
+    In a stack, every tensor except a matmul's weight has a new first axis, with one entry for each call.
     Only matmuls may have several stacks, which share their weight. They get an own error for each row, and
     other ops get one for each of the `tokens`, if their results have such an axis. A call whose own error is
     over the limit must be checked by itself.
@@ -47,8 +45,6 @@ def own_errors(stacks: Sequence[RecordedCall], tokens: int | None) -> list[Value
         args, result = _as_one_product(stacks, reference.matmul, results)
     elif reference.stacks == "axes":
         args = stacked.args | {"dim": _shifted_axes(stacked)}
-    elif reference.stacks == "indices":
-        args = stacked.args
     else:
         args = {name: _with_rank(x, len(result.shape)) for name, x in stacked.args.items()}
     axis = token_axis(result.shape[1:], tokens) if tokens and tokens > 1 and not reference.matmul else None

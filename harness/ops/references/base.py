@@ -182,11 +182,10 @@ class Reference:
     """Selects elements of the first result, given its shape and their indices. None if that saves no time."""
     unwidened: Callable[[Arguments], Values | None] | None = None
     """`formula` for `HostTensor`s, which it widens in cache-sized parts. None if that saves no time."""
-    stacks: Literal["rows", "axes", "batch", "cast", "indices"] | None = None
+    stacks: Literal["rows", "axes", "batch", "cast"] | None = None
     """How calls that differ only in their values are checked as one: as more rows of a matmul, by shifting
     `dim`, or along a new first axis. A `cast` does that too, and its result may have another dtype than its
-    input. With `indices`, only those get the new axis, and the calls share the table that they look up. An
-    elementwise op needs no entry."""
+    input. An elementwise op needs no entry."""
 
 
 @dataclass(frozen=True)

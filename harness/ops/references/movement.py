@@ -166,7 +166,6 @@ REFERENCES = {
         cuts=along(0, "indices", 0),
         lookups=("weight",),
         checks_indices=True,
-        stacks="indices",
     ),
     "index_select": _exact(
         "randn(9, 4).index_select(0, ids(9, 5))", _index_select, lookups=("self",), checks_indices=True

@@ -30,7 +30,6 @@ OPS = {
     "mean": lambda x, w: x.abs().mean(-1, keepdim=True),
     "sum": lambda x, w: x.abs().sum(),
     ATTENTION: lambda x, w: F.scaled_dot_product_attention(*(x.view(1, 2, 3, 64).roll(n) for n in range(3))),
-    "embedding": lambda x, w: F.embedding(torch.randint(len(w), (1, 3)), w),
     "cat": lambda x, w: torch.cat([x, x[:, :1].clone()], 1),
     "_to_copy": lambda x, w: x.to(torch.float16 if x.dtype == torch.float32 else torch.float32),
 }
@@ -212,22 +211,16 @@ def test_a_bias_in_the_last_columns_of_a_wide_product_is_found_in_the_queue():
     ]
 
 
-READERS = {
-    "aten.mm": lambda weight: F.linear(torch.randn(1, 128), weight),
-    "aten.embedding": lambda weight: F.embedding(torch.tensor([0, 3]), weight),
-}
-
-
-def changed_weight(change, op="aten.mm"):
-    weight = WEIGHT.clone()
+def changed_weight(change):
+    weight, x = WEIGHT.clone(), torch.randn(1, 128)
 
     def work():
         for call in range(CALLS):
-            READERS[op](weight)
+            F.linear(x, weight)
             if call % 4 == 3:
                 change(weight)
 
-    return [verdict for verdict, _ in verdicts(work) if verdict.op == op]
+    return [verdict for verdict, _ in verdicts(work) if verdict.op == "aten.mm"]
 
 
 def once(change):
@@ -253,9 +246,8 @@ def reallocate(weight):
         reallocate,
     ],
 )
-@pytest.mark.parametrize("op", READERS)
-def test_calls_are_checked_before_their_weight_changes(change, op):
-    assert [(x.wrong, x.not_checked) for x in changed_weight(change, op)] == [(None, None)] * CALLS
+def test_products_are_checked_before_their_weight_changes(change):
+    assert [(x.wrong, x.not_checked) for x in changed_weight(change)] == [(None, None)] * CALLS
 
 
 def swap_two_rows(weight):
@@ -264,9 +256,8 @@ def swap_two_rows(weight):
 
 
 @pytest.mark.parametrize("change", [lambda w: ctypes.memset(w.data_ptr(), 0, 64), swap_two_rows])
-@pytest.mark.parametrize("op", READERS)
-def test_an_unseen_change_of_a_weight_is_no_alarm_and_no_pass(change, op):
-    seen = changed_weight(once(change), op)
+def test_an_unseen_change_of_a_weight_is_no_alarm_and_no_pass(change):
+    seen = changed_weight(once(change))
     assert {(x.wrong, x.not_checked) for x in seen} == {(None, None), (None, "weight_changed")}
 
 
@@ -319,7 +310,7 @@ def test_a_queued_call_is_the_root_cause_of_a_later_one(tmp_path):
     assert [(module.name, module.wrong_calls) for module in run.modules] == [("0", 0), ("1", 1)]
 
 
-@pytest.mark.parametrize("op", ["addmm", "neg", "embedding"])
+@pytest.mark.parametrize("op", ["addmm", "neg"])
 def test_a_queued_call_is_saved_for_a_repro_as_any_other(op):
     saved_calls = []
 
@@ -356,22 +347,6 @@ def test_the_queue_works_on_a_device(tmp_path):
     assert [row["cases"] for row in run["ops"] if row["op"] == "aten.linear"] == [5]
 
 
-def test_an_embedding_on_a_device_is_not_copied_to_the_host_for_each_token(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import torch\n"
-        "from harness.capture import host\n"
-        "table = torch.nn.Embedding(4096, 128).to('sim').requires_grad_(False)\n"
-        "copied, read_back = [], host._read_back\n"
-        "host._read_back = lambda x: (copied.append(x.numel() == 4096 * 128), read_back(x))[1]\n"
-        "for token in range(50):\n"
-        "    table(torch.tensor([token]).to('sim'))\n"
-        "print(sum(copied))\n"
-    )
-    done = crosscheck("watch", "--out", "out", "--strict", "--simulate-as", "cuda", "script.py", cwd=tmp_path)
-    assert done.returncode == 0
-    assert 0 < int(done.stdout) < 10
-
-
 def test_a_product_that_overwrites_its_weight_is_no_plain_pass(tmp_path):
     weight, fault = WEIGHT.clone(), at_call("mm", 7, lambda result, x, weight: weight[0].zero_())
     with fault, harness.watch(tmp_path, repro=False):
@@ -382,6 +357,13 @@ def test_a_product_that_overwrites_its_weight_is_no_plain_pass(tmp_path):
         {None, "weight_changed", "outside_write"},
         True,
     )
+
+
+def test_a_late_embedding_that_writes_to_its_table_is_an_error():
+    table = WEIGHT.clone()
+    fault = at_call("embedding", 7, lambda result, table, *_: table[100, 0].add_(1))
+    seen = verdicts(lambda: [F.embedding(torch.tensor([3]), table) for _ in range(CALLS)], fault)
+    assert [verdict.wrong.code for verdict, _ in seen if verdict.wrong] == ["stray_write"]
 
 
 def test_the_sign_of_a_zero_makes_another_kind_of_call():
@@ -436,13 +418,12 @@ PRODUCTS = {
     "mm by rows": ("mm", lambda x, w: x @ w.view(128, 512)),
     "addmm": ("addmm", lambda x, w: F.linear(x, w, 20 * w[:, 0])),
     "scaled addmm": ("addmm", lambda x, w: torch.addmm(x[:, :1] * 9, x, w.t(), beta=0.5, alpha=-2)),
-    "embedding": ("embedding", lambda x, w: F.embedding(x.argmax(1), w)),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_gross_error_is_found_at_once_and_right_calls_wait(name, dtype):
+def test_a_gross_error_in_a_product_is_found_at_once_and_right_products_wait(name, dtype):
     (op, product), weight, reported = PRODUCTS[name], WEIGHT.to(dtype), []
 
     def keep(verdict, _):
@@ -481,33 +462,9 @@ def test_a_wrong_product_fails_even_if_it_changes_its_weight_too(number):
     assert [verdict.wrong.code for verdict, _ in seen if verdict.wrong] == ["wrong_values"]
 
 
-@pytest.mark.parametrize("op", READERS)
-def test_a_weight_that_is_changed_unseen_and_restored_is_no_alarm(op):
-    seen = changed_weight(swap_two_rows, op)
+def test_a_weight_that_is_changed_unseen_and_restored_is_no_alarm():
+    seen = changed_weight(swap_two_rows)
     assert {(x.wrong, x.not_checked) for x in seen} == {(None, None), (None, "weight_changed")}
-
-
-@pytest.mark.parametrize("index", [-1, len(WEIGHT)])
-@pytest.mark.parametrize(("clamps", "outcome"), [(False, "invalid_call"), (True, "bad_call_accepted")])
-def test_an_index_out_of_range_gets_the_same_verdict_after_valid_ones(index, clamps, outcome):
-    def clamping(func, table, indices, *args):
-        return func(table, indices.clamp(0, len(table) - 1) if clamps else indices, *args)
-
-    def work():
-        for token in [1, 2, 3, index]:
-            with contextlib.suppress(IndexError):
-                F.embedding(torch.tensor([token]), WEIGHT)
-
-    alone, together = (
-        [
-            x
-            for x, _ in verdicts(work, Intercepting(clamping, "embedding"), queued)
-            if x.op == "aten.embedding"
-        ]
-        for queued in (False, True)
-    )
-    assert together == alone
-    assert [x.wrong.code if x.wrong else x.not_checked for x in together] == [None, None, None, outcome]
 
 
 def test_paired_changes_of_sign_in_a_weight_are_noticed():
