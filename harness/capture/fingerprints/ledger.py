@@ -50,6 +50,8 @@ class Entry:
     """Whether another process or a collective may change it at any time."""
     is_compared = False
     """Whether it has been compared since it was written."""
+    changes = 0
+    """How many changes have been found that no watched op made. A later one may undo an earlier one."""
     has_poison = False
     """Whether some of it may be uninitialised."""
     suspect: OnVerdict | None = None
@@ -225,6 +227,7 @@ class Ledger:
         entry.is_compared = not has_changed
         if not has_changed:
             return
+        entry.changes += 1
         if end - start < entry.size:  # Otherwise one write would be listed again for each slice of it.
             self._renew(storage, entry, 0, entry.size)
         entry.is_shared |= entry.on_cpu and storage.is_shared()
@@ -268,7 +271,8 @@ class Ledger:
             raise ValueError("The tensor has no storage to read.")
         self.compare(memory)
         start, end = memory.span()
-        return memory.tensor.storage_offset(), *memory.entry.blocks[start // BLOCK : -(-end // BLOCK)]
+        blocks = memory.entry.blocks[start // BLOCK : -(-end // BLOCK)]
+        return memory.tensor.storage_offset(), memory.entry.changes, *blocks
 
     def suspect(self, memory: Memory, report: OnVerdict) -> None:
         """From here, other code may write to the storage, and the program may show it without any op."""

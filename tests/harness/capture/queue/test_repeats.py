@@ -467,6 +467,20 @@ def test_a_weight_that_is_changed_unseen_and_restored_is_no_alarm():
     assert {(x.wrong, x.not_checked) for x in seen} == {(None, None), (None, "weight_changed")}
 
 
+def test_a_slight_unseen_change_of_a_weight_that_is_undone_is_no_alarm(tmp_path):
+    """It is too small for the projection, so the products wait until after it is undone."""
+    weight, x = WEIGHT.clone(), torch.ones(1, 128)
+    element = ctypes.c_float.from_address(weight.data_ptr())
+    with harness.watch(tmp_path, repro=False):
+        for value in (element.value, element.value + 3e-3, element.value):
+            element.value = value
+            for _ in range(4):
+                F.linear(x, weight)
+    (run,) = harness.load_results(tmp_path).runs
+    assert (run.verdict, run.partly_checked) == ("pass", True)
+    assert "weight_changed" in {row.reason for row in run.ops}
+
+
 def test_paired_changes_of_sign_in_a_weight_are_noticed():
     weight = WEIGHT.clone()
     fault = at_call("mm", CALLS - 1, lambda result, x, weight: weight[1::2].neg_())
