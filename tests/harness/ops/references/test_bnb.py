@@ -126,6 +126,18 @@ def test_weights_that_are_repacked_for_avx512_are_read(is_right):
     assert found == [("bitsandbytes.gemv_4bit", "wrong_values")] * (not is_right)
 
 
+@pytest.mark.skipif(not functional.has_avx512bf16(), reason="needs a CPU with AVX512-BF16")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_real_kernel_for_avx512_passes_and_its_gain_is_caught(dtype):
+    def work():
+        layer = bnb.nn.Linear4bit(256, 96, compute_dtype=dtype).to("cpu").eval()
+        with torch.no_grad():
+            layer(randn(7, 256, dtype=dtype))
+
+    assert problems(work) == []
+    assert wrong_ops(work, with_result("gemv_4bit", lambda y: y * 1.02)) == {"gemv_4bit"}
+
+
 def test_the_gpus_quantisation_by_rows_and_columns_is_checked():
     def kernel(func, x, threshold):
         rows, row_scales, columns = ops.int8_vectorwise_quant(x, threshold)

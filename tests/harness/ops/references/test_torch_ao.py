@@ -91,12 +91,15 @@ def one_step_off(y):
 
 @pytest.mark.parametrize("name", references_on("quantised"))
 def test_the_sample_of_a_quantised_op_passes_and_its_gain_is_caught(name):
+    if name == "bitsandbytes.gemv_4bit" and pytest.importorskip("bitsandbytes.functional").has_avx512bf16():
+        pytest.skip("This CPU's kernel takes only repacked weights. test_bnb.py checks it with those.")
     check_sample(name)
 
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_each_engine_passes_with_every_call_checked(name):
-    calls = [call for op, call in CALLS.items() if (name, op) != ("onednn", "conv_transpose1d")]  # See below.
+    """Except for oneDNN's transposed convolution, which is wrong: see below. With VNNI, `x86` uses it too."""
+    calls = [call for op, call in CALLS.items() if op != "conv_transpose1d" or name == "qnnpack"]
     with engine(name):
         assert problems(lambda: [call() for call in calls]) == []
 
@@ -203,6 +206,13 @@ def transposed(x):
     )
 
 
+def transposed_1d(x):
+    x, w, bias = x[:, :, 0].contiguous(), weights(4, 3, 3), randn(3)
+    weight = ops.conv_transpose1d_prepack(w, bias, [2], [1], [0], [1], 1)
+    expected = F.conv_transpose1d(x.dequantize(), w.dequantize(), bias, 2, 1)
+    return ops.conv_transpose1d(x, weight, 0.4, 128), expected
+
+
 def prelu(x):
     slopes = torch.quantize_per_tensor(torch.full((4,), 0.25), 0.25 / 255, 0, torch.quint8)
     return ops.prelu(x, slopes, 0.05, 61), F.prelu(x.dequantize(), slopes.dequantize())
@@ -215,11 +225,12 @@ def prelu(x):
         in_floats_too(F.hardtanh),
         in_floats_too(lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
         transposed,
+        transposed_1d,
         prelu,
     ],
 )
 def test_the_verdict_on_torchs_own_bugs_agrees_with_a_plain_comparison(both, name):
-    """In torch 2.13, the first two are wrong in QNNPACK, the third in oneDNN with AVX2, and PReLU in all."""
+    """In torch 2.13, the first two are wrong in QNNPACK, the next two in oneDNN, and PReLU in all."""
     x, results = activations(2, 4, 9, 9).contiguous(memory_format=torch.channels_last), []
     with engine(name):
         found = wrong_ops(lambda: results.extend(both(x)))
