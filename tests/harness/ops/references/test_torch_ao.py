@@ -83,6 +83,12 @@ def wrong_ops(work, fault=None):
     return [op.removeprefix("quantized.") for op, code in problems(work, fault) if code == "wrong_values"]
 
 
+def is_wrong_in_torch(op, engine_name):
+    """oneDNN's transposed convolution is, as a test below confirms. On a CPU with VNNI, `x86` uses it too."""
+    uses_onednn = engine_name == "onednn" or (engine_name == "x86" and torch.cpu._is_vnni_supported())
+    return op == "conv_transpose1d" and uses_onednn
+
+
 def one_step_off(y):
     if not y.is_quantized:
         return y * 1.001
@@ -98,8 +104,7 @@ def test_the_sample_of_a_quantised_op_passes_and_its_gain_is_caught(name):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_each_engine_passes_with_every_call_checked(name):
-    """Except for oneDNN's transposed convolution, which is wrong: see below. With VNNI, `x86` uses it too."""
-    calls = [call for op, call in CALLS.items() if op != "conv_transpose1d" or name == "qnnpack"]
+    calls = [call for op, call in CALLS.items() if not is_wrong_in_torch(op, name)]
     with engine(name):
         assert problems(lambda: [call() for call in calls]) == []
 
@@ -116,7 +121,9 @@ def test_the_ops_pass_in_tiles_and_a_tile_names_its_place(monkeypatch):
 
 @pytest.mark.parametrize("op", CALLS)
 def test_a_result_that_is_one_step_off_fails(op):
-    assert set(wrong_ops(CALLS[op], with_result(op, one_step_off))) == {op}
+    default = torch.backends.quantized.engine
+    with engine("qnnpack" if is_wrong_in_torch(op, default) else default):
+        assert set(wrong_ops(CALLS[op], with_result(op, one_step_off))) == {op}
 
 
 FAULTS = {
