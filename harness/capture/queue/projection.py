@@ -47,12 +47,10 @@ class Projection:
             fp32_from_bytes(call.results[0], dtype),
         )
         size = np.dot(y, y)
-        if (bias := args.get("self" if kind.call.op == "addmm" else "bias")) and (
-            beta := args.get("beta", 1)
-        ):
-            y = y.reshape(shape) - beta * fp32_from_bytes(inputs[bias.number], dtype).reshape(
-                kind.inputs[bias.number][0]
-            )
+        bias, beta = args.get("self" if kind.call.op == "addmm" else "bias"), args.get("beta", 1)
+        if bias and beta:
+            added = fp32_from_bytes(inputs[bias.number], dtype).reshape(kind.inputs[bias.number][0])
+            y = y.reshape(shape) - beta * added
         expected = np.dot(x.reshape(-1, len(self._projected)), self._projected)
         if (alpha := args.get("alpha", 1)) != 1:
             expected *= alpha

@@ -65,6 +65,7 @@ _HUGE_WEIGHT = 1 << 24
 """In elements. Checking one product with it takes a twentieth of a second."""
 _MOST_KINDS = 1 << 12
 _NONE = frozenset[Shortcut]()
+"""Queued calls share it, since the garbage collector would visit an empty set for each."""
 _Place = tuple[CallKind, int | None]
 
 
