@@ -1,7 +1,8 @@
 """The test of the mean error. In 16 bits, every value can be 1% too large and still within its tolerance."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import (
+    BIAS_BLOCK_SIDE,
     BIAS_BLOCKS,
     BIAS_DEVIATIONS,
     BIAS_LIMIT,
@@ -46,6 +48,27 @@ def may_be_biased(r: Rounding, exact: Array, got: Array) -> bool:
     return bool(_is_off_on_average(r, exact, got).any())
 
 
+def blocks_that_may_be_biased(
+    r: Rounding, exact: Array, got: Array, shape: tuple[int, ...]
+) -> NDArray[np.intp]:
+    """The quick look at each block of a matmul's result. Returns the flat indices of each that is off."""
+    blocks = _blocks(math.prod(shape[:-1]), shape[-1])
+    sample = blocks[:, :: blocks.shape[1] // FEWEST_FOR_BIAS | 1]
+    return blocks[_is_off_on_average(r, exact[sample], got[sample])]
+
+
+@functools.lru_cache(16)
+def _blocks(rows: int, columns: int) -> NDArray[np.intp]:
+    """The last block along an axis overlaps the one before it, so that all have the same size."""
+
+    def spans(length: int) -> NDArray[np.intp]:
+        side = min(length, BIAS_BLOCK_SIDE if min(rows, columns) >= BIAS_BLOCK_SIDE else FEWEST_FOR_BIAS)
+        return np.minimum(np.arange(0, length, side), length - side)[:, None] + np.arange(side)
+
+    down, across = spans(rows), spans(columns)
+    return (down[:, None, :, None] * columns + across[:, None]).reshape(len(down) * len(across), -1)
+
+
 def rows_that_may_be_biased(r: Rounding, exact: Array, got: Array, is_fine: bool) -> NDArray[np.bool_]:
     """The quick look for many calls at once, each with one row or more. `is_fine` uses small blocks."""
     rows, width = exact.shape
@@ -72,16 +95,18 @@ def find_bias(
     tolerance: Array,
     recompute: Callable[[Nudge], Array],
     allowed: float,
+    blocks: Iterable[NDArray[np.intp]],
 ) -> Bias | None:
-    """Takes flat arrays. `allowed` is the relative bias that the sums within the step may have.
+    """Takes flat arrays. `allowed` is the relative bias that the sums within the step may have. The mean is
+    taken over all values, over each of a few parts, and over each of the `blocks`.
 
     A rounded constant, or an operand with few different values, biases a correct result. `recompute` runs the
     step on nudged inputs, which shows by how much.
     """
-    usable = np.flatnonzero(tolerance < WELL_CONDITIONED * r.u * np.abs(exact))
+    usable = np.flatnonzero(is_usable := tolerance < WELL_CONDITIONED * r.u * np.abs(exact))
     nudged = functools.cache(lambda seed: recompute(_nudge(r.u, seed)).reshape(-1))
     parts = np.split(usable, np.searchsorted(usable, np.arange(1, BIAS_BLOCKS) * exact.size // BIAS_BLOCKS))
-    for elements in (usable, *parts):
+    for elements in (usable, *parts, *(block[is_usable[block]] for block in blocks)):
         y = exact[elements]
         if (different := len(np.unique(y))) < FEWEST_FOR_BIAS:
             continue

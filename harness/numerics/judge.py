@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.core import FP16, FP32
-from harness.numerics.bias import Nudge, find_bias, may_be_biased
+from harness.numerics.bias import Nudge, blocks_that_may_be_biased, find_bias, may_be_biased
 from harness.numerics.declared import Shortcut
 from harness.numerics.rounding import Rounding
 from harness.numerics.thresholds import (
@@ -62,6 +62,8 @@ class Comparison:
     """Gives `exact` for nudged inputs. Without it, the mean error is not tested."""
     allowed_bias: Callable[[], float] = lambda: 0.0
     """Gives the mean relative error that the step's sums may have."""
+    matmul_shape: tuple[int, ...] = ()
+    """The result's shape, for a matmul. Kernels compute it in blocks, and one block alone may be biased."""
 
 
 @dataclass(frozen=True)
@@ -187,11 +189,15 @@ def _sums_in_16_bits(
 def _bias(step: Comparison, own: Array) -> list[OutOfTolerance]:
     """For rows whose elements are all within their tolerance. If the mean is not, their own error rises."""
     exact, got = step.exact.reshape(-1), step.got.reshape(-1)
-    if not step.recompute or step.inherited is not None or not may_be_biased(step.rounding, exact, got):
+    if not step.recompute or step.inherited is not None:
         return []
-    scale = _scale(step, step.tolerance(replace(step.rounding, thorough=True)))
+    r, shape = step.rounding, step.matmul_shape
+    blocks = list(blocks_that_may_be_biased(r, exact, got, shape)) if shape else []
+    if not (blocks or may_be_biased(r, exact, got)):
+        return []
+    scale = _scale(step, step.tolerance(replace(r, thorough=True)))
     scale = np.where(np.isnan(own)[:, None], np.inf, scale).reshape(-1)
-    if not (bias := find_bias(step.rounding, exact, got, scale, step.recompute, step.allowed_bias())):
+    if not (bias := find_bias(r, exact, got, scale, step.recompute, step.allowed_bias(), blocks)):
         return []
     rows, width = np.unique(bias.elements // (exact.size // len(own))), exact.size // len(own)
     own[rows] = OWN_ERROR_LIMIT * abs(bias.mean) / bias.limit

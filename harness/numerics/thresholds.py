@@ -60,6 +60,9 @@ FEWEST_FOR_BIAS = 32
 BIAS_BLOCKS = 8
 """The mean is also taken over each of this many parts of a result, since a bug may affect only some rows."""
 
+BIAS_BLOCK_SIDE = 16
+"""In a matmul, it is also taken over each block of this many rows and columns, as tensor cores compute."""
+
 WELL_CONDITIONED = 16
 """The mean is taken over the values whose tolerance is at most this many roundoffs. In the others a
 difference cancels, and a correct kernel's errors may all have one sign."""

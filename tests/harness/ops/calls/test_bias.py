@@ -68,6 +68,20 @@ def test_a_gain_in_a_quarter_of_the_rows_fails():
     assert problems(run("silu", torch.bfloat16), some_rows) == [("silu", "wrong_values")]
 
 
+@pytest.mark.parametrize("terms", [256, 4096])
+@pytest.mark.parametrize(("rows", "columns"), [(slice(None), slice(64, 80)), (slice(-16, None),) * 2])
+def test_a_gain_in_one_block_of_a_matmul_fails(terms, rows, columns):
+    def with_gain(y):
+        y[rows, columns] *= 1.01
+        return y
+
+    def work():
+        return torch.rand(40, terms).bfloat16() @ torch.rand(200, terms).bfloat16().T
+
+    assert problems(work) == []
+    assert problems(work, in_fp32("mm", with_gain)) == [("mm", "wrong_values")]
+
+
 def test_a_gain_in_a_scatter_of_few_terms_fails():
     def work():
         torch.zeros(256, 64).bfloat16().index_add(
