@@ -1,5 +1,6 @@
 """Splits a large call into tiles, so that checking it needs little memory beyond the call's own tensors."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,8 +19,10 @@ _BYTES_AT_ONCE = 1 << 29
 """The most memory for all the tiles that threads check at the same time."""
 _CACHED_ELEMENTS = 1 << 18
 """The tile size for a matrix that is multiplied by only a few rows. In fp64, it still fits in the cache."""
+_TILE_PER_INPUT = 8
+"""Each tile of that matrix widens all the rows again. So a tile is at least this many times their size."""
 _CACHED_RESULTS = 1 << 17
-"""The most results in a tile. The judge makes about ten passes, and larger ones would need fresh memory."""
+"""The most elements of one result in a tile. The judge's ten passes over more would need fresh memory."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,18 @@ def _results(parts: Parts) -> int:
     return sum(part.got.size for part in parts.values() if part.got)
 
 
+def _stay_in_cache(parts: Parts) -> bool:
+    return all(part.got.size <= _CACHED_RESULTS for part in parts.values() if part.got)
+
+
 def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iterator[tuple[Tile, Parts]]:
     """Yields tiles that together cover the results in `keys`, each with its parts of those results."""
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), _results(parts)
-    has_weight = bool(reference.matmul) and results * 16 < size
-    # Small tiles also let the test of the mean find a bias in a few columns. Stacked calls have their own.
-    limit = _CACHED_ELEMENTS if has_weight and not call.measured.axes else TILE_ELEMENTS
-    if (size + results <= limit and results <= _CACHED_RESULTS) or not reference.cuts:
+    # Where both matrices are large, the sum is long. Cutting the sum then widens each of them only once.
+    has_weight = bool(reference.matmul) and results * 16 < size and _weight_tile(call.args) <= TILE_ELEMENTS
+    limit = _weight_tile(call.args) if has_weight and not call.measured.axes else TILE_ELEMENTS
+    if (size + results <= limit and _stay_in_cache(parts)) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
         return
     # Results that are cut in the same ways are computed together.
@@ -77,6 +84,12 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
         if mask := args.get("output_mask"):
             args = args | {"output_mask": [key in group for key in range(len(mask))]}
         yield from _split(call, reference, args, group, limit, has_weight)
+
+
+def _weight_tile(args: Arguments) -> int:
+    """The tile size for a matmul that is cut only along its batch and its larger matrix."""
+    smaller = min(math.prod(args[name].shape[-2:]) for name in ("left", "right"))
+    return max(_CACHED_ELEMENTS, _TILE_PER_INPUT * smaller)
 
 
 def _tile(call: RecordedCall, reference: Reference, pieces: list[Arguments], results: int) -> Tile:
@@ -140,7 +153,7 @@ def _split(
     # A small result is better computed as a sum of pieces, unless a large weight can be cut instead.
     prefers_sum = not has_weight and results * 4 < limit and _best_cut(summed, tensors, total)
     best = None
-    if results > _CACHED_RESULTS or not (total <= limit or prefers_sum):
+    if not (_stay_in_cache(parts) and (total <= limit or prefers_sum)):
         best = _best_cut([cut for cut in cuts if cut[key] is not None], tensors, total)
     if best is None:
         yield _tile(call, reference, list(_pieces(reference, args, summed)), results), parts

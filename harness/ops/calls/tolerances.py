@@ -69,11 +69,14 @@ def lower_bounds(r: Rounding, tile: Tile, key: Key) -> Iterator[Values]:
 def tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values | None:
     """The tolerance of a few elements, given by flat index. None if computing all is no slower."""
     y, select = tile.y(key), tile.reference.elements
-    if not select or key != 0 or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
+    # A numbered result after the first may have another shape than the operands. A named one is an operand.
+    if not select or (isinstance(key, int) and key) or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
         return None
-    if len(tile.pieces) > 1 or sum(x.size for x in tile.operands()) < _FEWEST_TO_SELECT:
+    if not y.ndim or sum(x.size for x in tile.operands()) < _FEWEST_TO_SELECT:
         return None
-    if not (selection := select(tile.pieces[0], y.shape, np.unravel_index(elements, y.shape))):
-        return None
-    selected = Tile(tile.whole, tile.reference, [selection.args])
-    return tolerance(r, selected, key)[selection.index].reshape(-1)
+    index, pieces = np.unravel_index(elements, y.shape), []
+    for piece in tile.pieces:
+        if (selected := select(piece, y.shape, index)) is None:
+            return None
+        pieces.append(selected)
+    return tolerance(r, Tile(tile.whole, tile.reference, pieces), key).reshape(-1)

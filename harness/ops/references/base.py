@@ -24,14 +24,6 @@ Error = Callable[[Rounding, "Tile", Key], Any]
 """Returns the error that a result may have before it is rounded to its dtype."""
 
 
-class Selection(NamedTuple):
-    """A smaller call that computes some elements of a result, with the same rule for their tolerance."""
-
-    args: Arguments
-    index: Any = ...
-    """Where the selected elements are in the smaller call's result."""
-
-
 @dataclass(frozen=True)
 class Identity:
     """An equation that the results must satisfy, for an op with many right answers or a loose tolerance."""
@@ -178,8 +170,9 @@ class Reference:
     """Whether kernels compute a part of the op in fp32, even for fp64 tensors."""
 
     # Checking it quickly
-    elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Selection | None] | None = None
-    """Selects elements of the first result, given its shape and their indices. None if that saves no time."""
+    elements: Callable[[Arguments, tuple[int, ...], tuple[Values, ...]], Arguments | None] | None = None
+    """Takes a result's shape, and some elements' indices. Returns the arguments of a smaller call that
+    computes only those, with the same rule for their tolerance. None if that saves no time."""
     unwidened: Callable[[Arguments], Values | None] | None = None
     """`formula` for `HostTensor`s, which it widens in cache-sized parts. None if that saves no time."""
     stacks: Literal["rows", "axes", "batch", "cast"] | None = None

@@ -75,7 +75,7 @@ def noise(
         if not (relative := size(name, x, dtype)):
             return x
         if not isinstance(x, np.ndarray):
-            return x * (1 + relative * rng.choice([-1, 1]).item())
+            return x * (1 + relative * (2 * int(rng.integers(2)) - 1))
         low, high = (extremes[draw],) * 2 if draw in extremes else (-128, 127)
         steps = rng.integers(low, high + 1, x.shape, np.int8) + 0.5
         steps *= relative / 96

@@ -7,7 +7,7 @@ import numpy as np
 from harness.core import FP32, Format
 from harness.numerics import A, Rounding, thresholds
 from harness.ops.recorded import Arguments, Key, Values
-from harness.ops.references import errors
+from harness.ops.references import errors, pointwise
 from harness.ops.references.base import Cut, Lookup, Reference, Sample, Tile, each_axis
 
 _Optional = Values | None
@@ -29,7 +29,8 @@ def _optimizer(update: Any, state: str, optimizer: str, gain: float = 1e-5) -> R
         return [{**cut, **dict.fromkeys(written, cut[0])} for cut in each_axis(args)]
 
     sample = f"torch.optim.{optimizer}([with_gradient(randn(40))], 0.1, fused=True).step()"
-    return Reference(formula, _error, errors.nothing, cuts, sample=Sample(sample, gain))
+    select = pointwise.DEFAULT.elements
+    return Reference(formula, _error, _lower_bound, cuts, sample=Sample(sample, gain), elements=select)
 
 
 def _sgd(args: Arguments, grad: Values) -> _Results:
@@ -74,10 +75,24 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
         return r.u + A if np.ndim(x) and name != "self" else A
 
     noise = errors.noise(tile, key, size, thresholds.ROUNDING_DRAWS[r.thorough], r.u, rounds_inputs=False)
+    return noise + _step_error(r, tile, key)
+
+
+def _step_error(r: Rounding, tile: Tile, key: Key) -> Values:
+    """The part of that error which is relative to how much the value changed."""
     relative = r.u + thresholds.FUNCTION_ULPS * A
     if key == "self" and "beta2" in tile.args and tile.whole.kernels != "cpu":
         relative += _correction_error(tile.args)
-    return noise + relative * np.abs(tile.y(key) - tile.args[str(key)])
+    return relative * np.abs(tile.y(key) - tile.args[str(key)])
+
+
+def _lower_bound(r: Rounding, tile: Tile, key: Key) -> Values:
+    """Every draw of the noise changes beta by A. For Adam's mean square, half of that effect counts here."""
+    bound = _step_error(r, tile, key)
+    if key != "exp_avg_sqs":
+        return bound
+    beta = tile.args["beta2"]
+    return bound + A / 2 * beta * np.abs(tile.y(key) - tile.args["exp_avg_sqs"]) / (1 - beta)
 
 
 def _correction_error(args: Arguments) -> Any:

@@ -13,7 +13,7 @@ from harness.core import Format
 from harness.numerics import OWN_ERROR_LIMIT, A, Rounding, thresholds
 from harness.ops.recorded import Arguments, HostTensor, Key, Values
 from harness.ops.references import errors
-from harness.ops.references.base import Error, Exemption, Reference, Sample, Selection, Tile, each, each_axis
+from harness.ops.references.base import Error, Exemption, Reference, Sample, Tile, each, each_axis
 from reference import Op, ops
 
 _DIVISION_ULPS = 2.5
@@ -58,13 +58,11 @@ def _rounded(formula: Callable[..., Any], error: Error, sample: str, gain: float
     )
 
 
-def _select_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Selection | None:
+def _select_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
     if len(index[0]) * 4 > math.prod(shape):
         return None
-    tensors = {name: x for name, x in args.items() if isinstance(x, HostTensor) and x.shape}
-    return Selection(
-        args | {name: x.holding(np.broadcast_to(x.raw, shape)[index]) for name, x in tensors.items()}
-    )
+    tensors = {name: x for name, x in args.items() if isinstance(x, HostTensor) and x.size > 1}
+    return args | {name: x.holding(np.broadcast_to(x.raw, shape)[index]) for name, x in tensors.items()}
 
 
 DEFAULT = Reference(cuts=each_axis, elementwise=True, elements=_select_elements)

@@ -19,7 +19,6 @@ from harness.ops.references.base import (
     Matmul,
     Reference,
     Sample,
-    Selection,
     Tile,
     axes_of,
     each,
@@ -118,7 +117,7 @@ def _product_lower_bound(r: Rounding, tile: Tile, key: Key) -> Any:
     return bound
 
 
-def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Selection | None:
+def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Values, ...]) -> Arguments | None:
     """Selects some elements of a matmul, as a batch of dot products."""
     left, right, bias = args["left"], args["right"], args["bias"]
     worth_it = math.prod(shape) / _DOT_COST + math.prod(right.shape[-1:]) / _COLUMN_COST
@@ -130,7 +129,7 @@ def _product_elements(args: Arguments, shape: tuple[int, ...], index: tuple[Valu
         "right": right.holding(columns[..., None]),
         "bias": bias and bias.holding(np.broadcast_to(bias.raw, shape)[index][:, None, None]),
     }
-    return Selection(args | selected)
+    return args | selected
 
 
 def _matmul(

@@ -7,7 +7,7 @@ from checking import DTYPES, backward, problems, spoiling, verdicts
 from torch import nn
 
 from harness.faults.base import Intercepting
-from harness.ops.calls import tiles
+from harness.ops.calls import tiles, tolerances
 
 
 def through(make, *shape):
@@ -163,8 +163,10 @@ OPTIMIZERS = {
 
 @pytest.fixture(params=["whole", "in tiles"])
 def _tiled(request, monkeypatch):
+    """In tiles, a call also takes the other paths that only a large one takes."""
     if request.param == "in tiles":
         monkeypatch.setattr(tiles, "TILE_ELEMENTS", 200)
+        monkeypatch.setattr(tolerances, "_FEWEST_TO_SELECT", 0)
 
 
 def larger(y):

@@ -1,0 +1,102 @@
+"""A large call is right if it is within a part of its tolerance. That must be quick, and hide no error."""
+
+import numpy as np
+import pytest
+import torch
+from checking import DTYPES, problems, spoiling
+from real_calls import codes, load, with_result
+
+from harness.ops import HostTensor, RecordedCall, host_tensors
+from harness.ops.calls import tolerances
+from harness.ops.calls.tiles import tiles
+from harness.ops.references import REFERENCES, Tile
+
+
+@pytest.fixture
+def whole_tolerances(monkeypatch):
+    """The results whose whole tolerance was computed, for more than a few elements."""
+    seen, tolerance = [], tolerances.tolerance
+
+    def noted(r, tile, key):
+        if tile.y(key).size > 4096:
+            seen.append((tile.whole.op, key))
+        return tolerance(r, tile, key)
+
+    monkeypatch.setattr(tolerances, "tolerance", noted)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 4096, 4096), (64, 8192, 2048), (128, 11008, 4096), (768, 8192, 768), (4096, 50257, 768)]
+)
+def test_a_matmul_is_cut_so_that_widening_costs_little_beside_its_products(shape):
+    def zeros(*shape):
+        return HostTensor(np.broadcast_to(np.float32(0), shape), "fp32")
+
+    rows, terms, columns = shape
+    args = {"left": zeros(rows, terms), "right": zeros(terms, columns), "bias": None}
+    tiled = tiles(RecordedCall("mm", args, {0: zeros(rows, columns)}), REFERENCES["mm"], [0])
+    widened = sum(x.size for tile, _ in tiled for x in host_tensors(tile.pieces))
+    assert widened < 1.5 * terms * (rows + columns) + rows * terms * columns / 100
+
+
+@pytest.mark.parametrize("error", [0, 0.1])
+def test_a_result_near_zero_is_checked_in_a_product_of_several_pieces(error, whole_tolerances):
+    torch.manual_seed(0)
+    x, weight = torch.randn(96, 30_000), torch.randn(30_000, 96)
+    x[:, :3000] = 0  # So the lower bound, which reads the first terms, is too low for the smallest results.
+    smallest = (x @ weight).abs().argmin()
+    found = problems(lambda: x @ weight, spoiling("mm", lambda y: y.view(-1)[smallest].add_(error)))
+    assert found == [("mm", "wrong_values")] * bool(error)
+    assert bool(whole_tolerances) == bool(error)
+
+
+@pytest.mark.parametrize("terms", [1000, 10_000, 3_000_000])
+def test_a_wrong_dot_product_fails(terms):
+    def work():
+        return torch.rand(terms) @ torch.rand(terms)
+
+    assert problems(work) == []
+    assert problems(work, spoiling("dot", lambda y: y.mul_(1.01))) == [("dot", "wrong_values")]
+
+
+def second_step(name, dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    weight = torch.randn(200, 100, dtype=dtype, requires_grad=True)
+    optimizer = getattr(torch.optim, name)([weight], 1e-3, fused=True, **settings)
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    weight.grad = torch.randn_like(weight)
+    optimizer.grad_scale, optimizer.found_inf = torch.full([1], 4.0), torch.zeros(())  # As GradScaler does.
+    return optimizer.step
+
+
+OPTIMIZERS = {"AdamW": {}, "Adam": {"amsgrad": True}, "SGD": {"momentum": 0.9}, "Adagrad": {}}
+
+
+# In 16 bits, the CPU's fused SGD is really wrong (pytorch 191763).
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, x) for name in OPTIMIZERS for x in DTYPES if name != "SGD" or x.itemsize > 2]
+)
+def test_a_fused_optimizer_passes_without_its_whole_tolerance(name, dtype, whole_tolerances):
+    step = second_step(name, dtype, **OPTIMIZERS[name])
+    assert (problems(step), whole_tolerances) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("AdamW", 0), ("AdamW", 1), ("AdamW", 2), ("Adam", 4), ("SGD", 2), ("Adagrad", 2)]
+)
+def test_one_wrong_element_of_a_large_fused_step_fails(name, argument):
+    op, gain = f"_fused_{name.lower()}_", 1.002 if name == "Adam" else 1.00003
+    fault = spoiling(op, lambda y: y.view(-1)[y.abs().argmax()].mul_(gain), argument=argument)
+    assert (op, "wrong_values") in problems(second_step(name, **OPTIMIZERS[name]), fault)
+
+
+def test_the_mean_square_of_an_h100_is_within_the_lower_bound_and_a_wrong_one_fails():
+    call, key = load("fused_adamw"), "exp_avg_sqs"
+    tile = Tile(call, REFERENCES[call.op], [call.args])
+    r = tolerances.rounding_of(call, tile.reference, call.results[key].format)
+    bound, whole = tolerances.lower_bounds(r, tile, key)
+    assert (np.abs(call.results[key].wide() - tile.y(key)) < 2 * bound).all()
+    assert (bound < whole).all()
+    assert codes(with_result(call, key, lambda y: y * 1.0003)) == ["wrong_values"]
