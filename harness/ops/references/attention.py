@@ -15,6 +15,11 @@ from harness.ops.verdicts import NotChecked
 _TENSORS = ("query", "key", "value", "attn_mask", "grad_out", "out", "logsumexp")
 
 
+def _are_finite(*tensors: Values) -> bool:
+    """If so, the terms that a causal mask hides are zeros, and need not be computed."""
+    return all(np.isfinite(x).all() for x in tensors)
+
+
 def _forward(
     query: Values,
     key: Values,
@@ -26,10 +31,11 @@ def _forward(
     """Returns the output, the log-sum-exp, and as "spread" the root sum of squares of each output's terms."""
     out, spread = np.empty((2, *query.shape[:-1], value.shape[-1]))
     logsumexp, squares = np.empty((*query.shape[:-1], 1)), np.square(value)
-    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale):
+    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale, _are_finite(value)):
         weights, logsumexp[..., rows, :] = softmax(scores)
-        out[..., rows, :] = weights @ value
-        spread[..., rows, :] = np.sqrt(np.square(weights, out=weights) @ squares)
+        seen = np.s_[..., : scores.shape[-1], :]
+        out[..., rows, :] = weights @ value[seen]
+        spread[..., rows, :] = np.sqrt(np.square(weights, out=weights) @ squares[seen])
     return {0: out, 1: logsumexp, "spread": spread}
 
 
@@ -44,20 +50,45 @@ def _backward(
     scale: float,
     attn_mask: Lookup | None = None,
     mask_gradient: bool = False,
-) -> tuple[Values | None, ...]:
-    grad_query, grad_key, grad_value = np.empty(query.shape), np.zeros(key.shape), np.zeros(value.shape)
-    mask_parts = []
-    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale):
-        grad = grad_out[..., rows, :]
-        weights = weights_from(scores, logsumexp[..., rows, :])
-        expected = (grad * out[..., rows, :]).sum(-1, keepdims=True)
-        grad_scores = weights * (grad @ value.swapaxes(-1, -2) - expected)
-        grad_query[..., rows, :] = grad_scores @ key * scale
-        grad_key += (grad_scores.swapaxes(-1, -2) @ query[..., rows, :]).sum(-3, keepdims=True) * scale
-        grad_value += (weights.swapaxes(-1, -2) @ grad).sum(-3, keepdims=True)
+) -> dict[Key, Values | None]:
+    """Returns the gradients. For their lower bounds, it adds the root sum of squares of each one's unscaled
+    terms as "spread 0" to "spread 2", and each query's "mean key" under its weights."""
+    grad_query, query_squares, mean_key = np.empty((3, *query.shape))
+    (grad_key, key_squares), (grad_value, value_squares) = (np.zeros((2, *x.shape)) for x in (key, value))
+    expected, mask_parts, squared_key = (grad_out * out).sum(-1, keepdims=True), [], np.square(key)
+    skips_hidden = not mask_gradient and _are_finite(grad_out, query, key, value, out)
+    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale, skips_hidden):
+        block, seen = np.s_[..., rows, :], np.s_[..., : scores.shape[-1], :]
+        weights = weights_from(scores, logsumexp[block])
+        grad_scores = grad_out[block] @ value[seen].swapaxes(-1, -2)
+        grad_scores -= expected[block]
+        grad_scores *= weights
+        grad_query[block], mean_key[block] = grad_scores @ key[seen], weights @ key[seen]
+        grad_key[seen] += _over_queries(grad_scores, query[block])
+        grad_value[seen] += _over_queries(weights, grad_out[block])
+        query_squares[block] = (squares := np.square(grad_scores)) @ squared_key[seen]
+        key_squares[seen] += _over_queries(squares, np.square(query[block]))
+        value_squares[seen] += _over_queries(np.square(weights, out=weights), np.square(grad_out[block]))
         if mask_gradient:
             mask_parts.append(grad_scores)
-    return grad_query, grad_key, grad_value, np.concatenate(mask_parts, -2) if mask_parts else None
+    return {
+        0: grad_query * scale,
+        1: grad_key * scale,
+        2: grad_value,
+        3: np.concatenate(mask_parts, -2) if mask_parts else None,
+        "spread 0": np.sqrt(query_squares),
+        "spread 1": np.sqrt(key_squares),
+        "spread 2": np.sqrt(value_squares),
+        "mean key": mean_key,
+    }
+
+
+def _over_queries(by_key: Values, rows: Values) -> Values:
+    """For each key, the weighted sum of the rows of all the query heads that share it."""
+    by_key, rows = (
+        x.reshape(*x.shape[:-3], 1, math.prod(x.shape[-3:-1]), x.shape[-1]) for x in (by_key, rows)
+    )
+    return by_key.swapaxes(-1, -2) @ rows
 
 
 def _prepare(call: RecordedCall, aligns_with_last_key: bool = False) -> RecordedCall:
@@ -136,7 +167,11 @@ def _references(kernels: str, sample: Sample, aligns_with_last_key: bool = False
         products=True,
     )
     backward = replace(
-        forward, formula=_backward, error=attention_errors.backward_error, lower_bound=None, narrow="steps"
+        forward,
+        formula=_backward,
+        error=attention_errors.backward_error,
+        lower_bound=attention_errors.backward_lower_bound,
+        narrow="steps",
     )
     reason = "It holds a seed, a length, or a mask for debugging."
     bookkeeping: dict[Key, str] = dict.fromkeys(range(2, 9), reason)

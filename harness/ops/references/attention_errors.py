@@ -97,6 +97,26 @@ def backward_error(r: Rounding, tile: Tile, key: Key) -> Values:
     return errors.cached(tile, r, lambda: _backward_errors(r, tile))[key]
 
 
+def backward_lower_bound(r: Rounding, tile: Tile, key: Key) -> Any:
+    """The terms of `_backward_errors` that need no other pass over the scores."""
+    if key == 3:
+        return 0.0
+    args, u, spread = tile.args, r.dtype.roundoff, tile.y(f"spread {key}")
+    terms = args["key"].shape[-2] if key == 0 else math.prod(args["query"].shape[-3:-1])
+    scale = 1 if key == 2 else abs(args["scale"])
+    bound = _sum_error(r, Sum(terms, tile.y(key) / (scale or 1), spread, lambda: 0.0), scale)
+    bound += (u + A * thresholds.FAST_EXP_ULPS) * spread
+    if key == 0:
+        bound += _row_error(r, args["grad_out"], args["out"]) * np.abs(tile.y("mean key"))
+    return scale * bound
+
+
+def _row_error(r: Rounding, grad: Values, out: Values) -> Values:
+    """The error of each row's `grad · out`, which the gradients of all its scores subtract."""
+    total = Sum.of(grad * out)
+    return ((r.product(out.shape[-1]) + r.dtype.roundoff) * (total.spread + total.largest(r)))[..., None]
+
+
 def _backward_errors(r: Rounding, tile: Tile) -> Any:
     args, u = tile.args, r.dtype.roundoff
     query, key, value, scale = (args[name] for name in ("query", "key", "value", "scale"))
@@ -106,15 +126,14 @@ def _backward_errors(r: Rounding, tile: Tile) -> Any:
     key_sums: list[Sum] = []
     value_sums: list[Sum] = []
     for rows, scores, relative in _blocks(r, tile):
-        grad = args["grad_out"][..., rows, :]
+        grad, out = args["grad_out"][..., rows, :], args["out"][..., rows, :]
         logsumexp = args["logsumexp"][..., rows, :]
         queries = query[..., rows, :]
         weights, by_value = weights_from(scores, logsumexp), _matmul_sum(grad, _transposed(value))
-        by_out = Sum.of(grad * args["out"][..., rows, :])
-        grad_scores = weights * (by_value.y - by_out.y[..., None])
+        grad_scores = weights * (by_value.y - (grad * out).sum(-1, keepdims=True))
         relative += u + A * np.abs(np.nan_to_num(logsumexp, posinf=0, neginf=0))
         # One error is shared by all the scores of a row, and each score has another of its own.
-        shared = weights * ((summing + u) * (by_out.spread + by_out.largest(r)))[..., None]
+        shared = weights * _row_error(r, grad, out)
         own = (summing + _matmul_roundoff(r, tile)) * weights * (by_value.spread + by_value.largest(r))
         own += np.abs(grad_scores) * relative + np.minimum(
             np.abs(grad_scores), r.dtype.underflow / min(1, abs(scale) or 1)

@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from checking import DTYPES, problems, spoiling
+import torch.nn.functional as F
+from checking import DTYPES, backward, problems, spoiling
 from real_calls import codes, load, with_result
 
 from harness.ops import HostTensor, RecordedCall, host_tensors
-from harness.ops.calls import tolerances
+from harness.ops.calls import tolerances, values
 from harness.ops.calls.tiles import tiles
-from harness.ops.references import REFERENCES, Tile
+from harness.ops.references import REFERENCES, Tile, attention_scores
+
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 @pytest.fixture
@@ -58,6 +61,67 @@ def test_a_wrong_dot_product_fails(terms):
 
     assert problems(work) == []
     assert problems(work, spoiling("dot", lambda y: y.mul_(1.01))) == [("dot", "wrong_values")]
+
+
+def attention(queries, keys, dtype=torch.float32, size=1.0):
+    """Causal, with two query heads for each key head."""
+
+    def work():
+        q, k, v = (
+            torch.randn(1, heads, tokens, 16).mul(size).to(dtype).requires_grad_()
+            for heads, tokens in ((4, queries), (2, keys), (2, keys))
+        )
+        backward(F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+
+    return work
+
+
+@pytest.fixture
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr(attention_scores, "_MOST_SCORES", 4000)
+
+
+@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(100, 100, 1), (100, 100, 4), (50, 90, 1), (90, 50, 1)]
+)
+def test_attentions_lower_bounds_are_below_its_tolerance(queries, keys, size, dtype, monkeypatch):
+    compared = []
+
+    def comparing(r, tile, key):
+        bounds = list(tolerances.lower_bounds(r, tile, key))
+        if tile.whole.op.startswith(ATTENTION):
+            compared.append((bounds[0] <= bounds[-1]).all())
+        return bounds
+
+    monkeypatch.setattr(values, "lower_bounds", comparing)
+    assert problems(attention(queries, keys, dtype, size)) == []
+    assert compared == [True] * 5
+
+
+@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.parametrize("token", [0, 9, 10, 99])
+@pytest.mark.parametrize(("suffix", "result"), [("", 0), *(("_backward", n) for n in range(3))])
+def test_one_wrong_element_of_causal_attention_fails_in_any_block(suffix, result, token):
+    fault = spoiling(ATTENTION + suffix, lambda y: y[0, 1, token, 3].add_(1e-3), result)
+    assert problems(attention(100, 100), fault)[0] == (ATTENTION + suffix, "wrong_values")
+
+
+@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.parametrize("poisoned", range(3))
+def test_a_nan_that_a_causal_mask_hides_from_the_first_blocks_is_no_error(poisoned):
+    def work():
+        tensors = torch.randn(3, 1, 2, 100, 16)
+        tensors[poisoned, 0, 1, 70, 3] = torch.nan
+        backward(F.scaled_dot_product_attention(*tensors.requires_grad_(), is_causal=True))
+
+    assert [found for found in problems(work) if found[0].startswith(ATTENTION)] == []
+
+
+def test_the_gradients_of_attention_pass_without_their_whole_tolerance(whole_tolerances):
+    assert problems(attention(512, 512, torch.bfloat16)) == []
+    assert [op for op, _ in whole_tolerances if op.startswith(ATTENTION)] == []
 
 
 def second_step(name, dtype=torch.float32, **settings):
