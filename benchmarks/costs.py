@@ -137,6 +137,7 @@ def watch(folder, rounds):
 
     watch_speed.compare("watch, SmolLM2 generating", watch_speed.warm(watch_speed.generating()), rounds)
     watch_speed.compare("watch, two training steps", watch_speed.warm(watch_speed.training(2)), rounds)
+    watch_speed.compare("watch, a step of GPT-2", watch_speed.warm(watch_speed.fine_tuning()), rounds)
 
 
 def show(title, checked, plain, rounds):
@@ -236,10 +237,26 @@ def functions(folder, rounds):
         parts = list(torch.randn(count, size))
         return lambda: torch.stack(parts)
 
+    def product(rows, terms, columns):
+        x, weight = torch.randn(rows, terms), torch.randn(columns, terms)
+        return lambda: F.linear(x, weight)
+
+    def attention_gradient(tokens):
+        x, grad = torch.randn(3, 1, 8, tokens, 64, requires_grad=True), torch.randn(1, 8, tokens, 64)
+        return lambda: torch.autograd.grad(F.scaled_dot_product_attention(*x, is_causal=True), x, grad)
+
+    def fused_step(size):
+        weight = torch.randn(size, requires_grad=True)
+        weight.grad = torch.randn(size)
+        return torch.optim.AdamW([weight], fused=True).step
+
     in_block(crosscheck.watch, stacking(2, 2))  # It imports what every check needs.
     works = {f"embedding_bag and its gradient, {n:,} indices": bag_gradient(n) for n in (13_500, 135_000)}
     sizes = ((1_000, 100), (10_000, 100), (10, 400_000), (10, 4_000_000))
     works |= {f"stack, {count:,} × {size:,}": stacking(count, size) for count, size in sizes}
+    works |= {f"a matmul of {x}": product(*x) for x in ((128, 11_008, 4_096), (4_096, 50_257, 768))}
+    works |= {f"causal attention and its gradient, {n:,} tokens": attention_gradient(n) for n in (512, 4_096)}
+    works |= {f"fused AdamW, {n:,} weights": fused_step(n) for n in (1_000_000, 30_000_000)}
     for title, work in works.items():
         timed(f"watch(), {title}", lambda work=work: in_block(crosscheck.watch, work), work)
 

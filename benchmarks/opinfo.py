@@ -19,7 +19,7 @@ import torch
 
 from harness import capture
 from harness.faults.base import Intercepting
-from harness.ops.calls import tiles
+from harness.ops.calls import tiles, tolerances
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MORE_DTYPES = {
@@ -137,13 +137,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gain", type=float)
     parser.add_argument("--spread", type=float, help="with 3, inputs are scaled by 0.001 to 10")
-    parser.add_argument("--tile", type=int, help="a small tile size, to test how calls are split")
+    parser.add_argument("--tile", type=int, help="a small tile size, to test the paths of large calls")
     parser.add_argument("--shard", default="0/1")
     parser.add_argument("--out")
     parser.add_argument("--merge", nargs="+")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    tiles.TILE_ELEMENTS = options.tile or tiles.TILE_ELEMENTS
+    if options.tile:
+        tiles.TILE_ELEMENTS, tolerances._FEWEST_TO_SELECT = options.tile, 0
     if not options.merge:
         return report(*sweep(options))
     counts, examples = Counter(), {}

@@ -56,6 +56,20 @@ def training(steps):
     return train
 
 
+def fine_tuning():
+    """One step of GPT-2 on 1,024 tokens, with the optimizer that transformers' `Trainer` uses."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step():
+        tokens = torch.randint(model.config.vocab_size, (1, 1024))
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    return step
+
+
 def seconds_of(work):
     torch.manual_seed(0)  # Whisper's random audio decides how many tokens it generates.
     start = time.perf_counter()
