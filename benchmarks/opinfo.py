@@ -113,7 +113,7 @@ def sweep(options):
 def report(counts, examples):
     by_op = defaultdict(Counter)
     for key, count in sorted(counts.items()):
-        op, _, outcome = key.split()
+        op, _, outcome = key.rsplit(" ", 2)
         if outcome != "unchecked:invalid_call":
             by_op[op][outcome] += count
             if outcome not in NO_ALARM:

@@ -1,8 +1,7 @@
 """The test of the mean error. In 16 bits, every value can be 1% too large and still within its tolerance."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -49,21 +48,28 @@ def may_be_biased(r: Rounding, exact: Array, got: Array) -> bool:
 
 
 def blocks_that_may_be_biased(
-    r: Rounding, exact: Array, got: Array, shape: tuple[int, ...]
-) -> NDArray[np.intp]:
-    """The quick look at each block of a matmul's result. Returns the flat indices of each that is off."""
-    blocks = _blocks(math.prod(shape[:-1]), shape[-1])
-    sample = blocks[:, :: blocks.shape[1] // FEWEST_FOR_BIAS | 1]
-    return blocks[_is_off_on_average(r, exact[sample], got[sample])]
+    r: Rounding, exact: Array, got: Array, columns: int
+) -> Iterator[NDArray[np.intp]]:
+    """The quick look at a matmul's squares, and at its short runs of neighbours. Yields their flat indices.
+
+    There are thousands, so small values count for little here. Their errors would make some look biased.
+    """
+    squares = _blocks(exact.size // columns, columns, BIAS_BLOCK_SIDE)
+    for blocks in (squares, _blocks(1, exact.size, FEWEST_FOR_BIAS)):
+        sample = blocks[:, :: blocks.shape[1] // FEWEST_FOR_BIAS | 1]
+        error = got[sample] - (y := exact[sample])
+        totals = np.fmax(*(np.abs(np.einsum("ij,ij->i", error, weights)) for weights in (y, np.abs(y))))
+        is_off = totals > BIAS_LIMIT * r.u * np.einsum("ij,ij->i", y, y)
+        yield from blocks[is_off] if blocks.shape[1] >= FEWEST_FOR_BIAS else ()
 
 
 @functools.lru_cache(16)
-def _blocks(rows: int, columns: int) -> NDArray[np.intp]:
+def _blocks(rows: int, columns: int, side: int) -> NDArray[np.intp]:
     """The last block along an axis overlaps the one before it, so that all have the same size."""
 
     def spans(length: int) -> NDArray[np.intp]:
-        side = min(length, BIAS_BLOCK_SIDE if min(rows, columns) >= BIAS_BLOCK_SIDE else FEWEST_FOR_BIAS)
-        return np.minimum(np.arange(0, length, side), length - side)[:, None] + np.arange(side)
+        size = min(length, side)
+        return np.minimum(np.arange(0, length, size), length - size)[:, None] + np.arange(size)
 
     down, across = spans(rows), spans(columns)
     return (down[:, None, :, None] * columns + across[:, None]).reshape(len(down) * len(across), -1)

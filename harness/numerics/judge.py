@@ -62,8 +62,8 @@ class Comparison:
     """Gives `exact` for nudged inputs. Without it, the mean error is not tested."""
     allowed_bias: Callable[[], float] = lambda: 0.0
     """Gives the mean relative error that the step's sums may have."""
-    matmul_shape: tuple[int, ...] = ()
-    """The result's shape, for a matmul. Kernels compute it in blocks, and one block alone may be biased."""
+    matmul_columns: int | None = None
+    """Kernels compute a matmul in blocks, and one block alone may be biased."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +191,8 @@ def _bias(step: Comparison, own: Array) -> list[OutOfTolerance]:
     exact, got = step.exact.reshape(-1), step.got.reshape(-1)
     if not step.recompute or step.inherited is not None:
         return []
-    r, shape = step.rounding, step.matmul_shape
-    blocks = list(blocks_that_may_be_biased(r, exact, got, shape)) if shape else []
+    r, columns = step.rounding, step.matmul_columns
+    blocks = list(blocks_that_may_be_biased(r, exact, got, columns)) if columns else []
     if not (blocks or may_be_biased(r, exact, got)):
         return []
     scale = _scale(step, step.tolerance(replace(r, thorough=True)))

@@ -61,7 +61,8 @@ BIAS_BLOCKS = 8
 """The mean is also taken over each of this many parts of a result, since a bug may affect only some rows."""
 
 BIAS_BLOCK_SIDE = 16
-"""In a matmul, it is also taken over each block of this many rows and columns, as tensor cores compute."""
+"""In a matmul, it is also taken over squares of this many rows and columns, and over the shortest runs of
+neighbours that have enough values. A biased region that lies across several of these may still be missed."""
 
 WELL_CONDITIONED = 16
 """The mean is taken over the values whose tolerance is at most this many roundoffs. In the others a

@@ -8,7 +8,8 @@ import numpy as np
 from harness import numerics
 from harness.core import Format
 from harness.numerics import Rounding, thresholds
-from harness.ops.recorded import FP64, Key, RecordedCall, Values
+from harness.ops.calls import tiles
+from harness.ops.recorded import FP64, Key, RecordedCall, Values, host_tensors
 from harness.ops.references import Reference, Tile, errors, operand_format
 
 NO_TOLERANCE = 1e-300
@@ -60,23 +61,26 @@ def lower_bounds(r: Rounding, tile: Tile, key: Key) -> Iterator[Values]:
         bound = np.asarray(np.abs(tile.y(key)), np.float64)
         bound *= r.u
         if reference.lower_bound is not errors.nothing:
-            bound = np.fmax(bound, (reference.lower_bound or errors.measured_lower_bound)(r, tile, key))
+            error = (reference.lower_bound or errors.measured_lower_bound)(r, tile, key)
+            # A formula for the error may meet an infinity that the result does not show.
+            bound = np.fmax(bound, error if np.max(error) < np.inf else np.nan_to_num(error, posinf=0))
         bound += r.floor
         yield bound
     yield tolerance(r, tile, key)
 
 
 def tolerance_at(r: Rounding, tile: Tile, key: Key, elements: Values) -> Values | None:
-    """The tolerance of a few elements, given by flat index. None if computing all is no slower."""
+    """The tolerance of a few elements, given by flat index. None if computing all is no more costly."""
     y, select = tile.y(key), tile.reference.elements
     # A numbered result after the first may have another shape than the operands. A named one is an operand.
     if not select or (isinstance(key, int) and key) or y.dtype.kind != "f" or r.dtype.digits < r.out.digits:
         return None
     if not y.ndim or sum(x.size for x in tile.operands()) < _FEWEST_TO_SELECT:
         return None
-    index, pieces = np.unravel_index(elements, y.shape), []
+    index, pieces, copied = np.unravel_index(elements, y.shape), [], 0
     for piece in tile.pieces:
-        if (selected := select(piece, y.shape, index)) is None:
+        if copied > tiles.TILE_ELEMENTS or (selected := select(piece, y.shape, index)) is None:
             return None
         pieces.append(selected)
+        copied += sum(x.size for x in host_tensors(selected))
     return tolerance(r, Tile(tile.whole, tile.reference, pieces), key).reshape(-1)

@@ -142,7 +142,7 @@ def check_values(tile: Tile, key: Key, part: Part) -> OpError | None:
         ),
         recompute=recompute if tests_mean else None,
         allowed_bias=allowed_bias,
-        matmul_shape=shape if reference.matmul and exact.size >= numerics.thresholds.FEWEST_FOR_BIAS else (),
+        matmul_columns=shape[-1] if reference.matmul and shape else None,
     )
     _, failures = numerics.judge(step, [call.allowed | {"serial sums"}])
     return _describe_failure(tile, key, part, failures[0], is_complex) if failures else None

@@ -83,7 +83,8 @@ def _step_error(r: Rounding, tile: Tile, key: Key) -> Values:
     relative = r.u + thresholds.FUNCTION_ULPS * A
     if key == "self" and "beta2" in tile.args and tile.whole.kernels != "cpu":
         relative += _correction_error(tile.args)
-    return relative * np.abs(tile.y(key) - tile.args[str(key)])
+    is_uninitialised = key == "momentum_buffer_list" and tile.args["is_first_step"]
+    return relative * np.abs(tile.y(key) - (0 if is_uninitialised else tile.args[str(key)]))
 
 
 def _lower_bound(r: Rounding, tile: Tile, key: Key) -> Values:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,10 +70,10 @@ def test_a_gain_in_a_quarter_of_the_rows_fails():
 
 
 @pytest.mark.parametrize("terms", [256, 4096])
-@pytest.mark.parametrize(("rows", "columns"), [(slice(None), slice(64, 80)), (slice(-16, None),) * 2])
-def test_a_gain_in_one_block_of_a_matmul_fails(terms, rows, columns):
+@pytest.mark.parametrize("block", [np.s_[:, 64:80], np.s_[-16:, -16:], np.s_[-1:], np.s_[-4:, -64:]])
+def test_a_gain_in_one_block_of_a_matmul_fails(terms, block):
     def with_gain(y):
-        y[rows, columns] *= 1.01
+        y[block] *= 1.01
         return y
 
     def work():

@@ -1,5 +1,7 @@
 """A large call is right if it is within a part of its tolerance. That must be quick, and hide no error."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,22 @@ def test_a_result_near_zero_is_checked_in_a_product_of_several_pieces(error, who
     found = problems(lambda: x @ weight, spoiling("mm", lambda y: y.view(-1)[smallest].add_(error)))
     assert found == [("mm", "wrong_values")] * bool(error)
     assert bool(whole_tolerances) == bool(error)
+
+
+def test_the_memory_for_a_wrong_product_does_not_grow_with_its_sum(monkeypatch):
+    def peak(terms):
+        x = torch.randn(200, terms)
+        tracemalloc.start()
+        try:
+            assert problems(lambda: x @ x.T, spoiling("mm", lambda y: y[:2].add_(1))) == [
+                ("mm", "wrong_values")
+            ]
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr("harness.ops.calls.tiles.TILE_ELEMENTS", 1 << 18)
+    assert peak(16_000) < 1.5 * peak(2_000)
 
 
 @pytest.mark.parametrize("terms", [1000, 10_000, 3_000_000])
@@ -122,6 +140,27 @@ def test_a_nan_that_a_causal_mask_hides_from_the_first_blocks_is_no_error(poison
 def test_the_gradients_of_attention_pass_without_their_whole_tolerance(whole_tolerances):
     assert problems(attention(512, 512, torch.bfloat16)) == []
     assert [op for op, _ in whole_tolerances if op.startswith(ATTENTION)] == []
+
+
+def test_a_lower_bound_that_overflows_accepts_nothing():
+    def work():
+        x = torch.randn(3, 1, 2, 16, 8, dtype=torch.float64, requires_grad=True)
+        (y := F.scaled_dot_product_attention(*x)).backward(torch.randn_like(y) * 1e160)
+
+    op = f"{ATTENTION}_backward"
+    assert (op, "wrong_values") in problems(work, spoiling(op, lambda y: y.mul_(2), 2))
+
+
+@pytest.mark.parametrize("garbage", [1e30, torch.inf])
+def test_what_a_momentum_buffer_held_before_the_first_step_excuses_nothing(garbage):
+    def work():
+        tensors = [torch.randn(100)], [torch.randn(100)], [torch.full([100], garbage)]
+        settings = {"weight_decay": 0, "momentum": 0.9, "lr": 0.1, "dampening": 0}
+        torch._fused_sgd_(*tensors, **settings, nesterov=False, maximize=False, is_first_step=True)
+
+    assert problems(work) == []
+    fault = spoiling("_fused_sgd_", lambda y: y.mul_(1.001), argument=2)
+    assert problems(work, fault) == [("_fused_sgd_", "wrong_values")]
 
 
 def second_step(name, dtype=torch.float32, **settings):
