@@ -21,8 +21,8 @@ from reference import Array
 Nudge = Callable[[Array], Array]
 """Moves each value by one roundoff, and equal values in the same direction, as rounding does."""
 
-_SAMPLE = 128
-"""Of each block."""
+_SAMPLE, _BLOCK_SAMPLE = 128, 16
+"""About how many values a quick look reads: of each part of a result, and of each small block of a matmul."""
 SIGN_SEEDS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93)
 """Odd multipliers that hash a value's bits to a direction."""
 
@@ -56,7 +56,7 @@ def blocks_that_may_be_biased(
     """
     squares = _blocks(exact.size // columns, columns, BIAS_BLOCK_SIDE)
     for blocks in (squares, _blocks(1, exact.size, FEWEST_FOR_BIAS)):
-        sample = blocks[:, :: blocks.shape[1] // FEWEST_FOR_BIAS | 1]
+        sample = blocks[:, :: blocks.shape[1] // _BLOCK_SAMPLE | 1]
         error = got[sample] - (y := exact[sample])
         totals = np.fmax(*(np.abs(np.einsum("ij,ij->i", error, weights)) for weights in (y, np.abs(y))))
         is_off = totals > BIAS_LIMIT * r.u * np.einsum("ij,ij->i", y, y)
