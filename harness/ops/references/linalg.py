@@ -186,6 +186,8 @@ def _rounding_effect(r: Rounding, tile: Tile) -> Values:
     Rows and columns are normalised first, since their scales do not harm elimination.
     """
     matrix = np.nan_to_num(next(iter(tile.args.values())), posinf=0, neginf=0)
+    if not matrix.size:
+        return np.zeros(matrix.shape[:-2])
     for axis in (-2, -1):
         matrix = matrix / np.fmax(np.abs(matrix).max(axis, keepdims=True), 1e-300)
     values = np.linalg.svd(matrix, compute_uv=False)

@@ -19,7 +19,7 @@ def _optimizer(update: Any, state: str, optimizer: str, gain: float = 1e-5) -> R
     written = ["self", "grads", *state.split()]
 
     def formula(args: Arguments) -> _Results:
-        before: _Results = {name: args[name] for name in written}
+        before: _Results = {name: args[name] for name in (*written, "state_steps") if name in args}
         if args.get("found_inf") is not None and args["found_inf"] == 1:
             return before
         grad = args["grads"] if args.get("grad_scale") is None else args["grads"] / args["grad_scale"]
@@ -60,11 +60,7 @@ def _adagrad(args: Arguments, grad: Values) -> _Results:
     grad = grad + args["weight_decay"] * args["self"] if args["weight_decay"] else grad
     total, step = args["state_sums"] + grad * grad, args["state_steps"]
     rate = args["lr"] / (1 + (step - 1) * args["lr_decay"])
-    return {
-        "self": args["self"] - rate * grad / (np.sqrt(total) + args["eps"]),
-        "state_sums": total,
-        "state_steps": step,
-    }
+    return {"self": args["self"] - rate * grad / (np.sqrt(total) + args["eps"]), "state_sums": total}
 
 
 def _error(r: Rounding, tile: Tile, key: Key) -> Values:
@@ -72,6 +68,8 @@ def _error(r: Rounding, tile: Tile, key: Key) -> Values:
     step is small compared with the weights, so they are allowed only their own rounding."""
 
     def size(name: str, x: Any, dtype: Format | None) -> float:
+        if name == "found_inf":  # A flag, which must stay exactly 1.
+            return 0.0
         return r.u + A if np.ndim(x) and name != "self" else A
 
     noise = errors.noise(tile, key, size, thresholds.ROUNDING_DRAWS[r.thorough], r.u, rounds_inputs=False)

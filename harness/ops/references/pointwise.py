@@ -140,7 +140,8 @@ def _takes_either_branch(r: Rounding, tile: Tile, key: Key, got: Values) -> Valu
 
     inputs = [x for name, x in tile.args.items() if isinstance(x, np.ndarray) and "grad" not in name]
     at_nan = functools.reduce(np.logical_or, map(np.isnan, inputs))
-    is_plain = np.isnan(got) | (got == 0) | (got == tile.args["grad_output"])
+    grad = next(iter(tile.args.values()))  # Its name differs between ops.
+    is_plain = np.isnan(got) | (got == 0) | (got == grad)
     return at_nan & (is_plain | branch(-1e9) | branch(1e-3) | branch(1e9))
 
 

@@ -227,6 +227,34 @@ def test_a_step_that_does_nothing_is_caught(op, dtype):
     )
 
 
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Adagrad"])
+def test_a_step_must_be_skipped_after_an_overflow(name):
+    def work():
+        weight = nn.Parameter(torch.randn(7))
+        weight.grad, optimizer = torch.randn(7), getattr(torch.optim, name)([weight], 0.1, fused=True)
+        optimizer.found_inf = torch.ones(())
+        optimizer.step()
+
+    def not_skipping(func, *args, **kwargs):
+        return func(*args, **kwargs | {"found_inf": None})
+
+    op = f"_fused_{name.lower()}_"
+    assert problems(work) == []
+    assert problems(work, Intercepting(not_skipping, op)) == [(op, "wrong_values")]
+
+
+@pytest.mark.parametrize(
+    ("op", "work"),
+    [
+        ("hardshrink_backward", of(F.hardshrink, (40,))),
+        ("_linalg_slogdet", lambda dtype: torch.slogdet(torch.ones(2, 0, 0, dtype=dtype))),
+    ],
+)
+def test_a_wrong_result_still_fails_after_its_exemptions_are_tried(op, work):
+    assert problems(lambda: work(torch.float32)) == []
+    assert problems(lambda: work(torch.float32), spoiling(op, larger)) == [(op, "wrong_values")]
+
+
 @pytest.mark.parametrize("argument", [3, 4])
 def test_running_statistics_are_checked(argument):
     fault = spoiling("native_batch_norm", larger, argument=argument)
