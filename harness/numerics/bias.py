@@ -56,11 +56,12 @@ def blocks_that_may_be_biased(
     """
     squares = _blocks(exact.size // columns, columns, BIAS_BLOCK_SIDE)
     for blocks in (squares, _blocks(1, exact.size, FEWEST_FOR_BIAS)):
+        if blocks.shape[1] < FEWEST_FOR_BIAS:
+            continue
         sample = blocks[:, :: blocks.shape[1] // _BLOCK_SAMPLE | 1]
         error = got[sample] - (y := exact[sample])
         totals = np.fmax(*(np.abs(np.einsum("ij,ij->i", error, weights)) for weights in (y, np.abs(y))))
-        is_off = totals > BIAS_LIMIT * r.u * np.einsum("ij,ij->i", y, y)
-        yield from blocks[is_off] if blocks.shape[1] >= FEWEST_FOR_BIAS else ()
+        yield from blocks[totals > BIAS_LIMIT * r.u * np.einsum("ij,ij->i", y, y)]
 
 
 @functools.lru_cache(16)

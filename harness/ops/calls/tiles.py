@@ -68,8 +68,9 @@ def tiles(call: RecordedCall, reference: Reference, keys: Sequence[Key]) -> Iter
     parts = {key: Part(call.results[key], call.results[key]) for key in keys}
     size, results = _size(call.args, reference), _results(parts)
     # Where both matrices are large, the sum is long. Cutting the sum then widens each of them only once.
-    has_weight = bool(reference.matmul) and results * 16 < size and _weight_tile(call.args) <= TILE_ELEMENTS
-    limit = _weight_tile(call.args) if has_weight and not call.measured.axes else TILE_ELEMENTS
+    weight_tile = _weight_tile(call.args) if reference.matmul and results * 16 < size else 0
+    has_weight = 0 < weight_tile <= TILE_ELEMENTS
+    limit = weight_tile if has_weight and not call.measured.axes else TILE_ELEMENTS
     if (size + results <= limit and _stay_in_cache(parts)) or not reference.cuts:
         yield _tile(call, reference, [call.args], results), parts
         return

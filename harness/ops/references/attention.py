@@ -15,9 +15,9 @@ from harness.ops.verdicts import NotChecked
 _TENSORS = ("query", "key", "value", "attn_mask", "grad_out", "out", "logsumexp")
 
 
-def _are_finite(*tensors: Values) -> bool:
-    """If so, the terms that a causal mask hides are zeros, and need not be computed."""
-    return all(np.isfinite(x).all() for x in tensors)
+def _hides_only_zeros(diagonal: int | None, *tensors: Values) -> bool:
+    """Whether there is a causal mask, and the terms that it hides need not be computed. 0 · NaN is not 0."""
+    return diagonal is not None and all(np.isfinite(x).all() for x in tensors)
 
 
 def _forward(
@@ -31,7 +31,8 @@ def _forward(
     """Returns the output, the log-sum-exp, and as "spread" the root sum of squares of each output's terms."""
     out, spread = np.empty((2, *query.shape[:-1], value.shape[-1]))
     logsumexp, squares = np.empty((*query.shape[:-1], 1)), np.square(value)
-    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale, _are_finite(value)):
+    skips_hidden = _hides_only_zeros(diagonal, value)
+    for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale, skips_hidden):
         weights, logsumexp[..., rows, :] = softmax(scores)
         seen = np.s_[..., : scores.shape[-1], :]
         out[..., rows, :] = weights @ value[seen]
@@ -56,7 +57,7 @@ def _backward(
     grad_query, query_squares, mean_key = np.empty((3, *query.shape))
     (grad_key, key_squares), (grad_value, value_squares) = (np.zeros((2, *x.shape)) for x in (key, value))
     expected, mask_parts, squared_key = (grad_out * out).sum(-1, keepdims=True), [], np.square(key)
-    skips_hidden = not mask_gradient and _are_finite(grad_out, query, key, value, out)
+    skips_hidden = not mask_gradient and _hides_only_zeros(diagonal, grad_out, query, key, value, out)
     for rows, scores in scores_by_rows(query, key, attn_mask, diagonal, scale, skips_hidden):
         block, seen = np.s_[..., rows, :], np.s_[..., : scores.shape[-1], :]
         weights = weights_from(scores, logsumexp[block])
